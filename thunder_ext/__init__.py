@@ -1,0 +1,49 @@
+"""Fuse PyTorch custom ops into their neighbours' nvFuser kernels under Lightning Thunder."""
+
+from . import upstream  # noqa: F401  First, so that an unsupported version gets a clear error.
+
+# isort: split
+from . import testing
+from .bindings import Binding
+from .errors import (
+    CompilationError,
+    FallbackWarning,
+    RegistrationError,
+    ThunderExtError,
+    TranslationError,
+    UnsupportedCallError,
+)
+from .lowering.translation import Decline, Translation
+from .ops.schema import Schema
+from .plugin import Plugin
+from .registry import Registration, register, register_custom_op, register_nvfuser_translator, unregister
+from .report import Report, explain
+from .upstream.nvfuser import getnv, lcdtype_to_nvdtype
+from .upstream.proxies import torch_dtype
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Binding",
+    "CompilationError",
+    "Decline",
+    "FallbackWarning",
+    "Plugin",
+    "Registration",
+    "RegistrationError",
+    "Report",
+    "Schema",
+    "ThunderExtError",
+    "Translation",
+    "TranslationError",
+    "UnsupportedCallError",
+    "explain",
+    "getnv",
+    "lcdtype_to_nvdtype",
+    "register",
+    "register_custom_op",
+    "register_nvfuser_translator",
+    "testing",
+    "torch_dtype",
+    "unregister",
+]

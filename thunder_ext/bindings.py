@@ -1,0 +1,134 @@
+"""Translations for other projects' ops, found through an entry point and checked against the op that is installed."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from .errors import FallbackWarning, RegistrationError, brief
+from .lowering.lowering import Lowering
+from .lowering.translation import Decline, Fittable, Translation
+from .ops.operator import FunctionOperator, Operator
+from .planning.call import Treatment
+from .planning.tracing import make_treatment
+from .upstream import fakes, library
+from .upstream.proxies import map_leaves, tensors
+
+GROUP = "thunder_ext.bindings"
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The translation of the op that has this schema.
+
+    A Function class is written as "package.module::Class(first, second)", with its `forward`'s parameter names.
+    The translation needs a reference and samples.
+    """
+
+    schema: str
+    translation: Fittable
+
+    @property
+    def op(self) -> str:
+        return self.schema.partition("(")[0].strip()
+
+
+@functools.cache
+def known() -> dict[str, list[Binding]]:
+    """The bindings of every installed package, by op. An op may have one for each of its schemas."""
+    found: dict[str, list[Binding]] = {}
+    for entry in metadata.entry_points(group=GROUP):
+        try:
+            for binding in list(entry.load()):
+                found.setdefault(binding.op, []).append(binding)
+        except Exception as error:
+            warnings.warn(f"The bindings in {entry.value} cannot be loaded: {brief(error)}", FallbackWarning, 2)
+    return found
+
+
+def treatment_for(op: Operator, *, fuse_backward: bool) -> Treatment:
+    """The op with its known binding, or with no translation."""
+    candidates = known().get(op.full_name, [])
+    unbound = Lowering(op.schema, Translation())
+    if not candidates:
+        return make_treatment(op, unbound, fuse_backward=fuse_backward)
+    binding = next((candidate for candidate in candidates if _has_schema(op, candidate.schema)), None)
+    reason = f"its schema is {op.schema_text}, and its binding was written for {candidates[0].schema}"
+    if binding is not None:
+        try:
+            lowering = Lowering(op.schema, binding.translation.fit(op.schema))
+            gate = functools.partial(_verdict, binding, op, lowering)
+            return make_treatment(op, lowering, fuse_backward=fuse_backward, gate=gate)
+        except RegistrationError as error:
+            reason = f"its binding does not fit its schema: {error}"
+    return make_treatment(op, unbound, fuse_backward=fuse_backward, gate=lambda device: Decline(reason))
+
+
+def _has_schema(op: Operator, text: str) -> bool:
+    if isinstance(op, FunctionOperator):
+        return "".join(text.split()) == "".join(op.schema_text.split())
+    return library.has_schema(op.target, text)
+
+
+_lock = threading.RLock()
+_verdicts: dict[tuple[int, Any, str], tuple[Binding, Decline | None]] = {}
+
+
+def _verdict(binding: Binding, op: Operator, lowering: Lowering, device: torch.device) -> Decline | None:
+    if device.type == "cuda" and not torch.cuda.is_available():
+        return None  # A plan for a GPU that is not here; the machine that runs it makes the check.
+    with _lock:
+        if (key := (id(binding), op.target, device.type)) not in _verdicts:
+            gpus = [device] if device.type == "cuda" else []
+            with torch.random.fork_rng(gpus), torch.no_grad(), fakes.autocast({}):
+                _verdicts[key] = binding, _compare(op, lowering, device)
+        return _verdicts[key][1]
+
+
+def _compare(op: Operator, lowering: Lowering, device: torch.device) -> Decline | None:
+    """Run the installed op and the binding's reference on the binding's samples."""
+    samples, reference = lowering.translation.samples, lowering.reference
+    if samples is None or reference is None:
+        return Decline("its binding has no samples and reference to check the installed op against")
+    failure = "it has no samples"
+    compared = False
+    # The first shows a changed formula, and the second a changed order of rounding.
+    for dtype in (torch.float32, torch.bfloat16):
+        for sample in samples(dtype, device):
+            values = op.schema.bind(*op.schema.split(sample)) if op.schema.keywords else op.schema.bind(sample, {})
+            given = map_leaves(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, values)
+            try:
+                result = op(given)
+            except Exception as error:
+                failure = brief(error)
+                continue
+            mutated = tensors([value for value, parameter in zip(given, op.schema.parameters) if parameter.mutated])
+            got = mutated + [t for t in tensors(result) if not any(t is m for m in mutated)]
+            expected = tensors(reference(values))
+            if len(got) != len(expected) or not all(map(_agrees, got, expected)):
+                return Decline(f"the installed op's result differs from its binding's on a {dtype} sample")
+            compared = True
+    return None if compared else Decline(f"its binding could not be checked against the installed op ({failure})")
+
+
+def _agrees(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    if got.shape != expected.shape or got.dtype != expected.dtype:
+        return False
+    if not got.is_floating_point():
+        return torch.equal(got, expected)
+    epsilon = torch.finfo(got.dtype).eps
+    a, b = got.double(), expected.double()
+    if got.element_size() == 1:
+        # A value that lies between two fp8 numbers may go either way, but few do.
+        same = (a == b) | (a.isnan() & b.isnan())
+        return bool((~same).double().mean() <= 0.01) if a.numel() else True
+    finite = b[b.isfinite()]
+    tolerance = max(2 * epsilon, 1e-5)
+    scale = float(finite.abs().mean()) if finite.numel() else 0.0
+    return torch.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True)

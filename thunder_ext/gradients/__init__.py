@@ -1,0 +1,1 @@
+"""The backward of one call. `choose` picks among the ways, each of which has a module."""

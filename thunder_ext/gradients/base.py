@@ -1,0 +1,119 @@
+"""What every way of differentiating a call shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..ops.invocation import Invocation
+from ..ops.layout import Layout
+from ..upstream.proxies import TensorSpec, tensors
+from ..upstream.steps import BoundSymbol, Step, get_grad, helper_symbol, put_grad
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A call to differentiate. Tensors are numbered through its tensor inputs and on through its tensor outputs."""
+
+    invocation: Invocation
+    name: str
+    # The inputs that need a gradient.
+    wanted: tuple[int, ...]
+    # Each tensor's layout in eager, where known.
+    layouts: tuple[Layout | None, ...]
+
+    @property
+    def specs(self) -> list[TensorSpec]:
+        return [*self.invocation.inputs, *tensors(self.invocation.outputs)]
+
+    @property
+    def output_numbers(self) -> range:
+        return range(len(self.invocation.inputs), len(self.specs))
+
+
+class Gradient:
+    """A way to differentiate one call. `differentiable` numbers the outputs that take part."""
+
+    kind = "original"
+    # Whether the original op has to be run by `record`, which returns one more value.
+    records = False
+
+    def __init__(self, problem: Problem, differentiable: Sequence[int]) -> None:
+        self.problem, self.differentiable = problem, tuple(differentiable)
+
+    def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol | None:
+        """A line that has to run in the forward, at some point after the numbered proxies exist."""
+        return None
+
+    def record(self, values: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def emit(self, numbered: Sequence[Any], extras: Sequence[Any]) -> None:
+        """Trace the backward. `extras` are the proxies that this gradient added to the call's line."""
+        grads = [get_grad(numbered[number]) for number in self.differentiable]
+        for number, grad in zip(self.problem.wanted, self.backward(numbered, extras, grads)):
+            if grad is not None:
+                put_grad(numbered[number], grad)
+
+    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+        """Trace the gradients of the wanted inputs."""
+        raise NotImplementedError
+
+    def opaque_backward(self, run: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
+        """Trace `run(*args)` as the line `<op>_backward`. It returns a gradient or None per wanted input."""
+        return _Backward(self.problem, run).emit(*args)
+
+
+class _Backward(Step):
+    def __init__(self, problem: Problem, compute: Callable[..., Sequence[Any]]) -> None:
+        super().__init__(helper_symbol(f"{problem.name}_backward"))
+        self._compute = compute
+        self._specs = [problem.invocation.inputs[number] for number in problem.wanted]
+
+    def new_outputs(self) -> list[Any]:
+        return [spec.proxy() for spec in self._specs]
+
+    def run(self, *args: Any) -> list[torch.Tensor]:
+        return [
+            zeros(spec) if grad is None else fit_to(spec, grad) for grad, spec in zip(self._compute(*args), self._specs)
+        ]
+
+
+def zeros(spec: TensorSpec) -> torch.Tensor:
+    return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
+
+
+def fit_to(spec: TensorSpec, grad: torch.Tensor) -> torch.Tensor:
+    """What autograd does to a gradient before it passes it on."""
+    if grad.shape != spec.shape:
+        extra = grad.ndim - len(spec.shape)
+        summed = [d for d in range(grad.ndim) if d < extra or (spec.shape[d - extra] == 1 and grad.shape[d] != 1)]
+        reduced = grad.sum(summed, keepdim=True) if summed and extra >= 0 else grad
+        if extra < 0 or reduced.shape[extra:] != spec.shape:
+            raise RuntimeError(f"A backward returned a gradient of shape {list(grad.shape)} for an input {spec}.")
+        grad = reduced.reshape(spec.shape)
+    if grad.dtype != spec.dtype:
+        grad = (grad.real if grad.is_complex() and not spec.dtype.is_complex else grad).to(spec.dtype)
+    return grad if spec.shape or grad.device == spec.device else grad.to(spec.device)
+
+
+class Refused(Gradient):
+    """There is no gradient. As in eager, that is an error only when one is asked for."""
+
+    kind = "none"
+
+    def __init__(self, problem: Problem, differentiable: Sequence[int], message: str) -> None:
+        super().__init__(problem, differentiable)
+        self._message = message
+
+    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+        def run(*values: torch.Tensor) -> list[None]:
+            # Thunder runs its whole backward, with zeros for the outputs that the loss does not use.
+            if any(value.count_nonzero() for value in values):
+                raise RuntimeError(self._message)
+            return [None] * len(self.problem.wanted)
+
+        return self.opaque_backward(run, *grads)

@@ -1,0 +1,85 @@
+"""Which way of differentiating suits a call."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..lowering.lowering import Lowering
+from ..lowering.mirror import Blocked
+from ..ops.operator import FunctionOperator
+from ..upstream.library import Formula
+from .base import Gradient, Problem, Refused
+from .formula import Direct
+from .fused import Derived, Traced
+from .probe import Probe, floating_outputs, probe
+from .tape import Recomputed, Recorded, Replayed
+
+
+@dataclass(frozen=True)
+class Choice:
+    gradient: Gradient | None
+    # Why a fused backward was asked for and not given.
+    backward_reason: str | None = None
+    # Why the forward cannot fuse after all.
+    forward_reason: str | None = None
+
+    def for_one_call(self) -> Choice:
+        """Equal calls share a choice, but a gradient keeps the proxies of its own call."""
+        return Choice(copy.copy(self.gradient), self.backward_reason, self.forward_reason)
+
+
+def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: bool) -> Choice:
+    op = problem.invocation.op
+    if isinstance(op, FunctionOperator):
+        # Its forward may launch kernels, so it cannot be tried on fake tensors.
+        formula = Formula(op.target.setup_context, op.target.backward) if op.has_setup_context else None
+        found = Probe(floating_outputs(problem), (), False, formula)
+    else:
+        found = probe(problem)
+    if not found.differentiable:
+        return Choice(None)
+    reason = None
+    if fuse_backward:
+        fused = _fused(problem, lowering, found) if fuses else "the forward is not fused"
+        if isinstance(fused, Gradient):
+            return Choice(fused)
+        reason = fused
+    if found.formula is not None and found.formula.backward is None:
+        message = (
+            f"A gradient reached {op.full_name}, which has no backward. Give it one with "
+            'torch.library.register_autograd, register it with a reference and backward="fused", or detach its inputs.'
+        )
+        return Choice(Refused(problem, found.differentiable, message), reason)
+    if found.formula is not None and (direct := Direct.attempt(problem, found.formula, found.differentiable)):
+        return Choice(direct, reason)
+    if not fuses:
+        return Choice(Recorded(problem, found.differentiable), reason)
+    if found.calls_kernel:
+        return Choice(Replayed(problem, found.differentiable, found.used), reason)
+    if op.is_composite or isinstance(op, FunctionOperator):
+        return Choice(Recomputed(problem, found.differentiable), reason)
+    why = (
+        'a gradient is needed, and its autograd kernel computes the result itself; backward="fused" avoids that kernel'
+    )
+    return Choice(Recorded(problem, found.differentiable), reason, why)
+
+
+def _fused(problem: Problem, lowering: Lowering, found: Probe) -> Gradient | str:
+    outputs, formula = found.differentiable, found.formula
+    backward, reference = lowering.translation.backward, lowering.reference
+    attempts: list[tuple[str, Callable[[], Gradient]]] = []
+    if backward is not None:
+        attempts.append(("its translation's backward", lambda: Traced.from_backward(problem, outputs, backward)))
+    if reference is not None:
+        attempts.append(("its reference", lambda: Derived(problem, outputs, reference)))
+    if formula is not None and formula.backward is not None:
+        attempts.append(("its own backward", lambda: Traced.from_formula(problem, outputs, formula)))
+    reasons = []
+    for source, attempt in attempts:
+        try:
+            return attempt()
+        except Blocked as blocked:
+            reasons.append(f"{source} {blocked}")
+    return "; ".join(reasons) or "it has no reference, and no backward written in Python"

@@ -1,0 +1,208 @@
+"""Calling a Python backward directly, when its `setup_context` only picks inputs and outputs to save."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import UnsupportedCallError
+from ..ops.invocation import replace_tensors
+from ..ops.layout import Layout, impose
+from ..ops.operator import FunctionOperator
+from ..upstream import fakes
+from ..upstream.library import Formula
+from ..upstream.proxies import TensorSpec, leaves, opaque_value, tensors
+from ..upstream.steps import BoundSymbol, Opaque
+from .base import Gradient, Problem, zeros
+from .probe import blank, is_plain
+
+
+class Context:
+    """Stands in for autograd's `ctx`."""
+
+    __slots__ = ("__dict__", "_materialize", "_non_differentiable", "needs_input_grad", "saved_tensors")
+
+    def __init__(self, needs_input_grad: tuple[Any, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self._non_differentiable: tuple[Any, ...] = ()
+        self._materialize = True
+
+    def save_for_backward(self, *saved: Any) -> None:
+        self.saved_tensors = saved
+
+    def save_for_forward(self, *saved: Any) -> None:
+        """Only forward-mode differentiation reads these."""
+
+    def mark_non_differentiable(self, *outputs: Any) -> None:
+        self._non_differentiable = outputs
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self._materialize = value
+
+
+class PythonBackward:
+    """A formula, called with the structures that autograd gives it."""
+
+    def __init__(self, problem: Problem, formula: Formula) -> None:
+        self.problem, self._formula = problem, formula
+        invocation = problem.invocation
+        numbers = replace_tensors(invocation.arguments, map(_Slot, range(len(invocation.inputs))))
+        self._places = {
+            slot.number: (position, item if isinstance(argument, list) else None)
+            for position, argument in enumerate(numbers)
+            for item, slot in enumerate(argument if isinstance(argument, list) else [argument])
+            if isinstance(slot, _Slot)
+        }
+
+        def needs(argument: Any) -> Any:
+            if isinstance(argument, list) and any(isinstance(item, _Slot) for item in argument):
+                return [*map(needs, argument)]
+            return isinstance(argument, _Slot) and argument.number in problem.wanted
+
+        self.needs_input_grad = tuple(map(needs, invocation.op.schema.split(numbers)[0]))
+
+    def set_up(self, numbered: Sequence[torch.Tensor]) -> Context:
+        invocation, context = self.problem.invocation, Context(self.needs_input_grad)
+        count = len(invocation.inputs)
+        values = replace_tensors(invocation.arguments, numbered[:count])
+        inputs, keywords = invocation.op.schema.split(values)
+        output = invocation.result_from(numbered[count:], values)
+        if (setup_context := self._formula.setup_context) is None:
+            pass
+        elif isinstance(invocation.op, FunctionOperator):
+            setup_context(context, inputs, output)
+        elif keywords:
+            setup_context(ctx=context, inputs=inputs, keyword_only_inputs=keywords, output=output)
+        else:
+            setup_context(ctx=context, inputs=inputs, output=output)
+        return context
+
+    def __call__(self, context: Context, grads: Sequence[Any]) -> list[Any]:
+        """From a gradient or None per tensor output, the gradients of the wanted inputs."""
+        assert self._formula.backward is not None
+        structure = self.problem.invocation.result
+        if isinstance(structure, TensorSpec):
+            result = self._formula.backward(context, *grads)
+        else:
+            parts = replace_tensors(structure if isinstance(structure, tuple) else (structure,), grads)
+            result = self._formula.backward(context, *(p if isinstance(p, list) or tensors(p) else None for p in parts))
+        result = result if isinstance(result, tuple) else (result,)
+        found = []
+        for position, item in (self._places[number] for number in self.problem.wanted):
+            if position >= len(result):
+                raise RuntimeError(
+                    f"The backward of {self.problem.invocation.op.full_name} returned {len(result)} gradients, "
+                    f"too few for its {len(self.needs_input_grad)} arguments."
+                )
+            found.append(result[position] if item is None or result[position] is None else result[position][item])
+        return found
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """The place of a numbered tensor in a context."""
+
+    number: int
+
+
+def _map(fn: Any, tree: Any) -> Any:
+    # Unlike `map_leaves` this leaves a torch.Size whole.
+    return type(tree)(_map(fn, item) for item in tree) if type(tree) in (list, tuple) else fn(tree)
+
+
+class _Selection:
+    """A context with slots in place of its tensors. Raises LookupError if it holds anything else."""
+
+    def __init__(self, context: Context, numbered: Sequence[torch.Tensor]) -> None:
+        def slot(value: Any) -> Any:
+            if not is_plain(value):
+                raise LookupError
+            if not isinstance(value, torch.Tensor):
+                return value
+            places = [(fakes.storage_id(t), Layout.of(t)) for t in numbered]
+            return _Slot({place: n for n, place in enumerate(places)}[fakes.storage_id(value), Layout.of(value)])
+
+        self.saved = _map(slot, context.saved_tensors)
+        self.attributes = {name: _map(slot, value) for name, value in vars(context).items()}
+        self.materialize = context._materialize
+        self.non_differentiable = {s.number for s in _map(slot, context._non_differentiable)}
+        found = [leaf.number for leaf in leaves([self.saved, *self.attributes.values()]) if isinstance(leaf, _Slot)]
+        self.numbers = list(dict.fromkeys(found))
+
+
+class Direct(Gradient):
+    """Saves exactly what `setup_context` picks, and calls the formula without autograd's engine."""
+
+    @classmethod
+    def attempt(cls, problem: Problem, formula: Formula, differentiable: Sequence[int]) -> Direct | None:
+        if problem.invocation.has_unknown_number:
+            return None
+        backward = PythonBackward(problem, formula)
+        try:
+            with fakes.faking():
+                blanks = [blank(problem, number) for number in range(len(problem.specs))]
+                with fakes.KernelSpy() as spy:
+                    context = backward.set_up(blanks)
+            selection = _Selection(context, blanks)
+        except Exception:
+            return None
+        return None if spy.others_ran else cls(backward, blanks, selection, differentiable)
+
+    def __init__(
+        self, backward: PythonBackward, blanks: list[torch.Tensor], selection: _Selection, differentiable: Sequence[int]
+    ) -> None:
+        super().__init__(backward.problem, [n for n in differentiable if n not in selection.non_differentiable])
+        self._backward, self._blanks, self._selection = backward, blanks, selection
+        self._latest: Any = None
+        self._specs = self.problem.specs
+        self._outputs = self.problem.output_numbers
+
+    def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol | None:
+        """An attribute may come from mutable state, unless it is one of the arguments or describes a tensor."""
+        constants = [x for x in leaves(self.problem.invocation.arguments) if isinstance(x, (float, str))]
+
+        def is_fixed(value: Any) -> bool:
+            if type(value) in (list, tuple):
+                return all(map(is_fixed, value))
+            return isinstance(value, (_Slot, torch.Size, torch.dtype, torch.device)) or id(value) in map(id, constants)
+
+        if all(map(is_fixed, self._selection.attributes.values())):
+            return None
+        self._latest = opaque_value()
+        return Opaque("setup_context", self._select_again, self._latest).bind(output=self._latest)
+
+    def _select_again(self) -> _Selection:
+        selection = _Selection(self._backward.set_up(self._blanks), self._blanks)
+        if not set(selection.numbers) <= set(self._selection.numbers):
+            raise UnsupportedCallError(
+                f"The setup_context of {self.problem.invocation.op.full_name} now saves other tensors than it did "
+                "for the same arguments. Pass the state that it reads as an argument, or call thunder.jit again."
+            )
+        # The same object each time lets a CUDA graph of the backward be reused.
+        return self._selection if vars(selection) == vars(self._selection) else selection
+
+    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+        saved = [numbered[number] for number in self._selection.numbers]
+        return self.opaque_backward(self._run, *saved, *grads, *([] if self._latest is None else [self._latest]))
+
+    def _run(self, *args: Any) -> list[Any]:
+        selection = self._selection if self._latest is None else args[-1]
+        numbers, layouts = self._selection.numbers, self.problem.layouts
+        saved = {number: impose(layouts[number], tensor) for number, tensor in zip(numbers, args)}
+
+        def fill(value: Any) -> Any:
+            return saved[value.number] if type(value) is _Slot else value
+
+        context = Context(self._backward.needs_input_grad)
+        context.saved_tensors = tuple(map(fill, selection.saved))
+        for name, value in selection.attributes.items():
+            setattr(context, name, _map(fill, value))
+        given = dict(zip(self.differentiable, args[len(numbers) :]))
+        grads = [
+            given[n] if n in given else zeros(self._specs[n]) if selection.materialize else None for n in self._outputs
+        ]
+        return self._backward(context, grads)

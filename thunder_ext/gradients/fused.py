@@ -1,0 +1,128 @@
+"""`backward="fused"`: the gradient as ordinary lines of the trace, which nvFuser fuses with their neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import TranslationError, brief
+from ..lowering.lowering import on_cuda
+from ..lowering.mirror import Blocked, Mirror
+from ..ops.invocation import replace_tensors
+from ..ops.schema import Fitted, source_of
+from ..upstream import traces
+from ..upstream.library import Formula
+from ..upstream.proxies import TensorSpec, leaves, set_recomputed, tensors
+from ..upstream.steps import BoundSymbol, get_grad, put_grad
+from .base import Gradient, Problem, fit_to
+from .formula import PythonBackward
+
+
+def _fusible(fn: Callable[[Any], Any], arguments: Any) -> tuple[Mirror, Mirror]:
+    """The function mirrored for the tensors' own device, and for CUDA. Raises Blocked unless nvFuser takes it all."""
+    as_cuda = Mirror(fn, on_cuda(arguments))
+    as_cuda.fusible_lines()
+    return (as_cuda if on_cuda(arguments) == arguments else Mirror(fn, arguments)), as_cuda
+
+
+class Traced(Gradient):
+    """`compute(numbered, grads)` is plain PyTorch, with a gradient for every tensor output."""
+
+    kind = "fused"
+
+    def __init__(self, problem: Problem, differentiable: Sequence[int], compute: Callable[..., Sequence[Any]]) -> None:
+        super().__init__(problem, differentiable)
+        specs = problem.specs
+
+        def gradients(values: Any) -> list[Any]:
+            numbered, given = values[0], dict(zip(self.differentiable, values[1]))
+            grads = [given[n] if n in given else torch.zeros_like(numbered[n]) for n in problem.output_numbers]
+            found = zip(problem.wanted, compute(numbered, grads))
+            return [None if grad is None else fit_to(TensorSpec.of(numbered[n]), grad) for n, grad in found]
+
+        self._mirror, _ = _fusible(gradients, [specs, [specs[number] for number in self.differentiable]])
+
+    @classmethod
+    def from_backward(cls, problem: Problem, differentiable: Sequence[int], backward: Callable[..., Any]) -> Traced:
+        invocation = problem.invocation
+        count = len(invocation.inputs)
+
+        def compute(numbered: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+            values = replace_tensors(invocation.arguments, numbered[:count])
+            args, kwargs = invocation.op.schema.split(values)
+            result = backward(tuple(grads), tuple(numbered[count:]), *args, **kwargs)
+            if not isinstance(result, (tuple, list)) or len(result) != len(values):
+                raise TypeError(f"expected {len(values)} gradients, one or None per argument")
+            per_tensor = [
+                part[i] if isinstance(value, list) and part is not None else part
+                for value, part in zip(values, result)
+                for i, item in enumerate(value if isinstance(value, list) else [value])
+                if isinstance(item, torch.Tensor)
+            ]
+            if missing := [invocation.input_names[n] for n in problem.wanted if per_tensor[n] is None]:
+                raise Blocked(f"has no gradient for `{missing[0]}`")
+            return [per_tensor[number] for number in problem.wanted]
+
+        try:
+            return cls(problem, differentiable, compute)
+        except Blocked:
+            raise
+        except Exception as error:
+            raise TranslationError(
+                f"{invocation.op.full_name}: the backward {source_of(backward)} raised {brief(error)}. "
+                'Correct it, or register the op with backward="original".'
+            ) from error
+
+    @classmethod
+    def from_formula(cls, problem: Problem, differentiable: Sequence[int], formula: Formula) -> Traced:
+        backward = PythonBackward(problem, formula)
+        try:
+            return cls(problem, differentiable, lambda numbered, grads: backward(backward.set_up(numbered), grads))
+        except Blocked:
+            raise
+        except Exception as error:
+            raise Blocked(f"is not plain PyTorch ({brief(error)})") from None
+
+    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+        return self._mirror.replay([*numbered, *grads])
+
+
+class Derived(Gradient):
+    """Thunder differentiates the reference, which is traced beside the call and only ever run in the backward."""
+
+    kind = "fused"
+
+    def __init__(self, problem: Problem, differentiable: Sequence[int], reference: Fitted) -> None:
+        super().__init__(problem, differentiable)
+        expected = tensors(problem.invocation.outputs)
+
+        def outputs(values: Any) -> list[torch.Tensor]:
+            results = [leaf for leaf in leaves(reference(values)) if isinstance(leaf, torch.Tensor)]
+            if [tuple(result.shape) for result in results] != [spec.shape for spec in expected]:
+                raise Blocked("does not return the op's outputs")
+            return [result.to(spec.dtype) for result, spec in zip(results, expected)]
+
+        if (name := reference.unseen(problem.invocation.arguments)) is not None:
+            raise Blocked(f"has no parameter for `{name}`")
+        try:
+            self._mirror, as_cuda = _fusible(outputs, problem.invocation.arguments)
+            as_cuda.check_backward_fuses(problem.wanted)
+        except Blocked:
+            raise
+        except Exception as error:
+            raise Blocked(f"cannot be differentiated ({brief(error)})") from None
+
+    def trace_beside(self, inputs: Sequence[Any], lines: list[BoundSymbol]) -> list[Any]:
+        """While `lines` are being recorded: trace the reference, and return the proxies that take the gradients."""
+        start = len(lines)
+        results = [traces.prims.shallow_copy(result) for result in self._mirror.replay(inputs)]
+        for line in lines[start:]:
+            for output in line.flat_proxy_outs:
+                set_recomputed(output, True)
+        return [results[number - len(inputs)] for number in self.differentiable]
+
+    def emit(self, numbered: Sequence[Any], extras: Sequence[Any]) -> None:
+        for number, twin in zip(self.differentiable, extras):
+            put_grad(twin, get_grad(numbered[number]))

@@ -1,0 +1,1 @@
+"""A call as part of a `FusionDefinition`: translators, checkers and references."""

@@ -1,0 +1,145 @@
+"""A record of the calls that built a `FusionDefinition`, with the dtypes and sizes that nvFuser gave their results.
+
+nvFuser's Python API cannot walk its own IR, and its printed form rounds constants to six digits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..upstream import nvfuser
+from ..upstream.proxies import leaves, map_leaves
+
+REDUCTIONS = frozenset({"sum", "prod", "max", "min", "var", "var_mean", "welford"})
+MATRIX_PRODUCTS = frozenset({"linear", "matmul", "grouped_mm", "scaled_mm", "sdpfa_fwd"})
+RANDOM = frozenset({"uniform", "normal", "rand_like", "randn_like"})
+# These keep the elements in their order.
+RESHAPES = frozenset({"set", "stride_order", "reshape", "squeeze", "broadcast", "broadcast_in_dim", "expand"})
+VIEWS = RESHAPES | {"permute", "slice", "select"}
+ELEMENTWISE = frozenset(
+    """abs acos acosh add addcmul asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor cast ceil clamp cos cosh div eq erf erfc erfcinv erfinv exp exp2 expm1 floor fmod
+    frac gcd ge gt isfinite isinf isnan isneginf isposinf isreal le lerp lgamma log log10 log1p log2 logical_and
+    logical_not logical_or lt maximum minimum mod mul ne neg nextafter pow reciprocal relu remainder round rsqrt sigmoid
+    sign signbit silu sin sinh sqrt sub tan tanh threshold truediv trunc where""".split()  # noqa: SIM905
+)
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor, or a scalar if it has no dtype. An input has no node."""
+
+    dtype: torch.dtype | None = None
+    shape: tuple[Any, ...] = ()
+    node: Node | None = None
+
+    @property
+    def numel(self) -> float:
+        return math.prod(math.inf if size is None else size for size in self.shape)
+
+
+@dataclass(eq=False)
+class Node:
+    """A call of `fd.ops.<op>`, or of `fd.define_scalar` with a constant."""
+
+    op: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: Any = None
+
+    @property
+    def operands(self) -> list[Value]:
+        return [leaf for leaf in leaves((self.args, [*self.kwargs.values()])) if isinstance(leaf, Value)]
+
+
+@dataclass
+class Graph:
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def needed(self) -> list[Node]:
+        """The nodes that the outputs depend on, in order."""
+        wanted = {value.node for value in self.outputs}
+        for node in reversed(self.nodes):
+            if node in wanted:
+                wanted.update(value.node for value in node.operands)
+        return [node for node in self.nodes if node in wanted]
+
+    def uses(self, ops: Iterable[str]) -> bool:
+        return not {node.op for node in self.needed()}.isdisjoint(ops)
+
+    def reads(self, value: Value) -> bool:
+        return value in self.outputs or any(value in node.operands for node in self.needed())
+
+    def can_overwrite(self, value: Value) -> bool:
+        """Whether one kernel may write this input while reading it: no element is read on behalf of another."""
+        derived = {value}
+        for node in self.needed():
+            if derived.intersection(node.operands):
+                results = list(leaves(node.results))
+                if node.op not in ELEMENTWISE | RESHAPES | REDUCTIONS or any(r.numel > value.numel for r in results):
+                    return False
+                derived.update(results)
+        return True
+
+
+def view_source(value: Value) -> Value:
+    """The tensor whose memory nvFuser may hand out for `value`."""
+    while (node := value.node) is not None and node.operands:
+        if node.op not in VIEWS and not (node.op == "cast" and node.operands[0].dtype == value.dtype):
+            break
+        value = node.operands[0]
+    return value
+
+
+class Recorder:
+    """Listens to a real definition from now on. It takes the place of `fd.ops`, and passes every call on."""
+
+    def __init__(self, fd: Any) -> None:
+        self.graph = Graph()
+        self._ops = fd.ops
+        # Holding nvFuser's objects keeps their ids from being reused.
+        self._known: dict[int, tuple[Any, Value]] = {}
+        fd.ops = self
+        fd.define_scalar = self._recorded("define_scalar", fd.define_scalar)
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        return self._recorded(op, getattr(self._ops, op))
+
+    def add_input(self, nv_value: Any) -> Any:
+        self.graph.inputs.append(self._remember(nv_value, None))
+        return nv_value
+
+    def value_of(self, leaf: Any) -> Any:
+        if not isinstance(leaf, nvfuser.api().Val):
+            return leaf
+        if id(leaf) in self._known:
+            return self._known[id(leaf)][1]
+        # A size taken with a tensor's own method.
+        return int(text) if (text := str(leaf)).lstrip("-").isdigit() else Value()
+
+    def _recorded(self, op: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = fn(*args, **kwargs)
+            keywords = {name: map_leaves(self.value_of, value) for name, value in kwargs.items()}
+            node = Node(op, map_leaves(self.value_of, args), keywords)
+            # An op with nothing to do returns its operand, and sizes are constants.
+            if op not in ("size", "shape") and not all(id(leaf) in self._known for leaf in leaves(result)):
+                node.results = map_leaves(lambda leaf: self._remember(leaf, node), result)
+                self.graph.nodes.append(node)
+            return result
+
+        return call
+
+    def _remember(self, nv_value: Any, node: Node | None) -> Value:
+        value = Value(node=node)
+        if nv_value is not None and nv_value.is_tensor():
+            value.dtype, value.shape = nvfuser.torch_dtype(nv_value.dtype()), nvfuser.static_shape(nv_value)
+        self._known[id(nv_value)] = nv_value, value
+        return value

@@ -1,0 +1,233 @@
+"""Deciding whether one call can fuse, and adding it to a definition with its results checked."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import TranslationError, brief
+from ..ops.invocation import Invocation, MutatedArgument, replace_tensors, show
+from ..ops.layout import Layout
+from ..ops.schema import Fitted, Schema, code_of
+from ..upstream import nvfuser, traces
+from ..upstream.proxies import TensorSpec, leaves, map_leaves, tensors, to_thunder
+from . import graph
+from .mirror import Blocked, Mirror, as_translator
+from .translation import Decline, Translation
+
+
+class Lowering:
+    """A translation, fitted to its op's schema. A call has to pass `checker` as well as the translation's own."""
+
+    def __init__(self, schema: Schema, translation: Translation, checker: Callable[..., Any] | None = None) -> None:
+        def fit(fn: Any, role: str, *extras: str) -> Fitted | None:
+            return None if fn is None else schema.fit(fn, role, extras)
+
+        self.translation = translation
+        self.translator = fit(translation.translator, "translator", "fd", "lc_to_nv_map")
+        self.checkers = [schema.fit(fn, "checker") for fn in (translation.checker, checker) if fn is not None]
+        self.reference = fit(translation.reference, "reference")
+        self.has_author = self.translator is not None or self.reference is not None
+
+    def lower(self, invocation: Invocation, *, cpu_as_cuda: bool) -> Lowered | Decline:
+        """Raises TranslationError for a mistake in the author's functions."""
+        author = self.translator or self.reference
+        if author is None:
+            return Decline("it has no translator or reference")
+        arguments, outputs = invocation.arguments, invocation.outputs
+        if cpu_as_cuda:
+            arguments, outputs = on_cuda(arguments), on_cuda(outputs)
+        if (reason := _why_not(invocation, tensors(arguments), tensors(outputs))) is not None:
+            return Decline(reason)
+        if (name := author.unseen(arguments)) is not None:
+            return Decline(f"`{name}` is given, and its {author.role} has no parameter for it")
+        # Authors' functions see Thunder's types, as they do under Thunder's own hook.
+        proxies, _ = traces.scratch(lambda: [spec.proxy() for spec in tensors(arguments)])
+        visible = map_leaves(to_thunder, replace_tensors(arguments, proxies))
+        for checker in self.checkers:
+            if (decline := _ask(checker, visible)) is not None:
+                return decline
+        try:
+            if self.translator is None:
+                with blaming(author):
+                    mirror = Mirror(author, arguments)
+                add = as_translator(mirror)
+            else:
+                add = _calling(self.translator, visible, proxies)
+            lowered = Lowered(invocation, author, add)
+        except Blocked as blocked:
+            return Decline(f"its reference {blocked}")
+        return Decline("its translator draws random numbers") if lowered.graph.uses(graph.RANDOM) else lowered
+
+
+def on_cuda(tree: Any) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, TensorSpec):
+            return dataclasses.replace(leaf, device=move(leaf.device))
+        return torch.device("cuda:0") if isinstance(leaf, torch.device) and leaf.type == "cpu" else leaf
+
+    return map_leaves(move, tree)
+
+
+def _why_not(invocation: Invocation, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> str | None:
+    """What rules a call out whatever its checker says."""
+    op = invocation.op
+    if op.is_random:
+        return "it is a random op, and a fused kernel would not draw the same numbers"
+    if op.has_effect:
+        return "it has a side effect"
+    if op.returns_view:
+        return "it returns a view of an argument"
+    if invocation.has_unknown_number:
+        return "it takes or returns a number that depends on the data"
+    if not outputs and not invocation.mutated:
+        return "it computes no tensor"
+    named = [*zip((f"`{name}`" for name in invocation.input_names), inputs), *(("its result", s) for s in outputs)]
+    for name, spec in named:
+        if spec.device.type != "cuda":
+            return f"{name} is on the {spec.device.type.upper()}, and nvFuser runs on CUDA"
+        if spec.device != named[0][1].device:
+            return f"{name} and {named[0][0]} are on different GPUs"
+        if len(spec.shape) > nvfuser.MAX_RANK:
+            return f"{name} has rank {len(spec.shape)}, and nvFuser's limit is {nvfuser.MAX_RANK} dimensions"
+        if not nvfuser.holds(spec.dtype):
+            return f"{name} has dtype {spec.dtype}, which nvFuser cannot hold"
+    return None
+
+
+def _ask(checker: Fitted, visible: Sequence[Any]) -> Decline | None:
+    with blaming(checker):
+        answer = checker(visible)
+    if isinstance(answer, Decline):
+        return answer
+    if not isinstance(answer, bool):
+        raise TranslationError(
+            f"{checker.schema.name}: the {checker} returned {answer!r}. Return True, False or Decline(reason)."
+        )
+    return None if answer else Decline(f"its {checker} returned False")
+
+
+@contextlib.contextmanager
+def blaming(author: Fitted) -> Iterator[None]:
+    """Turn an exception in the author's function into a short error that points at their line."""
+    failure = None
+    try:
+        yield
+    except (Blocked, TranslationError):
+        raise
+    except Exception as error:
+        file = getattr(code_of(author.fn), "co_filename", None)
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = next((f for f in reversed(frames) if f.filename == file), frames[-1])
+        failure = TranslationError(
+            f"{author.schema.name}: the {author} raised {brief(error)}\n"
+            f"  at {frame.filename}:{frame.lineno}: {frame.line}\n"
+            f"Correct the {author.role}, or have a checker decline such calls."
+        )
+    # Raised out here, so that Python does not print the cause with its page of C++ frames.
+    if failure is not None:
+        raise failure from None
+
+
+def _calling(translator: Fitted, visible: Sequence[Any], proxies: Sequence[Any]) -> Callable[[Any, Sequence[Any]], Any]:
+    def add(fd: Any, operands: Sequence[Any]) -> Any:
+        values = nvfuser.value_map()
+        for proxy, operand in zip(proxies, operands):
+            values[proxy] = operand
+        with blaming(translator):
+            return translator(visible, fd=fd, lc_to_nv_map=values)
+
+    return add
+
+
+class Lowered:
+    """A call that can fuse. Building it alone, once, shows the author's mistakes before anything runs."""
+
+    def __init__(self, invocation: Invocation, author: Fitted, add: Callable[[Any, Sequence[Any]], Any]) -> None:
+        self._invocation, self._author, self._add = invocation, author, add
+        self._expected = [*(invocation.inputs[index] for index in invocation.mutated), *invocation.outputs]
+        self._shared: set[int] = set()
+        with nvfuser.defining() as fd:
+            recorder = graph.Recorder(fd)
+            operands = [
+                recorder.add_input(nvfuser.define_tensor(fd, spec, Layout.contiguous(spec.shape).strides))
+                for spec in invocation.inputs
+            ]
+            try:
+                recorder.graph.outputs = [recorder.value_of(result) for result in self.add_to(fd, operands)]
+            except TranslationError:
+                raise
+            except Exception as error:
+                if author.role != "reference":
+                    raise
+                raise Blocked(f"is rejected by nvFuser ({brief(error)})") from None
+        self.graph = recorder.graph
+        taken = set(self.graph.inputs)
+        for index, source in enumerate(map(graph.view_source, self.graph.outputs)):
+            if source in taken:
+                self._shared.add(index)
+            taken.add(source)
+
+    def reads(self, input_index: int) -> bool:
+        return self.graph.reads(self.graph.inputs[input_index])
+
+    def can_overwrite(self, input_index: int) -> bool:
+        return self.graph.can_overwrite(self.graph.inputs[input_index])
+
+    @property
+    def is_costly(self) -> bool:
+        return self.graph.uses(graph.REDUCTIONS | graph.MATRIX_PRODUCTS)
+
+    def add_to(self, fd: Any, operands: Sequence[Any]) -> list[Any]:
+        """The new values of the mutated arguments, then the outputs. An operand that is not read may be None."""
+        operands = [
+            fd.ops.full(spec.shape, 0, nvfuser.lcdtype_to_nvdtype(spec.dtype)) if operand is None else operand
+            for operand, spec in zip(operands, self._invocation.inputs)
+        ]
+        finished = []
+        for index, (value, spec) in enumerate(zip(self._checked(self._add(fd, operands)), self._expected)):
+            if index in self._shared:
+                # An op's result has memory of its own, where nvFuser would return a view.
+                value = fd.ops.logical_and(value, value) if spec.dtype is torch.bool else fd.ops.mul(value, 1)
+            dtype = nvfuser.lcdtype_to_nvdtype(spec.dtype)
+            finished.append(value if value.dtype() == dtype else fd.ops.cast(value, dtype))
+        return finished
+
+    def _checked(self, returned: Any) -> list[Any]:
+        declared = [leaf for leaf in leaves(self._invocation.result) if leaf is not None]
+        full = [*self._expected[: len(self._invocation.mutated)], *declared]
+        got = [leaf for leaf in leaves(returned) if leaf is not None]
+        if len(got) == len(full):
+            # The author also returned the op's numbers, and the mutated arguments that it hands back.
+            for value, expected in zip(got, full):
+                if isinstance(expected, int) and isinstance(value, (int, float)) and value != expected:
+                    raise self._mismatch(f"the number {value}", f"{expected}")
+            got = [value for value, expected in zip(got, full) if not isinstance(expected, (int, str, MutatedArgument))]
+        if len(got) != len(self._expected):
+            names = [f"the new `{self._invocation.input_names[index]}`" for index in self._invocation.mutated]
+            names += [f"the output {spec}" for spec in self._invocation.outputs]
+            raise self._mismatch(f"{len(got)} value{'s' * (len(got) != 1)}", f"{len(names)}: {', then '.join(names)}")
+        for position, (value, spec) in enumerate(zip(got, self._expected)):
+            place = f" as result {position}" if len(got) > 1 else ""
+            if not isinstance(value, nvfuser.api().TensorView):
+                kind = "a scalar" if isinstance(value, nvfuser.api().Val) else f"a {type(value).__name__}"
+                raise self._mismatch(kind + place, f"an nvFuser tensor of shape {list(spec.shape)}")
+            shape = nvfuser.static_shape(value)
+            if len(shape) != len(spec.shape) or any(size not in (None, want) for size, want in zip(shape, spec.shape)):
+                raise self._mismatch(
+                    f"rank {len(shape)} and shape {list(shape)}{place}",
+                    f"rank {len(spec.shape)} and shape {list(spec.shape)}",
+                )
+        return got
+
+    def _mismatch(self, came: str, expected: str) -> TranslationError:
+        return TranslationError(
+            f"{self._invocation.op.full_name}: the {self._author} returned {came}, expected {expected}, for the "
+            f"arguments ({', '.join(map(show, self._invocation.arguments))}). Make it return what the op's schema "
+            "and fake kernel declare, or have a checker decline such calls."
+        )

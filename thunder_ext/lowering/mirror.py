@@ -1,0 +1,190 @@
+"""Plain PyTorch as Thunder lines: run it on fake tensors, then repeat each of its torch calls on proxies.
+
+Under Thunder's interpreter `x.dtype == torch.float32` is False, and a function would silently take another branch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import brief
+from ..upstream import fakes, library, nvfuser, traces
+from ..upstream.proxies import TensorSpec, leaves, map_leaves, tensors
+from ..upstream.steps import BoundSymbol
+
+MAX_STEPS = 500
+
+
+class Blocked(Exception):
+    """The function cannot become part of a kernel. The message continues "its reference ..."."""
+
+
+class _Stop(BaseException):
+    """Carries a Blocked out through the function's own `except Exception`."""
+
+
+@dataclass
+class _TorchCall:
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    in_place: bool
+
+    @property
+    def name(self) -> str:
+        owner = self.func.__self__ if self.func.__name__ == "__get__" else self.func
+        return str(owner.__name__)
+
+
+class _Listener(fakes.TorchFunctionMode):
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.calls: list[_TorchCall] = []
+        # How many tensors see each storage. The caller sees an input too.
+        self._owners = {fakes.storage_id(tensor): 2 for tensor in inputs}
+        self._seen = {id(tensor) for tensor in inputs}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = tensors((args, [*kwargs.values()]))
+        versions = [*map(fakes.version, given)]
+        result = func(*args, **kwargs)
+        written = [tensor for tensor, version in zip(given, versions) if fakes.version(tensor) != version]
+        made = [tensor for tensor in tensors(result) if id(tensor) not in self._seen]
+        if not written and not made:
+            return result
+        call = _TorchCall(func, args, kwargs, result, bool(written))
+        if any(id(tensor) not in self._seen for tensor in given):
+            raise _Stop(f"reads a tensor in `{call.name}` that is not one of the op's arguments")
+        if written and not (self._is_private_update(call) and len(written) == 1):
+            raise _Stop(f"writes in place with `{call.name}`; return new values instead")
+        if len(self.calls) == MAX_STEPS:
+            raise _Stop(f"has more than {MAX_STEPS} steps, the limit")
+        for tensor in made:
+            self._seen.add(id(tensor))
+            self._owners[fakes.storage_id(tensor)] = self._owners.get(fakes.storage_id(tensor), 0) + 1
+        self.calls.append(call)
+        return result
+
+    def _is_private_update(self, call: _TorchCall) -> bool:
+        """Whether this is like `h.mul_(2)` on a tensor that no other name or view can see."""
+        return (
+            call.name.endswith("_")
+            and hasattr(torch.Tensor, call.name[:-1])
+            and call.result is call.args[0]
+            and self._owners[fakes.storage_id(call.result)] == 1
+        )
+
+
+class Mirror:
+    """One run of `fn(values)` for arguments with these specs. Raises Blocked, or whatever `fn` raises."""
+
+    def __init__(self, fn: Callable[[Any], Any], arguments: Any) -> None:
+        with fakes.faking():
+            values = fakes.empty_like_specs(arguments)
+            self._inputs = tensors(values)
+            try:
+                with _Listener(self._inputs) as listener:
+                    self.result = fn(values)
+            except _Stop as stop:
+                raise Blocked(str(stop)) from None
+            except fakes.NEEDS_DATA as error:
+                raise Blocked(f"needs the values in a tensor ({brief(error)})") from None
+        self._calls = listener.calls
+        self._specs = tensors(arguments)
+        self._device = next((spec.device for spec in self._specs if spec.device.type != "cpu"), None)
+        if not {*map(id, tensors(self.result))} <= listener._seen:
+            raise Blocked("returns a tensor that it did not compute from the op's arguments")
+
+    def replay(self, inputs: Sequence[Any], after_each: Callable[[str], None] = lambda name: None) -> Any:
+        """Trace the function on these proxies, one for each tensor argument."""
+        proxies = {id(fake): proxy for fake, proxy in zip(self._inputs, inputs)}
+
+        def read(tree: Any) -> Any:
+            return map_leaves(lambda leaf: proxies[id(leaf)] if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+        for call in self._calls:
+            try:
+                got = self._repeat(call, read(call.args), {name: read(value) for name, value in call.kwargs.items()})
+            except Exception as error:
+                raise Blocked(f"uses `{call.name}`, which Thunder cannot trace ({brief(error)})") from None
+            expected = [(spec.shape, spec.dtype) for spec in map(TensorSpec.of, tensors(call.result))]
+            if [(spec.shape, spec.dtype) for spec in map(TensorSpec.of, tensors(got))] != expected:
+                raise Blocked(f"uses `{call.name}`, to which Thunder gives another shape or dtype than torch")
+            proxies.update(zip(map(id, tensors(call.result)), tensors(got)))
+            after_each(call.name)
+        return read(self.result)
+
+    def _repeat(self, call: _TorchCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(call.func, (library.OpOverload, library.OpOverloadPacket)):
+            raise NotImplementedError("it is a dispatcher op")
+        if call.in_place:
+            return getattr(args[0], call.name[:-1])(*args[1:], **kwargs).to(call.result.dtype)
+        if call.func in (torch.tensor, torch.as_tensor, torch.scalar_tensor) and call.result.ndim == 0:
+            return traces.ltorch.full((), args[0], dtype=call.result.dtype, device=self._device or call.result.device)
+        if call.name == "detach":
+            return traces.detached(args[0])
+        if (function := traces.thunder_function(call.func)) is not None:
+            return function(*args, **kwargs)
+        attribute = getattr(args[0], call.name)
+        return attribute if call.func.__name__ == "__get__" else attribute(*args[1:], **kwargs)
+
+    def fusible_lines(self) -> tuple[list[Any], list[BoundSymbol], Any]:
+        """Inputs, lines and result of a trace of its own, all of which nvFuser takes. Raises Blocked otherwise."""
+        ends: list[tuple[str, int]] = []
+
+        def trace() -> tuple[list[Any], Any]:
+            inputs = [spec.proxy() for spec in self._specs]
+            return inputs, self.replay(inputs, lambda name: ends.append((name, traces.line_count())))
+
+        (inputs, result), lines = traces.scratch(trace)
+        steps = [name for (name, end), start in zip(ends, [0, *(end for _, end in ends)]) for _ in range(start, end)]
+        pairs = [(step, leaf) for step, line in zip(steps, lines) for leaf in _translatable_parts(line)]
+        needed = {proxy.name for proxy in tensors(result)}
+        kept = []
+        for step, leaf in reversed(pairs):
+            if needed.intersection(proxy.name for proxy in leaf.flat_proxy_outs):
+                needed.update(proxy.name for proxy in leaf.flat_proxy_args)
+                kept.append((step, leaf))
+        for step, leaf in reversed(kept):
+            if traces.is_random(leaf):
+                raise Blocked(f"draws random numbers in `{step}`")
+            if not nvfuser.can_translate(leaf):
+                part = "" if leaf.sym.name == step else f" (as `{leaf.sym.name}`)"
+                raise Blocked(f"uses `{step}`{part}, which nvFuser cannot fuse")
+        return inputs, [leaf for _, leaf in reversed(kept)], result
+
+    def check_backward_fuses(self, wanted: Sequence[int]) -> None:
+        """Raise Blocked unless nvFuser takes all of Thunder's gradient of the function for these inputs."""
+        for line in traces.gradient_lines(self.replay, self._specs, wanted):
+            for leaf in _translatable_parts(line):
+                if not nvfuser.can_translate(leaf):
+                    raise Blocked(f"has a gradient that uses `{leaf.sym.name}`, which nvFuser cannot fuse")
+
+
+def _translatable_parts(line: BoundSymbol) -> Iterator[BoundSymbol]:
+    if not line.subsymbols or nvfuser.can_translate(line):
+        yield line
+    else:
+        for sub in line.subsymbols:
+            yield from _translatable_parts(sub)
+
+
+def as_translator(mirror: Mirror) -> Callable[[Any, Sequence[Any]], Any]:
+    """A function that adds the mirrored lines to `fd`, given the nvFuser value of each tensor argument."""
+    inputs, lines, result = mirror.fusible_lines()
+
+    def translate(fd: Any, operands: Sequence[Any]) -> Any:
+        values = nvfuser.value_map()
+        for proxy, operand in zip(inputs, operands):
+            values[proxy] = operand
+        for line in lines:
+            nvfuser.translate(line, fd, values)
+        return [values[leaf] if tensors(leaf) else leaf for leaf in leaves(result)]
+
+    return translate

@@ -1,0 +1,47 @@
+"""What authors hand to `register`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from ..ops.schema import Schema
+
+
+@dataclass(frozen=True)
+class Decline:
+    """A checker's answer for a call that must not fuse. `explain` shows the reason."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Translation:
+    """All that is known of one op, as functions of the op's own arguments. Each part is optional.
+
+    `backward(grads, outputs, *op_args)` is plain PyTorch. It takes a tuple with the gradient of each tensor that the
+    op returns, and a tuple of those tensors; it returns one gradient or None per argument.
+    `samples(dtype, device)` yields tuples of arguments.
+    """
+
+    translator: Callable[..., Any] | None = None
+    checker: Callable[..., bool | Decline] | None = None
+    reference: Callable[..., Any] | None = None
+    backward: Callable[..., Any] | None = None
+    samples: Callable[[torch.dtype, torch.device], Iterable[tuple[Any, ...]]] | None = None
+
+    def fit(self, schema: Schema) -> Translation:
+        return self
+
+
+@runtime_checkable
+class Fittable(Protocol):
+    """Anything that can become the translation of an op, as the families in `thunder_ext.translators` can."""
+
+    def fit(self, schema: Schema) -> Translation: ...

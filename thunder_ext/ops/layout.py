@@ -1,0 +1,91 @@
+"""Where a tensor's elements lie in its storage."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    itemsize: int = 1
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.element_size())
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...], itemsize: int = 1) -> Layout:
+        strides = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+        return cls(shape, strides, 0, itemsize)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def _steps(self) -> list[tuple[int, int]]:
+        """Stride and size of the dimensions that matter."""
+        return [(stride, size) for stride, size in zip(self.strides, self.shape) if size != 1]
+
+    @property
+    def span(self) -> int:
+        """Elements of storage from the first to the last, gaps included."""
+        return 0 if self.numel == 0 else 1 + sum(stride * (size - 1) for stride, size in self._steps)
+
+    def has_strides(self, strides: tuple[int, ...]) -> bool:
+        return self.numel == 0 or all(a == b or n == 1 for a, b, n in zip(self.strides, strides, self.shape))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.has_strides(Layout.contiguous(self.shape).strides)
+
+    @property
+    def may_repeat_elements(self) -> bool:
+        reach = 1
+        for stride, size in sorted(self._steps):
+            if stride < reach:
+                return self.numel > 0
+            reach += stride * (size - 1)
+        return False
+
+    @property
+    def is_dense(self) -> bool:
+        return self.span == self.numel and not self.may_repeat_elements
+
+    def may_overlap(self, other: Layout) -> bool:
+        """For two layouts in one storage. False is certain; True is not."""
+        if self.numel == 0 or other.numel == 0:
+            return False
+        first, second = sorted((self, other), key=lambda layout: layout.offset * layout.itemsize)
+        if (first.offset + first.span) * first.itemsize <= second.offset * second.itemsize:
+            return False
+        if self.itemsize != other.itemsize:
+            return True
+        # Column blocks of one matrix interleave. Modulo the row length each is one interval.
+        for period in {stride for stride, _ in self._steps + other._steps if stride > 1}:
+            widths = [
+                1 + sum(stride * (size - 1) for stride, size in layout._steps if stride % period)
+                for layout in (first, second)
+            ]
+            gap = (second.offset - first.offset) % period
+            if widths[0] <= gap and gap + widths[1] <= period:
+                return False
+        return True
+
+    def impose(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor`, or a copy of it that a kernel written for this layout can read."""
+        if tensor.stride() == self.strides or self.has_strides(tensor.stride()):
+            return tensor
+        if not self.is_dense:
+            return tensor.contiguous()
+        return tensor.new_empty_strided(self.shape, self.strides).copy_(tensor)
+
+
+def impose(layout: Layout | None, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if layout is None else layout.impose(tensor)

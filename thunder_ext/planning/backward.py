@@ -1,0 +1,70 @@
+"""Giving each call its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..gradients.base import Problem, Refused
+from ..gradients.choose import choose
+from ..gradients.fused import Derived
+from ..upstream import proxies, steps, traces
+from ..upstream.steps import BoundSymbol
+from .call import Call, call_of, pack
+from .flow import Flow
+
+
+def attach_gradients(
+    lines: Sequence[BoundSymbol], result: list[BoundSymbol], flow: Flow, nvfuser: Any, memo: dict[Any, Any]
+) -> None:
+    """Append the lines, and those that their gradients add, to `result`, which is being recorded."""
+    first = next(index for index, line in enumerate(lines) if not traces.is_input(line))
+    waiting: list[BoundSymbol] = []
+    for line in lines:
+        traces.locate(line)
+        needing = flow.follow(line)
+        added = None
+        if (call := call_of(line)) is not None and needing:
+            line, added = _attach(line, call, flow, result, memo)
+        if waiting and not nvfuser.can_fuse(line):
+            result += waiting
+            waiting = []
+        result.append(line)
+        if added is not None:
+            # It goes where it does not split a region.
+            if added.args:
+                waiting.append(steps.mark_effect(added))
+            else:
+                result.insert(first, steps.mark_effect(added))
+
+
+def _attach(
+    line: BoundSymbol, call: Call, flow: Flow, result: list[BoundSymbol], memo: dict[Any, Any]
+) -> tuple[BoundSymbol, BoundSymbol | None]:
+    inputs, outputs = call.tensor_arguments(line.args), traces.tensor_outputs(line)
+    wanted = tuple(number for number, tensor in enumerate(inputs) if flow.needs(tensor))
+    problem = Problem(call.invocation, call.symbol.name, wanted, tuple(call.layouts))
+    if call.invocation.mutated:
+        message = (
+            f"A gradient reached {call.description}, which writes in place and so has no backward. "
+            "Run it under torch.no_grad(), or use a form of the op that returns its results."
+        )
+        reached = [len(inputs) + position for position, tensor in enumerate(outputs) if flow.needs(tensor)]
+        call.gradient = Refused(problem, reached, message)
+        return line, None
+    treatment = call.treatment
+    if (key := (problem, call.fuses)) not in memo:
+        memo[key] = choose(problem, treatment.lowering, fuses=call.fuses, fuse_backward=treatment.fuse_backward)
+    choice = memo[key].for_one_call()
+    gradient, call.gradient, call.backward_reason = choice.gradient, choice.gradient, choice.backward_reason
+    if choice.forward_reason is not None:
+        call.decline(choice.forward_reason)
+    differentiable = () if gradient is None else gradient.differentiable
+    flow.discard([tensor for number, tensor in enumerate(outputs, len(inputs)) if number not in differentiable])
+    if gradient is None:
+        return line, None
+    if gradient.records:
+        line = line.from_bsym(output=pack([*proxies.leaves(line.output), proxies.opaque_value()]))
+    elif isinstance(gradient, Derived):
+        line = line.from_bsym(args=(*line.args, *gradient.trace_beside(inputs, result)))
+    return line, gradient.forward_line([*inputs, *outputs])

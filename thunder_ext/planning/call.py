@@ -1,0 +1,132 @@
+"""One call of a registered op, as a line of the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..gradients.base import Gradient
+from ..lowering.lowering import Lowered, Lowering
+from ..lowering.translation import Decline
+from ..ops.invocation import Invocation, UnknownNumber
+from ..ops.layout import Layout, impose
+from ..ops.operator import Operator
+from ..upstream import proxies, steps
+from ..upstream.proxies import TensorSpec, leaves, map_leaves
+from ..upstream.steps import BoundSymbol, Step, Symbol
+
+
+@dataclass(eq=False)
+class Treatment:
+    """What was registered for an op."""
+
+    op: Operator
+    symbol: Symbol
+    lowering: Lowering
+    fuse_backward: bool = False
+    # Asked before the first call on a device fuses.
+    gate: Callable[[torch.device], Decline | None] | None = None
+
+
+class Call(Step):
+    """The line's arguments are the op's, in schema order.
+
+    Its outputs are the new values of the `renewed` inputs, then the op's outputs, then the gradient's tape if it
+    records one. With none of these it has a token, so that it can be held in the forward.
+    """
+
+    def __init__(self, treatment: Treatment, invocation: Invocation, grad_enabled: bool) -> None:
+        super().__init__(treatment.symbol)
+        self.treatment, self.invocation, self.grad_enabled = treatment, invocation, grad_enabled
+        self.description = invocation.op.full_name
+        self.lowered: Lowered | None = None
+        self.reason: str | None = "it has not been planned"
+        self.source: str | None = None
+        # The mutated tensor inputs that the line returns new values for, and leaves as they are.
+        self.renewed: Sequence[int] = ()
+        # Eager's layout of each tensor input and output, where it is known and matters.
+        self.layouts: Sequence[Layout | None] = [None] * len(proxies.tensors([invocation.inputs, invocation.outputs]))
+        self.gradient: Gradient | None = None
+        self.backward_reason: str | None = None
+
+    @property
+    def fuses(self) -> bool:
+        return self.lowered is not None
+
+    def decline(self, reason: str) -> None:
+        self.lowered, self.reason = None, reason
+
+    def tensor_arguments(self, args: Sequence[Any]) -> list[Any]:
+        """The values in the places of the tensor inputs. One that is only written may be None."""
+        pairs = zip(leaves(self.invocation.arguments), leaves(args))
+        return [value for spec, value in pairs if isinstance(spec, TensorSpec)]
+
+    def with_tensors(self, args: Sequence[Any], replacements: Sequence[Any]) -> tuple[Any, ...]:
+        specs, remaining = leaves(self.invocation.arguments), iter(replacements)
+        return map_leaves(lambda value: next(remaining) if isinstance(next(specs), TensorSpec) else value, tuple(args))
+
+    def output_proxies(self, line_output: Any) -> list[Any]:
+        """The proxies of the op's own outputs."""
+        return list(leaves(line_output))[len(self.renewed) :][: len(self.invocation.outputs)]
+
+    def new_outputs(self) -> Any:
+        specs = [*(self.invocation.inputs[number] for number in self.renewed), *self.invocation.outputs]
+        made = [proxies.unknown_number(s.kind) if isinstance(s, UnknownNumber) else s.proxy() for s in specs]
+        if not made or (self.gradient is not None and self.gradient.records):
+            made.append(proxies.opaque_value())
+        return pack(made)
+
+    def run(self, *args: Any) -> Any:
+        new_values: list[torch.Tensor] = []
+        if self.renewed or any(self.layouts):
+            given = self.tensor_arguments(args)
+            new_values = [self._writable_copy(number, given[number]) for number in self.renewed]
+            # An argument that is the mutated tensor itself has to see the write.
+            copies = {id(given[n]): copy for n, copy in zip(self.renewed, new_values) if given[n] is not None}
+            ready = [
+                copies[id(t)] if id(t) in copies else t if t is None else impose(layout, t)
+                for t, layout in zip(given, self.layouts)
+            ]
+            for number, copy in zip(self.renewed, new_values):
+                ready[number] = copy
+            args = self.with_tensors(args, ready)
+        records = self.gradient is not None and self.gradient.records
+        return pack(
+            new_values + (self.gradient.record(args) if self.gradient and records else self.invocation.run(args))
+        )
+
+    def _writable_copy(self, number: int, tensor: torch.Tensor | None) -> torch.Tensor:
+        spec, layout = self.invocation.inputs[number], self.layouts[number]
+        strides = (layout if layout is not None and layout.is_dense else Layout.contiguous(spec.shape)).strides
+        blank = torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=spec.device)
+        return blank if tensor is None else blank.copy_(tensor)
+
+    def differentiate(self, *args: Any) -> Any:
+        count = len(self.invocation.arguments)
+        output = self.emit(*args[:count])
+        if self.gradient is not None:
+            made = list(leaves(output))
+            extras = made[-1:] if self.gradient.records else args[count:]
+            self.gradient.emit([*self.tensor_arguments(args), *proxies.tensors(made)], extras)
+        return output
+
+
+def pack(outputs: Sequence[Any]) -> Any:
+    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+def call_of(line: BoundSymbol) -> Call | None:
+    step = steps.step_of(line)
+    return step if isinstance(step, Call) else None
+
+
+def nvfuser_checker(*args: Any, step: Call) -> bool:
+    return step.fuses
+
+
+def nvfuser_translator(*args: Any, step: Call, fd: Any, lc_to_nv_map: Any) -> list[Any]:
+    assert step.lowered is not None
+    return step.lowered.add_to(fd, [None if t is None else lc_to_nv_map[t] for t in step.tensor_arguments(args)])

@@ -1,0 +1,99 @@
+"""Checks that stop a trace from being reused for a call that it was not made for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..upstream import compilation, fakes, interpreter, proxies, steps, traces
+from ..upstream.compilation import Tracing
+from ..upstream.proxies import TensorProxy, TensorSpec
+from ..upstream.steps import BoundSymbol, Opaque
+
+_EXACT = frozenset({type(None), bool, int, str, torch.dtype, torch.device, torch.memory_format, torch.layout})
+
+
+class StaleTrace(Exception):
+    """Thunder tries its next trace when a prologue raises."""
+
+
+def structure(value: Any) -> Any:
+    """What a trace assumes of a value, apart from its tensors. Thunder checks no None, dtype or length."""
+    kind = type(value)
+    if kind is torch.Tensor:
+        return kind
+    if kind in _EXACT:
+        return kind, value
+    if kind is float:
+        return value.hex()
+    if isinstance(value, (list, tuple)):
+        return [structure(item) for item in value]
+    if isinstance(value, dict):
+        return {key: structure(item) for key, item in value.items()}
+    return torch.Tensor if isinstance(value, torch.Tensor) else kind
+
+
+def _check(name: str, describe: Any, expected: Any) -> Opaque:
+    def run(*values: Any) -> None:
+        if describe(values) != expected:
+            raise StaleTrace
+
+    return Opaque(name, run)
+
+
+def guard_op_arguments() -> None:
+    """Inside a lookaside: guard the arguments that come from a module's attributes or from globals too."""
+    for proxy, value in interpreter.unguarded_arguments():
+        step = _check("check_argument", structure, structure([value]))
+
+        def check(fetched: Any, step: Opaque = step) -> None:
+            step.emit(fetched)
+            steps.mark_effect(steps.last_line())
+
+        interpreter.add_prologue_check(check, proxy)
+
+
+def guarded(prologue: traces.TraceCtx, trace: traces.TraceCtx, tracing: Tracing, *, layouts: bool, writes: bool) -> Any:
+    """The prologue, also checking the call's structure and whatever else the plan relied on."""
+    checks: list[BoundSymbol] = []
+
+    def add(name: str, describe: Any, expected: Any, over: Sequence[Any]) -> None:
+        checks.append(steps.mark_effect(_check(name, describe, expected).bind(*over, output=None)))
+
+    add("check_structure", structure, structure([tracing.args, tracing.kwargs]), compilation.call_proxies(prologue))
+    if compilation.using_symbolic_values():
+        # Fake kernels, checkers and translators were shown these very sizes and numbers.
+        fetched = compilation.fetched_values(prologue)
+        known = [TensorSpec.of(p).shape if isinstance(p, TensorProxy) else proxies.to_torch(p) for p in fetched]
+        add("check_sizes", _sizes, structure(known), fetched)
+    real = tracing.real_inputs(trace)
+    inputs = [p for p in trace.args if p.name in real and fakes.has_plain_storage(real[p.name])]
+    if layouts or writes:
+        # Transforms that follow may shard or replace a parameter, and its layout does not change between calls.
+        varying = [p for p in inputs if not isinstance(real[p.name], torch.nn.Parameter)]
+        add("check_strides", _strides, _strides([real[p.name] for p in varying]), varying)
+    if writes:
+        add("check_aliasing", _aliasing, _aliasing([real[p.name] for p in inputs]), inputs)
+    *body, last = prologue.bound_symbols
+    return traces.with_lines(prologue, [*body, *(c for c in checks if c.args), last], "Guards of thunder_ext")
+
+
+def _sizes(values: Sequence[Any]) -> Any:
+    return structure([value.shape if isinstance(value, torch.Tensor) else value for value in values])
+
+
+def _strides(values: Sequence[torch.Tensor]) -> Any:
+    return [value.stride() for value in values]
+
+
+def _aliasing(values: Sequence[torch.Tensor]) -> Any:
+    """Which tensors share a storage with an earlier one, and how far from it they start."""
+    first: dict[int, int] = {}
+    shared = []
+    for index, value in enumerate(values):
+        if (owner := first.setdefault(fakes.storage_id(value), index)) != index:
+            starts = [int(t.storage_offset()) * t.element_size() for t in (value, values[owner])]
+            shared.append((index, owner, starts[0] - starts[1]))
+    return shared

@@ -1,0 +1,139 @@
+"""What memory would look like in eager: each tensor's layout, and which tensors share a storage.
+
+Thunder's proxies know neither, so each line is run on fake tensors.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..ops.layout import Layout
+from ..upstream import fakes, traces
+from ..upstream.proxies import NumberProxy, Proxy, TensorProxy, TensorSpec, tensors
+from ..upstream.steps import BoundSymbol
+from .call import call_of
+
+
+@dataclass(frozen=True)
+class Place:
+    storage: int
+    layout: Layout
+    # False if the layout is a guess.
+    known: bool
+    # For a view: the tensor that it is a view of, and the line that made it.
+    parent: TensorProxy | None = None
+    line: BoundSymbol | None = None
+
+    def may_overlap(self, other: Place) -> bool:
+        if self.storage != other.storage:
+            return False
+        return not (self.known and other.known) or self.layout.may_overlap(other.layout)
+
+
+# For each tensor output of a line: its layout, and the position of the input whose storage it has.
+_Outcome = list[tuple[Layout, int | None]]
+
+
+class Memory:
+    def __init__(self, lines: Sequence[BoundSymbol], real_inputs: dict[str, torch.Tensor]) -> None:
+        self._places: dict[str, Place] = {}
+        self._new_storage = itertools.count(-1, -1)
+        self._outcomes: dict[Any, _Outcome | None] = {}
+        for line in lines:
+            if traces.is_input(line) and isinstance(line.output, TensorProxy):
+                self._places[line.output.name] = self._input_place(line.output, real_inputs.get(line.output.name))
+            elif traces.tensor_outputs(line) and not traces.is_copy(line):
+                self._add(line)
+
+    def __getitem__(self, tensor: Proxy) -> Place:
+        return self._places[tensor.name]
+
+    def ancestors(self, tensor: TensorProxy) -> Iterator[TensorProxy]:
+        """The tensor, the one it is a view of, and so on."""
+        current: TensorProxy | None = tensor
+        while current is not None:
+            yield current
+            current = self[current].parent
+
+    def _guess(self, tensor: TensorProxy, known: bool = False) -> Place:
+        spec = TensorSpec.of(tensor)
+        return Place(next(self._new_storage), Layout.contiguous(spec.shape, spec.dtype.itemsize), known)
+
+    def _input_place(self, proxy: TensorProxy, tensor: torch.Tensor | None) -> Place:
+        if tensor is None or not fakes.has_plain_storage(tensor):
+            return self._guess(proxy)
+        return Place(fakes.storage_id(tensor), Layout.of(tensor), True)
+
+    def _add(self, line: BoundSymbol) -> None:
+        inputs, outputs, call = traces.unique(traces.tensor_inputs(line)), traces.tensor_outputs(line), call_of(line)
+        if call is not None and call.fuses:
+            # Kernels return contiguous results, whatever a hasty `empty_like` in the fake kernel says.
+            self._places.update((output.name, self._guess(output, known=True)) for output in outputs)
+            return
+        key = (call.invocation if call else line.sym.id, *map(self._describe, line.flat_args), _repeats(line))
+        if key not in self._outcomes:
+            self._outcomes[key] = self._run(line, inputs) if call or traces.is_pure_torch(line) else None
+        outcome = self._outcomes[key]
+        for position, output in enumerate(outputs):
+            if outcome is None:
+                place = self._guess(output)
+                if inputs and (call.invocation.op.returns_view if call else traces.may_be_view(line)):
+                    place = Place(self[inputs[0]].storage, place.layout, False, inputs[0], line)
+            elif (source := outcome[position][1]) is not None:
+                base = self[inputs[source]]
+                place = Place(base.storage, outcome[position][0], base.known, inputs[source], line)
+            else:
+                layout = outcome[position][0]
+                trusted = layout.is_contiguous or (call is None and all(self[tensor].known for tensor in inputs))
+                place = Place(next(self._new_storage), layout, trusted)
+            self._places.setdefault(output.name, place)
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, TensorProxy):
+            return TensorSpec.of(value), self[value].layout
+        return repr(value.value if isinstance(value, NumberProxy) else value)
+
+    def _run(self, line: BoundSymbol, inputs: Sequence[TensorProxy]) -> _Outcome | None:
+        try:
+            with fakes.faking():
+                values = {tensor.name: self._fake(tensor) for tensor in inputs}
+                results = tensors(self._compute(line, values))
+                storages = [fakes.storage_id(value) for value in values.values()]
+                sources = [storages.index(s) if (s := fakes.storage_id(r)) in storages else None for r in results]
+                outcome = [(Layout.of(result), source) for result, source in zip(results, sources)]
+        except Exception:
+            return None
+        shapes = [TensorSpec.of(output).shape for output in traces.tensor_outputs(line)]
+        return outcome if [layout.shape for layout, _ in outcome] == shapes else None
+
+    def _fake(self, tensor: TensorProxy) -> torch.Tensor:
+        spec, layout = TensorSpec.of(tensor), self[tensor].layout
+        storage = torch.empty(layout.offset + layout.span, dtype=spec.dtype, device=spec.device)
+        return storage.as_strided(layout.shape, layout.strides, layout.offset)
+
+    @staticmethod
+    def _compute(line: BoundSymbol, values: dict[str, torch.Tensor]) -> Any:
+        if (call := call_of(line)) is not None:
+            args = call.with_tensors(line.args, [values[tensor.name] for tensor in call.tensor_arguments(line.args)])
+            with fakes.autocast(call.invocation.autocast):
+                result = call.invocation.predict(fakes.empty_like_specs(args))
+            written = [call.tensor_arguments(args)[number] for number in call.invocation.mutated]
+            return [tensor for tensor in tensors(result) if not any(tensor is w for w in written)]
+        given = traces.unique(line.flat_proxy_args)
+        run = traces.unfused([line], given, traces.tensor_outputs(line))
+        return run(*(values[p.name] if isinstance(p, TensorProxy) else _known_number(p) for p in given))
+
+
+def _known_number(proxy: NumberProxy) -> Any:
+    return proxy.python_type(1) if proxy.value is None else proxy.value
+
+
+def _repeats(line: BoundSymbol) -> tuple[Any, ...]:
+    """The structure of the arguments, and which of them are the same tensor."""
+    names = [tensor.name for tensor in traces.tensor_inputs(line)]
+    return line.flat_args_and_spec[1], *map(names.index, names)

@@ -1,0 +1,123 @@
+"""The transform that runs, before all others, on each trace that calls a registered op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..lowering.lowering import Lowered
+from ..lowering.translation import Decline
+from ..ops.operator import FunctionOperator
+from ..regions import segments, stores
+from ..regions.region import region_of, take_over
+from ..upstream import compilation, nvfuser, proxies, steps, traces
+from ..upstream.steps import BoundSymbol
+from ..upstream.traces import TraceCtx
+from . import guards, writes
+from .backward import attach_gradients
+from .call import Call, call_of, nvfuser_checker, nvfuser_translator
+from .flow import Flow
+from .memory import Memory
+from .rewrite import Rewriter
+
+
+class Planner(compilation.Transform):
+    def transform_traces_pre_prologue(
+        self, prologue: TraceCtx, computation: TraceCtx, epilogue: TraceCtx, **kwargs: Any
+    ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
+        if (tracing := compilation.take_tracing()) is None:
+            return prologue, computation, epilogue
+        trace = compilation.trace_before_alias_updates()
+        executor = next(filter(nvfuser.is_nvfuser, compilation.executors()), None)
+        lines = writes.separate_writes(trace.bound_symbols)
+        calls = [(line, call) for line in lines if (call := call_of(line)) is not None]
+        for line, call in calls:
+            call.source = traces.location(line)
+            _judge(call, executor, tracing.memo)
+        trains = compilation.builds_backward() and any(t.requires_grad for t in proxies.tensors(trace.args))
+        has_writes = any(map(writes.destinations, lines))
+        runs_originals = (trains and compilation.is_grad_enabled()) or not all(call.fuses for _, call in calls)
+        needs_layouts = executor is not None and runs_originals
+        if needs_layouts or has_writes:
+            memory = Memory(lines, tracing.real_inputs(trace))
+            for line, call in calls:
+                _note_layouts(line, call, memory)
+        if has_writes:
+            rewriter = Rewriter(memory, writes.plan_storages(lines, memory, trains), Flow(trains), executor)
+            with traces.recording(trace, rewriter.lines):
+                for line in lines:
+                    rewriter.add(line)
+            lines = rewriter.lines
+        planned: list[BoundSymbol] = []
+        with traces.recording(trace, planned):
+            # A fused result need not have the layout that a later `view` relied on in eager.
+            attach_gradients([*map(traces.as_reshape, lines)], planned, Flow(trains), executor, tracing.memo)
+        _protect(planned, trace, trains)
+        prologue = guards.guarded(prologue, trace, tracing, layouts=needs_layouts, writes=has_writes)
+        return prologue, traces.with_lines(trace, planned, "Planned by thunder_ext"), epilogue
+
+    def transform_trace_post_optimization(self, trace: TraceCtx, **kwargs: Any) -> TraceCtx:
+        lines = [take_over(line) if nvfuser.is_stock_region(line) else line for line in trace.bound_symbols]
+        if traces.is_backward_trace(trace):
+            return traces.with_lines(trace, lines, "Regions run by thunder_ext")
+        lines = [line for line in lines if not traces.is_delete(line) and not steps.is_keep_in_forward(line)]
+        lines = stores.merge_stores(lines) if any(map(region_of, lines)) else lines
+        return traces.with_deletes(traces.with_lines(trace, lines, "Regions run by thunder_ext"))
+
+
+PLANNER = Planner()
+
+
+def _judge(call: Call, executor: Any, memo: dict[Any, Any]) -> None:
+    if (key := ("verdict", call.invocation)) not in memo:
+        memo[key] = _verdict(call, executor)
+    if isinstance(verdict := memo[key], Decline):
+        call.decline(verdict.reason)
+    else:
+        call.lowered, call.reason = verdict, None
+        nvfuser.claim(call.symbol, nvfuser_translator, nvfuser_checker)
+
+
+def _verdict(call: Call, executor: Any) -> Lowered | Decline:
+    treatment, invocation = call.treatment, call.invocation
+    devices = [spec.device for spec in proxies.tensors([invocation.inputs, invocation.outputs])]
+    if executor is None and treatment.lowering.has_author:
+        if (missing := nvfuser.why_missing()) is not None:
+            return Decline(missing)
+        if all(device.type != "cuda" for device in devices):
+            return Decline("it runs on the CPU, and nvFuser runs on CUDA")
+        return Decline("nvFuser is not among the executors given to thunder.jit")
+    cpu_as_cuda = executor is not None and nvfuser.takes_cpu_tensors(executor)
+    if treatment.gate is not None and devices and (decline := treatment.gate(devices[0])) is not None:
+        return decline
+    return treatment.lowering.lower(invocation, cpu_as_cuda=cpu_as_cuda)
+
+
+def _note_layouts(line: BoundSymbol, call: Call, memory: Memory) -> None:
+    places = [memory[tensor] for tensor in (*call.tensor_arguments(line.args), *traces.tensor_outputs(line))]
+    call.layouts = [place.layout if place.known else None for place in places]
+
+
+def _protect(lines: list[BoundSymbol], trace: TraceCtx, trains: bool) -> None:
+    """Make every original op run once, in order and in the forward. Only a translation says that an op is pure."""
+    reorders = compilation.option("fusion_type", "Choose the type of fusion to use") not in (None, "consecutive")
+    for line in lines:
+        if (call := call_of(line)) is None:
+            continue
+        if call.lowered is not None:
+            if call.lowered.is_costly:
+                steps.mark_costly(line)
+            continue
+        steps.mark_effect(line)
+        # A Function may overwrite an input without saying so.
+        call.barrier |= reorders or isinstance(call.invocation.op, FunctionOperator)
+    effects: Sequence[BoundSymbol] = [line for line in lines if steps.is_effect(line)]
+    for line in lines:
+        if (step := steps.step_of(line)) is not None and (step.barrier or steps.is_effect(line)):
+            for output in line.flat_proxy_outs:
+                proxies.set_recomputed(output, False)
+    if trains and effects:
+        tokens = [line.flat_proxy_outs[-1] for line in effects]
+        lines.insert(-1, steps.keep_in_forward(tokens, proxies.tensors(trace.args)[0]))
+    if any(step.barrier for step in filter(None, map(steps.step_of, lines))):
+        segments.respect_barriers()

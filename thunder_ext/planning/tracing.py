@@ -1,0 +1,59 @@
+"""What happens when Thunder's interpreter meets a registered op: it becomes one line, to be planned later."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ..errors import UnsupportedCallError
+from ..lowering.lowering import Lowering
+from ..ops.invocation import Invocation, replace_tensors
+from ..ops.operator import FunctionOperator, Operator
+from ..upstream import compilation, interpreter, proxies, steps, traces
+from ..upstream.proxies import Proxy, TensorSpec, describe, leaves, tensors
+from .call import Call, Treatment
+from .guards import structure
+from .planner import PLANNER
+
+
+def make_treatment(op: Operator, lowering: Lowering, **options: Any) -> Treatment:
+    short = op.target.__name__ if isinstance(op, FunctionOperator) else op.full_name
+    name = re.sub(r"\W+", "_", short, flags=re.ASCII)
+    symbol = steps.make_symbol(name, op.full_name, lambda *args, **kwargs: trace_call(treatment, args, kwargs))
+    treatment = Treatment(op, symbol, lowering, **options)
+    return treatment
+
+
+def _invocation(treatment: Treatment, values: tuple[Any, ...], autocast: dict[str, Any]) -> Invocation:
+    # A Function has no fake kernel, so its reference says what it returns.
+    predict = treatment.lowering.reference if isinstance(treatment.op, FunctionOperator) else None
+    return Invocation(treatment.op, describe(values), autocast, predict)
+
+
+def trace_call(treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not compilation.is_interpreting():
+        raise UnsupportedCallError(f"The symbol of {treatment.op.full_name} can only be called under thunder.jit.")
+    memo = compilation.join(PLANNER).memo
+    interpreter.reserve_name(treatment.symbol.name)
+    values = treatment.op.schema.bind(args, kwargs)
+    autocast = compilation.autocast_dtypes()
+    key = treatment, repr([structure(values), describe(values), autocast])
+    if key not in memo:
+        memo[key] = _invocation(treatment, values, autocast)
+    invocation = memo[key]
+    cast = [
+        tensor if TensorSpec.of(tensor).dtype == spec.dtype else traces.ltorch.to(tensor, spec.dtype)
+        for tensor, spec in zip(tensors(values), invocation.inputs)
+    ]
+    values = replace_tensors(describe(values), cast)
+    output = Call(treatment, invocation, compilation.is_grad_enabled()).emit(*values)
+    return invocation.result_from(leaves(output), values)
+
+
+def dry_run(treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Tensors like the op's results, made by built-in ops. ThunderFX traces this to see whether it can keep a call."""
+    invocation = _invocation(treatment, treatment.op.schema.bind(args, kwargs), {})
+    made: list[Proxy] = [
+        traces.ltorch.zeros(spec.shape, dtype=spec.dtype, device=spec.device) for spec in tensors(invocation.outputs)
+    ]
+    return tuple(made) or traces.ltorch.zeros((1,), device=proxies.tensors(args)[0].device if tensors(args) else "cpu")

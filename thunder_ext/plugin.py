@@ -1,0 +1,56 @@
+"""Every custom op of one function, with nothing registered."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import thunder
+
+from . import bindings, registry, routing
+from .errors import RegistrationError
+from .planning.call import Treatment
+from .upstream import interpreter, library, versions
+
+
+class Plugin(thunder.Plugin):
+    """Runs every custom op in the compiled function, and fuses those that are registered or have a known binding.
+
+    Use it as `thunder.compile(model, plugins=[Plugin()])` or `thunder.jit(model, executors=Plugin().executors())`.
+
+    Args:
+        backward: For ops fused through a binding, "original" or "fused". A registration keeps its own setting.
+        strict: Raise when nvFuser fails on a region, where the default is to run it unfused with a warning.
+    """
+
+    def __init__(self, *, backward: registry.Backward = "original", strict: bool = False) -> None:
+        if (problem := versions.problem()) is not None:
+            raise RegistrationError(problem)
+        self._fuse_backward = registry.wants_fused_backward(backward, "Plugin")
+        self._strict = strict
+        self._treatments: dict[Any, Treatment] = {}
+
+    def setup_executors(self) -> list[Any]:
+        """What `thunder.compile` puts ahead of its recipe's executors."""
+        ops = (library.OpOverload, library.OpOverloadPacket, library.CustomOpDef)
+        lookasides = dict.fromkeys((kind.__call__ for kind in ops), routing.op_lookaside(self._find))
+        lookasides[interpreter.FUNCTION_APPLY] = routing.function_lookaside(self._find, _is_known_function)
+        executor = interpreter.lookaside_executor("thunder_ext.Plugin", lookasides)
+        executor.strict = self._strict
+        return [executor]
+
+    def executors(self) -> list[Any]:
+        """The whole list for `thunder.jit(..., executors=)`, Thunder's defaults included."""
+        return [*self.setup_executors(), *thunder.get_default_executors()]
+
+    def _find(self, target: Any) -> Treatment:
+        if (treatment := registry.registered(target)) is not None:
+            return treatment
+        if target not in self._treatments:
+            self._treatments[target] = registry.default_treatment(target, fuse_backward=self._fuse_backward)
+        return self._treatments[target]
+
+
+def _is_known_function(function: Any) -> bool:
+    return (
+        registry.registered(function) is not None or f"{function.__module__}::{function.__name__}" in bindings.known()
+    )

@@ -1,0 +1,23 @@
+"""`thunder.jit` with nvFuser's executor taking CPU tensors, and torch evaluating its definitions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import thunder
+
+from ..upstream import compilation, nvfuser
+from .region import take_over
+
+
+def with_executor(executors: Sequence[Any] | None, replacement: Any) -> list[Any]:
+    """The executors, by default Thunder's, with `replacement` as their nvFuser."""
+    listed = thunder.get_default_executors() if executors is None else executors
+    return [*(ex for ex in listed if ex != "nvfuser" and not nvfuser.is_nvfuser(ex)), replacement]
+
+
+def simulating_jit(fn: Any, *, executors: Sequence[Any] | None = None, **options: Any) -> Any:
+    jitted = thunder.jit(fn, executors=with_executor(executors, nvfuser.simulated_executor(take_over)), **options)
+    compilation.around_compilation(jitted, nvfuser.no_host_scalars)
+    return jitted

@@ -1,0 +1,205 @@
+"""Registering ops for every `thunder.jit` in the process."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+from . import bindings, routing
+from .errors import FallbackWarning, RegistrationError
+from .lowering.lowering import Lowering
+from .lowering.translation import Decline, Fittable, Translation
+from .ops.operator import FunctionOperator, Operator, is_function_class, resolve
+from .planning.call import Treatment
+from .planning.tracing import dry_run, make_treatment
+from .upstream import interpreter, library, nvfuser, versions
+from .upstream.steps import Symbol
+
+Backward = Literal["original", "fused"]
+Checker = Callable[..., bool | Decline]
+
+_lock = threading.RLock()
+_registrations: dict[Any, Registration] = {}
+# For each object whose calls are caught: how many registrations need that, and its undo.
+_routes: dict[Any, tuple[int, Callable[[], None]]] = {}
+
+
+class Registration:
+    """What `register` returns. Leaving a `with` block removes it."""
+
+    def __init__(self, treatment: Treatment, site: str, has_own_translation: bool) -> None:
+        self._treatment, self._site, self._has_own_translation = treatment, site, has_own_translation
+        self._keys = _spellings(treatment.op)
+
+    @property
+    def symbol(self) -> Symbol:
+        """The op's symbol in traces. It can be called in a jitted function as the op can."""
+        return self._treatment.symbol
+
+    def remove(self) -> None:
+        """Restore what was there before. Functions keep the traces that they have. A second call does nothing."""
+        with _lock:
+            if _registrations.get(self._treatment.op.target) is not self:
+                return
+            del _registrations[self._treatment.op.target]
+            for key in self._keys:
+                users, undo = _routes.pop(key)
+                if users > 1:
+                    _routes[key] = users - 1, undo
+                else:
+                    undo()
+
+    def __enter__(self) -> Registration:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def __repr__(self) -> str:
+        return f"<Registration of {self._treatment.op.full_name} at {self._site}>"
+
+
+def register(
+    op: Any,
+    translator: Callable[..., Any] | Fittable | None = None,
+    checker: Checker | None = None,
+    *,
+    reference: Callable[..., Any] | None = None,
+    backward: Backward = "original",
+) -> Registration:
+    """Make `op` a symbol under `thunder.jit`, and let nvFuser fuse the calls that it can.
+
+    Args:
+        op: What `torch.library.custom_op` returned, an overload, a packet with one overload, "ns::name", or a
+            `torch.autograd.Function` class.
+        translator: `translator(*op_args, fd, lc_to_nv_map)`, or a family from `thunder_ext.translators`.
+        checker: `checker(*op_args)` returns True, False or `Decline(reason)`. It can only narrow what fuses.
+        reference: The op in plain PyTorch. Without a translator, one is derived from it.
+        backward: "original" calls the op's own backward; "fused" lets the gradient fuse too.
+
+    With no translator and no reference a known binding is used, and without one the original op runs in the trace.
+    """
+    if (problem := versions.problem()) is not None:
+        raise RegistrationError(f"{op} cannot be registered: {problem}")
+    operator = resolve(op)
+    fuse_backward = wants_fused_backward(backward, operator.full_name)
+    if (problem := operator.why_untraceable()) is not None:
+        raise RegistrationError(problem)
+    has_own = translator is not None or reference is not None
+    if has_own:
+        lowering = _lowering(operator, translator, checker, reference)
+        treatment = make_treatment(operator, lowering, fuse_backward=fuse_backward)
+    else:
+        treatment = bindings.treatment_for(operator, fuse_backward=fuse_backward)
+        treatment.lowering = _lowering(operator, treatment.lowering.translation, checker, None)
+    if treatment.lowering.has_author:
+        _warn_if_nvfuser_is_missing()
+    registration = Registration(treatment, _call_site(), has_own)
+    with _lock:
+        if (earlier := _registrations.get(operator.target)) is not None:
+            raise RegistrationError(
+                f"{operator.full_name} is already registered, at {earlier._site}. Call remove() on that "
+                "registration, or thunder_ext.unregister(op), first."
+            )
+        _registrations[operator.target] = registration
+        for key in registration._keys:
+            users, undo = _routes[key] if key in _routes else (0, _route(key))
+            _routes[key] = users + 1, undo
+    return registration
+
+
+def unregister(op: Any) -> None:
+    """Remove the registration of `op`, if it has one."""
+    if (registration := _registrations.get(resolve(op).target)) is not None:
+        registration.remove()
+
+
+def register_custom_op(op: Any) -> Symbol:
+    """The first call of Thunder's two-call form: `register(op).symbol`."""
+    return register(op).symbol
+
+
+def register_nvfuser_translator(
+    symbol: Symbol, translator: Callable[..., Any] | Fittable, checker: Checker | None = None
+) -> None:
+    """The second call of Thunder's two-call form: give a registered op its translator."""
+    with _lock:
+        registration = next((r for r in _registrations.values() if r.symbol is symbol), None)
+        if registration is None:
+            raise RegistrationError(
+                f"{symbol!r} is not the symbol of a registered op. Pass what thunder_ext.register_custom_op returned."
+            )
+        treatment = registration._treatment
+        if registration._has_own_translation:
+            raise RegistrationError(
+                f"{treatment.op.full_name} already has a translator. Unregister it, then register it again."
+            )
+        if translator is None:
+            raise RegistrationError(f"The translator for {treatment.op.full_name} must be a function, not None.")
+        lowering = _lowering(treatment.op, translator, checker, None)
+        _warn_if_nvfuser_is_missing()
+        treatment.lowering, treatment.gate, registration._has_own_translation = lowering, None, True
+
+
+def wants_fused_backward(backward: str, subject: str) -> bool:
+    if backward not in ("original", "fused"):
+        raise RegistrationError(f'{subject}: backward={backward!r} is unknown. Pass "original" or "fused".')
+    return backward == "fused"
+
+
+def registered(target: Any) -> Treatment | None:
+    registration = _registrations.get(target)
+    return None if registration is None else registration._treatment
+
+
+def default_treatment(target: Any, *, fuse_backward: bool = False) -> Treatment:
+    """For an op that is traced without having been registered."""
+    operator = FunctionOperator(target) if is_function_class(target) else Operator(target)
+    return bindings.treatment_for(operator, fuse_backward=fuse_backward)
+
+
+def _lowering(op: Operator, translator: Any, checker: Checker | None, reference: Any) -> Lowering:
+    translation = translator.fit(op.schema) if isinstance(translator, Fittable) else Translation(translator)
+    if reference is not None:
+        translation = dataclasses.replace(translation, reference=reference)
+    return Lowering(op.schema, translation, checker)
+
+
+def _spellings(op: Operator) -> list[Any]:
+    if isinstance(op, FunctionOperator):
+        return [interpreter.FUNCTION_APPLY]
+    definition = library.definition_of(op.target)
+    return [op.target, op.target.overloadpacket, *([] if definition is None else [definition])]
+
+
+def _find(target: Any) -> Treatment:
+    # A packet's other overloads come this way too.
+    return registered(target) or default_treatment(target)
+
+
+def _route(key: Any) -> Callable[[], None]:
+    if key is interpreter.FUNCTION_APPLY:
+        return interpreter.route(key, routing.function_lookaside(_find, _registrations.__contains__))
+
+    def trial(*args: Any, **kwargs: Any) -> Any:
+        return dry_run(_find(routing.target_of(key, args, kwargs)), args, kwargs)
+
+    return interpreter.route(key, routing.op_lookaside(_find, key), trial)
+
+
+def _call_site() -> str:
+    frame: Any = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__") == __name__:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@functools.cache
+def _warn_if_nvfuser_is_missing() -> None:
+    if (reason := nvfuser.why_missing()) is not None:
+        warnings.warn(f"Every op will run its original kernel, because {reason}.", FallbackWarning, 3)

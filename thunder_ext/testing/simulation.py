@@ -1,0 +1,20 @@
+"""Fusion without a GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import thunder
+
+from ..regions.simulation import simulating_jit
+from ..upstream import nvfuser
+
+
+def simulate(fn: Any, /, **jit_options: Any) -> Any:
+    """`thunder.jit` for machines with no GPU.
+
+    Thunder's real fusion pass runs and the translators build a real `FusionDefinition`, which torch then evaluates.
+    That proves what fuses and what it computes, but not that nvFuser can schedule it.
+    Without the nvFuser package this is plain `thunder.jit`, and the report says why nothing fuses.
+    """
+    return thunder.jit(fn, **jit_options) if nvfuser.why_missing() else simulating_jit(fn, **jit_options)

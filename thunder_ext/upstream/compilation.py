@@ -1,0 +1,180 @@
+"""One jitted function's settings and state, and how thunder_ext joins its compilation."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import thunder
+import torch
+from thunder.core import interpreter as bytecode
+from thunder.core import jit_ext, prims
+from thunder.core.compile_data import get_compile_data, get_compile_option, using_symbolic_values
+from thunder.core.trace import TraceCtx
+from thunder.core.transform_common import Transform
+from thunder.torch import autocast_enter, autocast_exit
+
+from .interpreter import locals_of_caller
+from .proxies import NumberProxy, Proxy, TensorProxy, to_torch
+
+__all__ = ["Transform", "using_symbolic_values"]
+
+
+@dataclass
+class Tracing:
+    """What only the interpreter knows, kept for the passes that follow it."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    _wrapped: set[Any]
+    # Work that equal calls share. It lasts for one compilation, because user code may read mutable state.
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def real_inputs(self, trace: TraceCtx) -> dict[str, torch.Tensor]:
+        """The tensors behind the trace's inputs, by proxy name."""
+        by_origin = {id(w.value.history): w.original_value for w in self._wrapped if isinstance(w.value, TensorProxy)}
+        found = {p.name: by_origin.get(id(p.history)) for p in trace.args if isinstance(p, TensorProxy)}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+# With the dictionary that Thunder makes for each call, so that what a failed compilation left is not mistaken.
+_current: contextvars.ContextVar[tuple[Any, Tracing | None]] = contextvars.ContextVar("tracing", default=(None, None))
+
+
+def is_interpreting() -> bool:
+    return jit_ext._jit_ctx.get(None) is not None
+
+
+def join(transform: Transform) -> Tracing:
+    """While interpreting: make `transform` the first transform of this one jitted function."""
+    data = get_compile_data()
+    if transform not in data.transforms:
+        # A new list, because the old one is the caller's and may serve other functions.
+        data.transforms = [transform, *data.transforms]
+        _cell(data.apply_transforms_and_build_cache_entry, "transforms").cell_contents = data.transforms
+    owner, tracing = _current.get()
+    if tracing is None or owner is not thunder._get_cache_info():
+        call = locals_of_caller(jit_ext.thunder_general_jit.__code__)
+        tracing = Tracing(call["args"], call["kwargs"], bytecode.get_interpreterruntimectx()._proxied_values)
+        _current.set((thunder._get_cache_info(), tracing))
+    return tracing
+
+
+def take_tracing() -> Tracing | None:
+    """Inside a transform: what `join` kept, or None if this trace did not call it."""
+    owner, tracing = _current.get()
+    _current.set((None, None))
+    return tracing if owner is thunder._get_cache_info() else None
+
+
+def _cell(fn: Any, name: str) -> Any:
+    return fn.__closure__[fn.__code__.co_freevars.index(name)]
+
+
+def around_compilation(jitted: Any, context: Callable[[], Any]) -> None:
+    """Enter `context()` whenever `jitted` traces or compiles, at no cost to the calls that do neither."""
+    entry = _cell(thunder.compile_data(jitted).get_computation_and_inputs, "get_computation_and_inputs_fn")
+    lookup = entry.cell_contents
+    while "acquire_initial_trace" not in lookup.__code__.co_freevars:
+        lookup = getattr(lookup, "__wrapped__", None) or _cell(lookup, "fn").cell_contents
+    for name in ("acquire_initial_trace", "apply_transforms_and_build_cache_entry"):
+        cell = _cell(lookup, name)
+
+        def within(*args: Any, phase: Any = cell.cell_contents) -> Any:
+            with context():
+                return phase(*args)
+
+        cell.cell_contents = within
+
+
+def trace_before_alias_updates() -> TraceCtx:
+    """Inside the first transform: the user's program, before Thunder's own treatment of in-place writes."""
+    # `last_traces` holds the same list, unless another thread has called the function since.
+    running = get_compile_data().apply_transforms_and_build_cache_entry
+    return locals_of_caller(running.__code__)["computation_traces"][2]
+
+
+def executors() -> tuple[Any, ...]:
+    data = get_compile_data()
+    return () if data is None else tuple(data.executors_list)
+
+
+def set_executors(replacements: Sequence[Any]) -> None:
+    get_compile_data().executors_list = tuple(replacements)
+
+
+def option(name: str, description: str) -> Any:
+    return get_compile_option(name, description)
+
+
+def is_grad_enabled() -> bool:
+    return bool(get_compile_data().is_grad_enabled)
+
+
+def builds_backward() -> bool:
+    return not get_compile_data().disable_torch_autograd_support
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """While interpreting: the device types under autocast at this point of the program."""
+    ambient = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+    if get_compile_data().autocast_stack.is_empty():
+        return ambient
+    # Thunder's stack keeps entries from earlier calls, so the open blocks are read from the trace.
+    blocks = []
+    for scope in jit_ext.get_jit_ctx().computation_trace.scopes:
+        for bsym in scope or ():
+            if bsym.sym is autocast_enter:
+                blocks.append(bsym.args)
+            elif bsym.sym is autocast_exit and blocks:
+                blocks.pop()
+    for device, dtype, enabled, *_ in blocks:
+        device = torch.device(device).type
+        ambient.pop(device, None)
+        if enabled:
+            ambient[device] = to_torch(dtype) or torch.get_autocast_dtype(device)
+    return ambient
+
+
+def call_proxies(prologue: TraceCtx) -> tuple[Proxy, Proxy]:
+    """The prologue's `args` and `kwargs`."""
+    args, kwargs = (b.output for b in prologue.bound_symbols if b.sym is prims.unpack_trivial)
+    return args, kwargs
+
+
+def fetched_values(prologue: TraceCtx) -> list[Proxy]:
+    """Every tensor and number that the prologue fetches and checks."""
+    checks = (prims.check_tensor_shape_and_metadata, prims.check_instance)
+    flat = [sub for b in prologue.bound_symbols for sub in (b, *b.subsymbols)]
+    found = [b.args[0] for b in flat if b.sym in checks]
+    return [proxy for proxy in found if isinstance(proxy, (TensorProxy, NumberProxy, str))]
+
+
+def compile_only(jitted: Any, *args: Any, **kwargs: Any) -> None:
+    """Trace and compile for these arguments, and run nothing."""
+    thunder.compile_data(jitted).get_computation_and_inputs(*args, **kwargs)
+
+
+def is_jitted(fn: Any) -> bool:
+    return thunder.compile_data(fn) is not None
+
+
+def jit_settings(jitted: Any) -> tuple[Any, dict[str, Any]]:
+    """The function behind `jitted`, and the keywords that give `thunder.jit` its executors and options."""
+    data = thunder.compile_data(jitted)
+    listed = [getattr(executor, "inner", executor) for executor in data.executors_list[1:]]
+    return data.fn, {"executors": listed, "cache": data.cache_option, **data.compile_options}
+
+
+def last_traces(jitted: Any) -> tuple[list[TraceCtx], list[TraceCtx]] | None:
+    """The forward and backward traces of the last call, or None before the first."""
+    stats = thunder.compile_stats(jitted)
+    if not stats.last_traces:
+        return None
+    # On a cache hit Thunder updates `last_traces`, but not `last_backward_traces`.
+    for entry in stats.interpreter_cache:
+        if entry.computation_traces is stats.last_traces:
+            return entry.computation_traces, entry.backward_traces
+    return stats.last_traces, stats.last_backward_traces

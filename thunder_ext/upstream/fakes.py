@@ -1,0 +1,135 @@
+"""Tensors without data, and a view of the ops that run below autograd."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .proxies import NumberProxy, TensorSpec, leaves, map_leaves
+
+__all__ = ["FakeTensor", "TorchFunctionMode"]
+
+NEEDS_DATA = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
+
+
+def fake_mode(*, unknown_sizes: bool = False) -> FakeTensorMode:
+    """With `unknown_sizes`, a size or number that depends on data becomes a symbol, and is no error."""
+    mode = FakeTensorMode(
+        allow_fallback_kernels=False,
+        allow_non_fake_inputs=True,
+        shape_env=ShapeEnv() if unknown_sizes else None,
+        static_shapes=True,
+    )
+    # A kernel launched on the null pointer of a fake tensor would poison the CUDA context.
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
+
+
+@contextlib.contextmanager
+def faking(*, unknown_sizes: bool = False, grad: bool = False) -> Iterator[None]:
+    """Make new tensors fake, whatever the caller's autocast, inference and grad modes are."""
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+        autocast({}),
+        fake_mode(unknown_sizes=unknown_sizes),
+    ):
+        yield
+
+
+def empty_like_specs(tree: Any) -> Any:
+    """Contiguous tensors for the specs in `tree`, and a stand-in for each number that is not known yet."""
+
+    def make(leaf: Any) -> Any:
+        if isinstance(leaf, TensorSpec):
+            return torch.empty(leaf.shape, dtype=leaf.dtype, device=leaf.device)
+        return leaf.python_type(1) if isinstance(leaf, NumberProxy) else leaf
+
+    return map_leaves(make, tree)
+
+
+def cuda_twins(originals: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Fake CUDA tensors with the layouts, the shared storages and the `requires_grad` of the originals."""
+    mode = fake_mode()
+    storages: dict[int, torch.UntypedStorage] = {}
+    twins: list[torch.Tensor] = []
+    with torch.inference_mode(False):
+        for tensor in originals:
+            size = tensor.untyped_storage().nbytes()
+            storage = storages.setdefault(storage_id(tensor), torch.UntypedStorage(size, device="meta"))
+            meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+            meta.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+            twin = FakeTensor(mode, meta, torch.device("cuda:0")).requires_grad_(tensor.requires_grad)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            twins.append(torch.nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin)
+    return twins
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@contextlib.contextmanager
+def autocast(dtypes: dict[str, torch.dtype]) -> Iterator[None]:
+    """Autocast on for exactly these device types. Unlike `torch.autocast` it does not ask whether they exist."""
+
+    def apply(states: dict[str, tuple[bool, torch.dtype]]) -> None:
+        for device, (enabled, dtype) in states.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+    before = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")}
+    cached = torch.is_autocast_cache_enabled()
+    apply({d: (d in dtypes, dtypes.get(d, dtype)) for d, (_, dtype) in before.items()})
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+        apply(before)
+
+
+class KernelSpy(TorchDispatchMode):
+    """Sees what reaches the kernels. With `answer`, that stands in for the first call of `op`."""
+
+    def __init__(self, op: Any = None, answer: Callable[[], Any] | None = None) -> None:
+        super().__init__()
+        self._op, self._answer = op, answer
+        self.op_arguments: tuple[Any, ...] | None = None
+        self.read_by_others: list[torch.Tensor] = []
+        self.others_ran = False
+        self.others_drew = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is self._op and self.op_arguments is None:
+            self.op_arguments = (*args, *kwargs.values())
+            if self._answer is not None:
+                return self._answer()
+        elif func.namespace != "prim" and func is not torch.ops.aten.detach.default:
+            self.others_ran = True
+            self.others_drew |= torch.Tag.nondeterministic_seeded in func.tags
+            self.read_by_others += [x for x in leaves((args, [*kwargs.values()])) if isinstance(x, torch.Tensor)]
+        return func(*args, **kwargs)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the in-place writes to the tensor and its views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(tensor, FakeTensor)
+    return plain and tensor.layout is torch.strided and not tensor.is_nested

@@ -1,0 +1,140 @@
+"""Catching a call inside Thunder's bytecode interpreter."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from thunder.core import jit_ext
+from thunder.core.interpreter import ProvenanceRecord, PseudoInst, WrappedValue, unwrap
+from thunder.core.symbol import Symbol
+from thunder.extend import OperatorExecutor
+from thunder.torch import _torch_to_thunder_function_map
+
+from .proxies import AnyProxy
+
+FUNCTION_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
+_UNWRAPPER = jit_ext.interpreter_needs_wrap(print).__code__
+_ABSENT = object()
+
+
+def locals_of_caller(code: CodeType) -> dict[str, Any]:
+    """The local variables of the innermost running call of `code`."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code is not code:
+        frame = frame.f_back
+    return frame.f_locals
+
+
+def _wrapped_arguments() -> tuple[tuple[WrappedValue, ...], dict[str, WrappedValue]]:
+    # An executor's lookaside is handed bare values. Where they came from is known only to its caller.
+    held = locals_of_caller(_UNWRAPPER)
+    return held["args"], held["kwargs"]
+
+
+def lookaside(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as a lookaside: its lines get the user's source location, and tensors inside lists are proxies too."""
+    located = jit_ext.record_source_loc_in_symbol_header(fn)
+
+    def call(*_: Any, **__: Any) -> Any:
+        args, kwargs = _wrapped_arguments()
+        jit_ext.recursively_proxy(*args, **kwargs)
+        return located(*map(unwrap, args), **{name: unwrap(value) for name, value in kwargs.items()})
+
+    return call
+
+
+def route(key: Any, fn: Callable[..., Any], dry_run: Callable[..., Any] | None = None) -> Callable[[], None]:
+    """Send every traced call of `key` in this process to the lookaside `fn`, and return the undo.
+
+    ThunderFX splits a graph at each call unless `dry_run` can be traced in its place.
+    """
+    entries = [(jit_ext._general_jit_lookaside_map, jit_ext.interpreter_needs_wrap(fn))]
+    if dry_run is not None:
+        entries.append((_torch_to_thunder_function_map, dry_run))
+    before = [(table, table.get(key, _ABSENT)) for table, _ in entries]
+    for table, entry in entries:
+        table[key] = entry
+
+    def undo() -> None:
+        for table, entry in before:
+            if entry is _ABSENT:
+                table.pop(key, None)
+            else:
+                table[key] = entry
+
+    return undo
+
+
+def stock_lookaside(key: Any) -> Callable[[], Any]:
+    """For use inside a lookaside for `key`: a function that treats the call as Thunder treats it at this moment."""
+    stock = jit_ext._general_jit_lookaside_map[key]
+
+    def call() -> Any:
+        args, kwargs = _wrapped_arguments()
+        return stock(*args, **kwargs)
+
+    return call
+
+
+def lookaside_executor(name: str, lookasides: dict[Any, Callable[..., Any]]) -> OperatorExecutor:
+    """An executor that does nothing but send these calls to their lookasides, in the functions that list it."""
+    executor = OperatorExecutor(name)
+    executor._lookasides.update(lookasides)
+    return executor
+
+
+def unguarded_arguments() -> Iterator[tuple[AnyProxy, Any]]:
+    """Inside a lookaside: each None, dtype or list argument that the prologue can fetch, with a proxy for it.
+
+    Thunder checks none of these before it reuses a trace.
+    """
+
+    def search(values: Sequence[WrappedValue | None]) -> Iterator[tuple[AnyProxy, Any]]:
+        for wrapped in filter(None, values):
+            value = wrapped.value if wrapped.original_value is wrapped.nothing else wrapped.original_value
+            if value is None or isinstance(value, (torch.dtype, list, tuple)):
+                if jit_ext.should_register_for_prologue(wrapped.provenance):
+                    yield AnyProxy(value, history=_fetchable(wrapped.provenance)), value
+                elif isinstance(value, (list, tuple)):
+                    yield from search(wrapped.item_wrappers)
+
+    args, kwargs = _wrapped_arguments()
+    return search([*args, *kwargs.values()])
+
+
+def _fetchable(source: ProvenanceRecord) -> ProvenanceRecord:
+    # `get_parameter` raises for a parameter that is None, so such a one is read as an attribute.
+    if source.inst is PseudoInst.BINARY_SUBSCR and source.inputs[0].inst is PseudoInst.LOAD_ATTR:
+        module, table = source.inputs[0].inputs
+        if table.value in ("_parameters", "_buffers"):
+            return ProvenanceRecord(PseudoInst.LOAD_ATTR, inputs=[module, source.inputs[1]])
+    return ProvenanceRecord(source.inst, inputs=source.inputs)
+
+
+def add_prologue_check(check: Callable[[AnyProxy], None], proxy: AnyProxy) -> None:
+    """Have the prologue fetch the proxy's value, and trace `check` on it."""
+    jit_ext.get_jit_ctx().add_constraint((check, proxy))
+
+
+def reserve_name(name: str) -> None:
+    """Keep a variable of the user's from shadowing the function `name` in the trace's source."""
+    context = jit_ext.get_jit_ctx()
+    if context.computation_trace.has_name(name):
+        for variable, renamed in list(context._proxy_swapmap.items()):
+            if renamed.name == name:
+                del context._proxy_swapmap[variable]
+    context.computation_trace.names.add(name)
+
+
+class _Uninterpreted(Symbol):
+    def __call__(self, *args: Any) -> Any:
+        return self.meta(*args)
+
+
+def uninterpreted(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as something that a jitted function calls directly on its proxies, as it does any symbol."""
+    return _Uninterpreted(fn.__name__, fn)

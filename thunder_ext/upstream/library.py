@@ -1,0 +1,144 @@
+"""What torch's dispatcher and autograd know about an op."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef, _maybe_get_opdef
+from torch._library.utils import has_fake_kernel
+from torch._ops import OpOverload, OpOverloadPacket
+
+__all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "has_fake_kernel"]
+
+REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One argument of an op. `type` is spelled as in a schema, and `default` is `inspect.Parameter.empty` if none."""
+
+    name: str
+    type: str = "Any"
+    default: Any = REQUIRED
+    keyword_only: bool = False
+    mutated: bool = False
+
+
+def overload_of(op: CustomOpDef) -> OpOverload:
+    return op._opoverload
+
+
+def definition_of(op: OpOverload) -> CustomOpDef | None:
+    """The object that the `custom_op` decorator returned, if it made the op."""
+    return _maybe_get_opdef(op)
+
+
+def name_of(op: OpOverload | OpOverloadPacket) -> str:
+    return op._schema.name if isinstance(op, OpOverload) else op._qualified_op_name
+
+
+def overload_name(op: OpOverload) -> str:
+    return op._overloadname
+
+
+def schema_text(op: OpOverload) -> str:
+    return str(op._schema)
+
+
+def parameters(op: OpOverload) -> tuple[Parameter, ...]:
+    def read(argument: Any) -> Parameter:
+        kind = str(argument.real_type)
+        default = argument.default_value if argument.has_default_value() else REQUIRED
+        if "ScalarType" in kind and isinstance(default, int):
+            # A schema stores a default dtype as its number.
+            default = torch.ops.aten.empty.memory_format([], dtype=default, device="meta").dtype
+        mutated = argument.alias_info is not None and argument.alias_info.is_write
+        return Parameter(argument.name, kind, default, argument.kwarg_only, mutated)
+
+    return tuple(map(read, op._schema.arguments))
+
+
+def return_aliases(op: OpOverload) -> tuple[int | None, ...]:
+    """For each return value, the argument whose memory it shares, if any."""
+    sets = [set(a.alias_info.before_set) if a.alias_info else set() for a in op._schema.arguments]
+
+    def source(value: Any) -> int | None:
+        if value.alias_info is None:
+            return None
+        named = [i for i, names in enumerate(sets) if names & set(value.alias_info.before_set)]
+        # A list of views has its annotation on the elements, where Python cannot read it.
+        return named[0] if named else next((i for i, names in enumerate(sets) if names), None)
+
+    return tuple(map(source, op._schema.returns))
+
+
+def choose_overload(packet: OpOverloadPacket, args: Any, kwargs: dict[str, Any]) -> OpOverload:
+    """The overload that calling the packet would run."""
+    return getattr(packet, torch._C._jit_resolve_packet(name_of(packet), *args, **kwargs))
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the op is only a name for other ops, through which autograd sees."""
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def has_declared_effect(op: OpOverload) -> bool:
+    from torch._higher_order_ops.effects import _get_effect
+
+    return _get_effect(op) is not None
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The two functions given to `register_autograd`."""
+
+    setup_context: Callable[..., None] | None
+    backward: Callable[..., Any] | None
+
+
+def formula_of(node: Any) -> Formula | None:
+    """The formula behind an autograd node; None if the node is of another kind, as a C++ one is."""
+    if node.name().split("::")[-1] in ("WarnNotImplemented", "NotImplemented", "Error"):
+        return Formula(None, None)
+    backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
+    # For `Library.define` ops, only the closure of the generated class holds them. Tensor lists add a wrapper.
+    while getattr(backward, "__module__", None) == "torch._library.autograd":
+        assert backward is not None
+        held = inspect.getclosurevars(backward).nonlocals
+        if "info" in held:
+            return Formula(held["info"]._setup_context_fn, held["info"]._backward_fn)
+        backward = held.get("orig_backward")
+    return None
+
+
+def graph_is_retained() -> bool:
+    """Inside a backward pass, whether it was started with `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def all_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
+
+
+def has_schema(op: OpOverload, text: str) -> bool:
+    """Whether the op's names, types, defaults and mutations are those of `text`, however it spells its alias sets."""
+
+    def facts(schema: Any) -> list[Any]:
+        def of(value: Any) -> Any:
+            mutated = value.alias_info is not None and value.alias_info.is_write
+            return (
+                value.name,
+                str(value.type),
+                value.has_default_value(),
+                value.default_value,
+                value.kwarg_only,
+                mutated,
+            )
+
+        return [[*map(of, schema.arguments)], [of(value)[1:] for value in schema.returns]]
+
+    return facts(op._schema) == facts(torch._C.parse_schema(text))

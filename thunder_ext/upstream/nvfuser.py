@@ -1,0 +1,306 @@
+"""nvFuser and Thunder's executor for it, loaded on first use and with or without a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import platform
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import thunder
+import torch
+from looseversion import LooseVersion
+from thunder.core import prims, utils
+from thunder.core.compile_data import get_compile_data
+from thunder.core.pytree import tree_map
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.trace import TraceCtx, tracectx
+from thunder.extend import FusionExecutor
+
+from ..errors import ThunderExtError, brief
+from . import proxies
+from .proxies import NumberProxy, Proxy, TensorProxy
+
+__all__ = ["FusionExecutor"]
+
+MAX_RANK = 8
+_IMPL = "thunder.executors.nvfuserex_impl"
+_lock = threading.RLock()
+
+# nvFuser's kernels hold these types, but its Python enum has no names for them.
+_UNNAMED_TYPES = {torch.int8: 9, torch.int16: 10, torch.uint8: 13}
+_NAMED_TYPES = {
+    torch.float64: "Double",
+    torch.float32: "Float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float8_e4m3fn: "Float8_e4m3fn",
+    torch.float8_e5m2: "Float8_e5m2",
+    torch.int64: "Int",
+    torch.int32: "Int32",
+    torch.bool: "Bool",
+    torch.complex64: "ComplexFloat",
+    torch.complex128: "ComplexDouble",
+}
+
+
+@functools.cache
+def why_missing() -> str | None:
+    """Why nvFuser cannot be imported and what to do about it, or None."""
+    try:
+        importlib.import_module("nvfuser_direct")
+    except (ImportError, OSError) as error:
+        python = f"{sys.version_info.major}.{sys.version_info.minor}"
+        if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+            return "nvFuser is built for Linux on x86-64 only; fuse on such a machine"
+        if python not in ("3.10", "3.12"):
+            return f"nvFuser has no wheel for Python {python}; install thunder_ext under Python 3.12 or 3.10"
+        return f"nvFuser cannot be imported ({brief(error)}); run `pip install .` in thunder_ext's checkout"
+    return None
+
+
+def api() -> Any:
+    if (reason := why_missing()) is not None:
+        raise ThunderExtError(f"This needs nvFuser, but {reason}.")
+    return sys.modules["nvfuser_direct"]
+
+
+def impl() -> Any:
+    """Thunder's nvFuser executor module, which refuses a plain import where there is no GPU."""
+    with _lock:
+        if _IMPL not in sys.modules:
+            version = LooseVersion(api().version())
+            # The module binds the name on import, so it alone keeps the replacement.
+            with mock.patch("thunder.executors.nvfuserex.nvfuser_version", lambda: version):
+                module: Any = importlib.import_module(_IMPL)
+            if not torch.cuda.is_available():
+                thunder.extend.deregister_executor(module.ex)
+                module.device_supports_fp8 = lambda: True
+        return sys.modules[_IMPL]
+
+
+def is_nvfuser(executor: Any) -> bool:
+    return isinstance(executor, FusionExecutor) and executor.name == "nvfuser"
+
+
+@functools.cache
+def _types() -> dict[torch.dtype, Any]:
+    named = {dtype: getattr(api().DataType, name) for dtype, name in _NAMED_TYPES.items()}
+    return named | {dtype: api().DataType(number) for dtype, number in _UNNAMED_TYPES.items()}
+
+
+def holds(dtype: torch.dtype) -> bool:
+    if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        return bool(impl().device_supports_fp8())
+    return dtype in _types()
+
+
+def lcdtype_to_nvdtype(lcdtype: Any) -> Any:
+    """nvFuser's `DataType` for a Thunder dtype, a torch dtype or a Python number type."""
+    known = _types().get(proxies.to_torch(lcdtype))
+    return impl().lcdtype_to_nvdtype(proxies.to_thunder(lcdtype)) if known is None else known
+
+
+def torch_dtype(nvdtype: Any) -> torch.dtype:
+    if nvdtype == api().DataType.Index:
+        return torch.int64
+    return {int(number): dtype for dtype, number in _types().items()}[int(nvdtype)]
+
+
+def getnv(x: Any, fd: Any, lc_to_nv_map: Any, inline_number: bool = False) -> Any:
+    """The nvFuser value for a translator's argument: a tensor, a number, a dtype, or a list of these."""
+    if isinstance(proxies.to_torch(x), torch.dtype):
+        return lcdtype_to_nvdtype(x)
+    return impl().getnv(x, fd, lc_to_nv_map, inline_number)
+
+
+def value_map() -> Any:
+    return utils.ProxyDict()
+
+
+def claim(symbol: Symbol, translator: Callable[..., Any], checker: Callable[..., bool]) -> None:
+    impl().register_supported(symbol, translator, checker)
+
+
+def takes_cpu_tensors(executor: Any) -> bool:
+    """Whether the executor treats CPU tensors as CUDA ones, as a simulating one does."""
+    with tracectx(TraceCtx()):
+        spec = proxies.TensorSpec((2,), torch.float32, torch.device("cpu"))
+        return bool(executor.can_execute(prims.neg.bind(spec.proxy(), output=spec.proxy())))
+
+
+def _has_unnamed_type(bsym: BoundSymbol) -> bool:
+    involved = proxies.tensors([*bsym.flat_proxy_args, *bsym.flat_proxy_outs])
+    return any(proxies.to_torch(tensor.dtype) in _UNNAMED_TYPES for tensor in involved)
+
+
+def can_translate(bsym: BoundSymbol) -> bool:
+    if _has_unnamed_type(bsym):
+        moves = (prims.convert_element_type, prims.reshape, prims.broadcast_in_dim, prims.squeeze, prims.transpose)
+        return bsym.sym in (*moves, prims.shallow_copy, prims.clone)
+    return bool(impl().ex.can_execute(bsym))
+
+
+def translate(bsym: BoundSymbol, fd: Any, values: Any) -> None:
+    """Add one line to the definition with the translator that Thunder has for it."""
+    if bsym.sym is prims.convert_element_type and _has_unnamed_type(bsym):
+        results = fd.ops.cast(values[bsym.args[0]], lcdtype_to_nvdtype(bsym.output.dtype))
+    else:
+        results = impl().get_translator(bsym)(*bsym.args, **bsym.kwargs, fd=fd, lc_to_nv_map=values)
+    for proxy, value in zip(utils.sequencify(bsym.output), utils.sequencify(results)):
+        if isinstance(proxy, Proxy):
+            values[proxy] = value
+
+
+@contextlib.contextmanager
+def defining() -> Iterator[Any]:
+    fd = api().FusionDefinition().__enter__()
+    # Thunder's translators of factory functions read this.
+    fd._selected_device = None
+    try:
+        yield fd
+    finally:
+        # Given an exception, `__exit__` would print it with all its C++ frames.
+        fd.__exit__(None, None, None)
+
+
+def define_tensor(fd: Any, spec: proxies.TensorSpec, strides: Sequence[int], *, is_cpu: bool = False) -> Any:
+    contiguity, order = api().compute_tensor_descriptor(spec.shape, strides)
+    dtype = lcdtype_to_nvdtype(spec.dtype)
+    return fd.define_tensor(shape=spec.shape, contiguity=contiguity, dtype=dtype, stride_order=order, is_cpu=is_cpu)
+
+
+def bind_input(proxy: Proxy, value: Any, values: Any) -> None:
+    """Make `value` known to Thunder's translators as the proxy, and its sizes as the proxy's symbolic sizes."""
+    values[proxy] = value
+    if isinstance(proxy, TensorProxy):
+        for dim, size in enumerate(proxy._shape):
+            if isinstance(size, NumberProxy):
+                values[size] = value.size(dim)
+
+
+def static_shape(value: Any) -> tuple[int | None, ...]:
+    """A tensor's sizes, with None for one that nvFuser has not reduced to a number."""
+    return tuple(int(text) if text.isdigit() else None for text in map(str, value.shape()))
+
+
+def execute(fd: Any, args: Sequence[Any], device: int | None, stock: Any) -> list[torch.Tensor]:
+    """Run a definition with the options that `thunder.jit` was given, which Thunder's own wrapper `stock` holds."""
+    return fd.execute(
+        args,
+        device=device,
+        save_repro_inputs=stock.save_fake_inputs,
+        _enable_options=stock.enable_options,
+        _disable_options=stock.disable_options,
+    )
+
+
+def waited_for(tensor: Any) -> Any:
+    """The result of a collective that may still be under way; anything else as it is."""
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def schedule_whole(fd: Any, args: Sequence[Any]) -> Any:
+    """Inside `defining`: schedule the definition as one kernel. Returns what `manual_execute` needs, or None."""
+    nv = api()
+    generating = (nv.SchedulerType.pointwise, nv.SchedulerType.reduction, nv.SchedulerType.inner_persistent)
+    kind = next((k for k in nv.schedule.find_compatible_schedulers(fd.fusion, args) if k in generating), None)
+    if kind is None:
+        return None
+    parameters = nv.schedule.compute_heuristics(fd.fusion, kind, args)
+    nv.schedule.schedule(fd.fusion, kind, parameters)
+    return parameters
+
+
+def runner_of(bsym: BoundSymbol) -> Any:
+    """The callable behind a fusion's line."""
+    return bsym._call_ctx[bsym.sym.name]
+
+
+def is_stock_region(bsym: BoundSymbol) -> bool:
+    """Whether Thunder's own wrapper runs this line, on plain tensors and numbers."""
+    return (
+        bsym.sym.is_fusion
+        and is_nvfuser(bsym.sym.executor)
+        and isinstance(runner_of(bsym), impl().FusionDefinitionWrapper)
+        and all(type(p) is TensorProxy or isinstance(p, NumberProxy) for p in bsym.args)
+    )
+
+
+def region_line(
+    old: BoundSymbol, runner: Any, inputs: Sequence[Proxy], outputs: Sequence[Proxy], lines: Sequence[BoundSymbol]
+) -> BoundSymbol:
+    return old.sym.executor.register_temporary_operation(
+        old.sym.name, runner, inputs=list(inputs), outputs=list(outputs), bsyms=list(lines)
+    )
+
+
+def renumbered(bsym: BoundSymbol, number: int) -> BoundSymbol:
+    """A fusion's line under another number. Thunder finds a region's callable by its name."""
+    name, runner = f"{bsym.sym.name.rstrip('0123456789')}{number}", runner_of(bsym)
+
+    def attach(line: BoundSymbol) -> None:
+        line._call_ctx = {name: runner}
+
+    return bsym.from_bsym(sym=dataclasses.replace(bsym.sym, name=name, _hash=None, _bind_postprocess=attach))
+
+
+def line_on_cuda(bsym: BoundSymbol) -> BoundSymbol:
+    args, kwargs, output = tree_map(proxies.on_cuda, (bsym.args, bsym.kwargs, bsym.output))
+    return bsym.from_bsym(args=args, kwargs=kwargs, output=output)
+
+
+def is_simulated(executor: Any) -> bool:
+    return bool(getattr(getattr(executor, "inner", executor), "simulated", False))
+
+
+def simulated_executor(finish: Callable[[BoundSymbol], BoundSymbol]) -> Any:
+    """Thunder's nvFuser executor, taking CPU tensors for CUDA ones. Each region's line goes through `finish`."""
+
+    class Simulated(impl().nvFuserExecutor):  # type: ignore[misc]
+        simulated = True
+
+        def can_execute(self, bsym: BoundSymbol) -> bool:
+            return bsym.sym.id in self.implmap and super().can_execute(line_on_cuda(bsym))
+
+        def has_cuda_input_or_output(self, bsym: BoundSymbol) -> bool:
+            return any(isinstance(p, TensorProxy) for p in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
+
+        def fuse(self, region: Any, fusion_counter: int) -> BoundSymbol:
+            return finish(super().fuse(region, fusion_counter))
+
+    executor = Simulated()
+    executor._implmap = impl().ex.implmap
+    return executor
+
+
+_scalar_patch = contextlib.ExitStack()
+_scalar_patch_users = 0
+
+
+@contextlib.contextmanager
+def no_host_scalars() -> Iterator[None]:
+    """Inside, simulated functions broadcast a 0-d CPU tensor as they would a CUDA one. Others are unaffected."""
+    global _scalar_patch_users
+
+    def is_cpu_scalar_tensor(tensor: Any, stock: Any = utils.is_cpu_scalar_tensor) -> bool:
+        data = get_compile_data()
+        return stock(tensor) and not (data is not None and any(map(is_simulated, data.executors_list)))
+
+    with _lock:
+        if _scalar_patch_users == 0:
+            _scalar_patch.enter_context(mock.patch.object(utils, "is_cpu_scalar_tensor", is_cpu_scalar_tensor))
+        _scalar_patch_users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _scalar_patch_users -= 1
+            if _scalar_patch_users == 0:
+                _scalar_patch.close()

@@ -1,0 +1,141 @@
+"""Thunder's stand-ins for values, and their plain descriptions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from thunder.core import devices, dtypes
+from thunder.core.proxies import AnyProxy, NumberProxy, Proxy, ProxyTag, StringProxy, TensorProxy, numberproxy, pyval
+from thunder.core.trace import TraceCtx, tracectx
+
+__all__ = ["AnyProxy", "NumberProxy", "Proxy", "TensorProxy"]
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Map over the only containers that a schema has: lists and tuples."""
+    if isinstance(tree, (list, tuple)):
+        return (list if isinstance(tree, list) else tuple)([map_leaves(fn, item) for item in tree])
+    return fn(tree)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, (list, tuple)):
+        for item in tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def tensors(tree: Any) -> list[Any]:
+    """The leaves that are tensors, or stand for one."""
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, (torch.Tensor, TensorProxy, TensorSpec))]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """What a trace knows of a tensor, in torch's own types."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Any) -> TensorSpec:
+        if isinstance(tensor, TensorProxy):
+            return cls(tuple(map(pyval, tensor._shape)), to_torch(tensor.dtype), to_torch(tensor.device))
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+    @property
+    def can_have_gradient(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    def proxy(self) -> TensorProxy:
+        """A new proxy in the current trace."""
+        return TensorProxy(shape=self.shape, dtype=to_thunder(self.dtype), device=to_thunder(self.device))
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+def describe(tree: Any) -> Any:
+    """`tree` with a TensorSpec for each tensor."""
+    return map_leaves(lambda x: TensorSpec.of(x) if isinstance(x, (torch.Tensor, TensorProxy)) else x, tree)
+
+
+def to_torch(value: Any) -> Any:
+    """A Thunder dtype, device or known constant as torch and Python spell it. Anything else is returned as it is."""
+    if isinstance(value, dtypes.dtype):
+        return dtypes.to_torch_dtype(value)
+    if isinstance(value, devices.Device):
+        return devices.to_torch_device(value)
+    if isinstance(value, StringProxy) or (isinstance(value, NumberProxy) and value.value is not None):
+        return value.value
+    return value
+
+
+def torch_dtype(value: Any) -> torch.dtype:
+    """The torch dtype of a tensor or dtype as a translator or checker gets it. Thunder's dtypes never equal torch's."""
+    return to_torch(value.dtype if isinstance(value, (TensorProxy, torch.Tensor)) else value)
+
+
+def to_thunder(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return dtypes.to_dtype(value)
+    if isinstance(value, torch.device):
+        return devices.to_device(value)
+    return value
+
+
+def unknown_number(kind: type) -> NumberProxy:
+    return numberproxy(kind, None)
+
+
+def opaque_value() -> AnyProxy:
+    """A proxy for a Python object that only exists when the trace runs."""
+    return AnyProxy(None)
+
+
+def fresh_like(value: Any) -> Any:
+    if isinstance(value, TensorProxy):
+        return TensorProxy(like=value)
+    if isinstance(value, NumberProxy):
+        return unknown_number(value.python_type)
+    return opaque_value() if isinstance(value, Proxy) else value
+
+
+def on_cuda(value: Any) -> Any:
+    """The same-named twin of a CPU proxy or device."""
+    if isinstance(value, TensorProxy) and value.device == devices.cpu:
+        with tracectx(TraceCtx()):
+            return value.replace(device=devices.Device("cuda:0"))
+    return devices.Device("cuda:0") if isinstance(value, devices.Device) and value == devices.cpu else value
+
+
+def is_detached(proxy: Proxy) -> bool:
+    return ProxyTag.DETACHED_AUTOGRAD_GRAPH in proxy.tags
+
+
+def mark_detached(proxy: Proxy) -> None:
+    """Thunder differentiates nothing that has such an output."""
+    proxy.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+
+
+def set_recomputed(proxy: Proxy, recomputed: bool) -> None:
+    """Say whether the backward computes the value again, as checkpointing asks, or has it saved."""
+    (proxy.tags.add if recomputed else proxy.tags.discard)(ProxyTag.RECOMPUTE_IN_BACKWARD)
+
+
+# A proxy's tags, unlike its name, survive Thunder's passes. Equal strings would too, so no tag need be registered.
+_WRITTEN = "thunder_ext.written"
+
+
+def mark_written(proxy: Proxy) -> None:
+    """Note that the tensor's memory is written in place somewhere in the trace."""
+    proxy.tags.add(_WRITTEN)
+
+
+def is_written(proxy: Proxy) -> bool:
+    return _WRITTEN in proxy.tags

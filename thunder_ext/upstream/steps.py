@@ -1,0 +1,182 @@
+"""Trace lines that carry their own implementation and gradient rule, so that no executor has to be listed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunder.core import codeutils, prims
+from thunder.core.prims import OpTags, get_grad, put_grad
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.trace import get_tracectx
+from thunder.core.transforms import register_grad
+from thunder.extend import OperatorExecutor
+
+from .proxies import Proxy, fresh_like, leaves, map_leaves
+
+__all__ = ["BoundSymbol", "Symbol", "get_grad", "put_grad"]
+
+_OWNER = OperatorExecutor("thunder_ext")
+
+
+class Step:
+    """What one trace line does. It travels as the line's `step=` keyword, which Thunder's passes all keep.
+
+    Steps compare by identity, so Thunder never merges two of them.
+    """
+
+    # Nothing is moved across a barrier, nor merged with anything on its other side.
+    barrier = False
+
+    def __init__(self, symbol: Symbol) -> None:
+        self.symbol = symbol
+        self.description: str = symbol.name
+
+    def run(self, *args: Any) -> Any:
+        raise NotImplementedError
+
+    def new_outputs(self) -> Any:
+        """Fresh proxies for what `run` returns."""
+        raise NotImplementedError
+
+    def differentiate(self, *args: Any) -> Any:
+        """Emit the line again, then its backward between `get_grad` and `put_grad`. By default there is none."""
+        return self.emit(*args)
+
+    def emit(self, *args: Any) -> Any:
+        """Append the line to the current trace, and return its outputs."""
+        return Symbol.__call__(self.symbol, *args, step=self)
+
+    def bind(self, *args: Any, output: Any) -> BoundSymbol:
+        """The line, with the given proxies as its outputs."""
+        return self.symbol.bind(*args, step=self, output=output)
+
+    def __repr__(self) -> str:
+        return f"<{self.symbol.name}>"
+
+
+class Opaque(Step):
+    """A Python function as a trace line, with outputs like the proxies `like`."""
+
+    def __init__(self, name: str, run: Callable[..., Any], like: Any = None, *, barrier: bool = False) -> None:
+        super().__init__(helper_symbol(name))
+        self.run = run  # type: ignore[method-assign]
+        self.barrier = barrier
+        self._like = like
+
+    def new_outputs(self) -> Any:
+        return map_leaves(fresh_like, self._like)
+
+
+def step_of(bsym: BoundSymbol) -> Step | None:
+    step = bsym.kwargs.get("step")
+    return step if isinstance(step, Step) else None
+
+
+class _Symbol(Symbol):
+    """Called without a step, as a user calls it, the symbol hands its arguments to `trace_call`."""
+
+    trace_call: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("step"), Step):
+            return Symbol.__call__(self, *args, **kwargs)
+        return self.trace_call(*args, **kwargs)
+
+
+def _run(*args: Any, step: Step) -> Any:
+    return step.run(*args)
+
+
+def _meta(*args: Any, step: Step) -> Any:
+    return step.new_outputs()
+
+
+def _differentiate(*args: Any, step: Step) -> Any:
+    return step.differentiate(*args)
+
+
+def _source(value: Any) -> str:
+    # Thunder's own printer loses the escapes of a string inside a list.
+    if isinstance(value, list):
+        return f"[{', '.join(map(_source, value))}]"
+    return repr(value) if isinstance(value, str) else codeutils.prettyprint(value)
+
+
+def _print(bsym: BoundSymbol, outputs: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    call = f"{bsym.sym.name}({', '.join([*map(_source, args), 'step=' + _source(kwargs['step'])])})"
+    if bsym.output is None:
+        return call
+    comment = f"  # {codeutils.prettyprint(outputs, with_type=True)}" if isinstance(bsym.output, Proxy) else ""
+    return f"{codeutils.prettyprint(outputs, literals_as_underscores=True)} = {call}{comment}"
+
+
+def make_symbol(name: str, identity: str, trace_call: Callable[..., Any] | None = None) -> Symbol:
+    """A primitive whose lines run their step, unless nvFuser claims them.
+
+    Every such name is bound to the same function, so two ops whose names print alike cannot be confused.
+    """
+
+    def attach(bsym: BoundSymbol) -> None:
+        bsym._call_ctx = {name: _run}
+
+    symbol = _Symbol(
+        name,
+        _meta,
+        id=f"thunder_ext.{identity}",
+        is_prim=True,
+        executor=_OWNER,
+        python_printer=_print,
+        _bind_postprocess=attach,
+    )
+    object.__setattr__(symbol, "trace_call", trace_call)
+    register_grad(symbol.id, _differentiate)
+    return symbol
+
+
+@functools.cache
+def helper_symbol(name: str) -> Symbol:
+    return make_symbol(name, name)
+
+
+def mark_effect(bsym: BoundSymbol) -> BoundSymbol:
+    """Keep the line although nothing reads its outputs."""
+    bsym.tags.add(OpTags.DONT_DCE)
+    return bsym
+
+
+def is_effect(bsym: BoundSymbol) -> bool:
+    return OpTags.DONT_DCE in bsym.tags and step_of(bsym) is not None
+
+
+def mark_costly(bsym: BoundSymbol) -> None:
+    """Have the line's outputs saved for a later region, which would otherwise compute them again."""
+    bsym.tags.add(OpTags.REDUCTION_OP)
+
+
+def last_line() -> BoundSymbol:
+    return get_tracectx().peek_scope()[-1]
+
+
+_KEEP = Symbol(
+    "copy_",
+    lambda tokens, anchor: None,
+    id="thunder_ext.keep_in_forward",
+    is_prim=True,
+    executor=_OWNER,
+    tags=(OpTags.DONT_DCE, prims.OpTags.TORCH_COMPILE_COMPLIANT_CUSTOM_OP),
+)
+
+
+def keep_in_forward(tokens: Any, anchor: Proxy) -> BoundSymbol:
+    """A line that holds the producers of `tokens` in the forward. `anchor` is any input of the trace.
+
+    Thunder moves into the backward whatever feeds no output, except a symbol named `copy_` that writes an input.
+    The line cannot run: remove it once the trace is split.
+    """
+    return _KEEP.bind(list(leaves(tokens)), anchor, output=None)
+
+
+def is_keep_in_forward(bsym: BoundSymbol) -> bool:
+    return bsym.sym is _KEEP

@@ -1,0 +1,238 @@
+"""Reading, rewriting and running pieces of a Thunder trace."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import thunder
+import thunder.torch as ltorch
+import torch
+from thunder.core import prims
+from thunder.core.codeutils import SigInfo
+from thunder.core.langctxs import Languages, langctx
+from thunder.core.prims import OpTags, PrimIDs
+from thunder.core.proxies import variableify
+from thunder.core.pytree import tree_map
+from thunder.core.symbol import BoundSymbol, BoundSymbolTag, has_tags
+from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, get_tracectx, tracectx
+from thunder.core.update_aliases import _is_view_creation_op
+from thunder.executors import passes
+from thunder.extend import get_always_executors
+from thunder.transforms.autocast import disable_autocast
+from thunder.transforms.autodiff import grad_transform_on_trace
+
+from .proxies import Proxy, TensorProxy, mark_detached
+
+__all__ = ["TraceCtx", "ltorch", "prims"]
+
+T = TypeVar("T")
+
+
+def with_lines(trace: TraceCtx, lines: Sequence[BoundSymbol], note: str) -> TraceCtx:
+    result = from_trace(trace)
+    result.bound_symbols = list(lines)
+    result.set_provenance(TraceProvenance(note))
+    return result
+
+
+@contextlib.contextmanager
+def recording(trace: TraceCtx, lines: list[BoundSymbol]) -> Iterator[None]:
+    """Append to `lines` whatever is traced inside, with proxies named after those of `trace`."""
+    with tracectx(trace), langctx(Languages.TORCH), disable_autocast():
+        trace.push_scope(lines)
+        try:
+            yield
+        finally:
+            trace.pop_scope()
+
+
+def locate(origin: BoundSymbol) -> None:
+    """Give the lines traced from now on the source location of `origin`."""
+    get_tracectx().set_current_source_location(origin.source_filename, origin.source_positions)
+
+
+def location(bsym: BoundSymbol) -> str | None:
+    line = getattr(bsym.source_positions, "lineno", bsym.source_positions)
+    return f"{bsym.source_filename}:{line}" if bsym.source_filename and line else None
+
+
+def scratch(fn: Callable[[], T]) -> tuple[T, list[BoundSymbol]]:
+    """Trace `fn` apart from any compilation under way, with static sizes. Returns its result and its lines."""
+
+    @thunder._with_cache_info_ctx
+    def run() -> tuple[T, list[BoundSymbol]]:
+        thunder._get_cache_info().update(
+            default_dtype=torch.get_default_dtype(), default_device=torch.get_default_device()
+        )
+        with tracectx(trace := TraceCtx()), langctx(Languages.TORCH):
+            return fn(), trace.bound_symbols
+
+    return contextvars.Context().run(run)
+
+
+def thunder_function(torch_function: Any) -> Callable[..., Any] | None:
+    return ltorch._torch_to_thunder_function_map.get(torch_function)
+
+
+def swap_inputs(bsym: BoundSymbol, replacements: dict[str, Proxy]) -> BoundSymbol:
+    """The line reading `replacements[name]` wherever it read the proxy of that name."""
+    swaps = {variableify(p): replacements[p.name] for p in bsym.flat_proxy_args if p.name in replacements}
+    return bsym.from_bsym_swap_proxies({k: v for k, v in swaps.items() if k.proxy.name != v.name}, skip_output=True)
+
+
+def tensor_inputs(bsym: BoundSymbol) -> list[TensorProxy]:
+    return [p for p in bsym.flat_proxy_args if isinstance(p, TensorProxy)]
+
+
+def tensor_outputs(bsym: BoundSymbol) -> list[TensorProxy]:
+    return [p for p in bsym.flat_proxy_outs if isinstance(p, TensorProxy)]
+
+
+def unique(proxies: Sequence[Proxy]) -> list[Proxy]:
+    return list({proxy.name: proxy for proxy in proxies}.values())
+
+
+def primitives(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
+    if not bsym.subsymbols:
+        yield bsym
+    for sub in bsym.subsymbols:
+        yield from primitives(sub)
+
+
+def is_input(bsym: BoundSymbol) -> bool:
+    return bsym.sym.id is PrimIDs.UNPACK_TRIVIAL
+
+
+def is_return(bsym: BoundSymbol) -> bool:
+    return bsym.sym.id is PrimIDs.RETURN
+
+
+def is_delete(bsym: BoundSymbol) -> bool:
+    return bsym.sym.id is PrimIDs.DEL
+
+
+def is_copy(bsym: BoundSymbol) -> bool:
+    """Whether this is the primitive `copy_(value, destination)`, to which every built-in write comes down."""
+    return bsym.sym.id is PrimIDs.COPY_
+
+
+def is_random(bsym: BoundSymbol) -> bool:
+    return has_tags(bsym, {OpTags.RANDOM_OP})
+
+
+def is_backward(bsym: BoundSymbol) -> bool:
+    return BoundSymbolTag.BACKWARD in bsym.tags
+
+
+def is_backward_trace(trace: TraceCtx) -> bool:
+    return TraceTag.BACKWARD in trace.tags
+
+
+def stops_gradient(bsym: BoundSymbol) -> bool:
+    return bsym.sym.name in ("detach", "stop_gradient", "data")
+
+
+def may_be_view(bsym: BoundSymbol) -> bool:
+    return bool(_is_view_creation_op(bsym)) or stops_gradient(bsym)
+
+
+def is_pure_torch(bsym: BoundSymbol) -> bool:
+    """Whether the line only calls torch's tensor functions: no collective, no opaque function of the user's."""
+    return all(
+        isinstance(leaf.sym.id, PrimIDs) or getattr(leaf.sym.module, "__name__", "") == ltorch.__name__
+        for leaf in primitives(bsym)
+    )
+
+
+def returned(bsym: BoundSymbol) -> list[Proxy]:
+    """What a return line gives to the user. It lists the trace's inputs too, for autograd."""
+    return [p for p in bsym.args[0]["output"] if isinstance(p, Proxy)]
+
+
+def returning(bsym: BoundSymbol, replacements: dict[str, Proxy]) -> BoundSymbol:
+    output = tuple(replacements.get(p.name, p) if isinstance(p, Proxy) else p for p in bsym.args[0]["output"])
+    return bsym.from_bsym(args=({**bsym.args[0], "output": output},))
+
+
+def piece(
+    lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Proxy] | None, of: TraceCtx | None = None
+) -> TraceCtx:
+    """A trace of its own around some lines. With `outputs` None, they end in a return already."""
+    trace = TraceCtx() if of is None else from_trace(of)
+    if of is None:
+        nested = [sub for line in lines for sub in _nested(line)]
+        trace.names.update(p.name for b in nested for p in (*b.flat_proxy_args, *b.flat_proxy_outs))
+        trace._siginfo = SigInfo("unfused")
+        trace._siginfo.args = [(p.name, None) for p in inputs]
+        trace.args, trace.kwargs = tuple(inputs), {}
+    trace.bound_symbols = [*(prims.unpack_trivial.bind(p, name=p.name, output=p) for p in inputs), *lines]
+    if outputs is not None:
+        trace.bound_symbols.append(prims.python_return.bind(tuple(outputs), output=None))
+    return trace
+
+
+def _nested(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
+    yield bsym
+    for sub in bsym.subsymbols:
+        yield from _nested(sub)
+
+
+def unfused(lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> Callable[..., Any]:
+    """A function from the inputs' values to a tuple of the outputs', which runs the lines one by one in torch."""
+
+    def build() -> Callable[..., Any]:
+        trace = passes.transform_for_execution(piece(lines, inputs, outputs), get_always_executors())
+        return passes.del_last_used(trace).python_callable(include_decorators=False)
+
+    return scratch(build)[0]
+
+
+def with_deletes(trace: TraceCtx) -> TraceCtx:
+    """The forward trace with each `del` where it now belongs."""
+    return passes.del_last_used(trace)
+
+
+def line_count() -> int:
+    return len(get_tracectx().peek_scope())
+
+
+def detached(tensor: TensorProxy) -> TensorProxy:
+    """The same value with no gradient, by a line that nvFuser takes."""
+    result = prims.shallow_copy(tensor)
+    mark_detached(result)
+    return result
+
+
+def gradient_lines(fn: Callable[[Any], Any], specs: Sequence[Any], wanted: Sequence[int]) -> list[BoundSymbol]:
+    """What Thunder computes in the backward of `fn(inputs)`, which returns a list of tensors."""
+
+    def differentiate() -> list[BoundSymbol]:
+        trace = get_tracectx()
+        inputs = [TensorProxy(like=spec.proxy(), requires_grad=n in wanted) for n, spec in enumerate(specs)]
+        for proxy in inputs:
+            prims.unpack_trivial(proxy, name=proxy.name)
+        trace.args, trace.kwargs = tuple(inputs), {}
+        prims.python_return({"output": tuple(map(prims.shallow_copy, fn(inputs))), "flat_args": inputs})
+        joint = grad_transform_on_trace(trace).bound_symbols
+        return [line for line in joint if is_backward(line) and line.sym is not prims.get_grad]
+
+    return scratch(differentiate)[0]
+
+
+def with_values(tree: Any, values: dict[str, Any]) -> Any:
+    """A line's arguments with each proxy's value in its place."""
+    return tree_map(lambda leaf: values[leaf.name] if isinstance(leaf, Proxy) else leaf, tree)
+
+
+def as_reshape(bsym: BoundSymbol) -> BoundSymbol:
+    """`view` as `reshape`, which takes any layout; any other line as it is."""
+    is_view = bsym.sym is ltorch.view and all(leaf.sym is not prims.bitcast for leaf in primitives(bsym))
+    return bsym.from_bsym(sym=ltorch.reshape) if is_view else bsym
+
+
+def map_tree(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Map over every container that Thunder looks into."""
+    return tree_map(fn, tree)

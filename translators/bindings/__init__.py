@@ -1,0 +1,5 @@
+"""Other projects' ops, mapped onto the families."""
+
+from thunder_ext import Binding
+
+BINDINGS: list[Binding] = []
