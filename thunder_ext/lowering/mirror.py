@@ -127,6 +127,11 @@ class Mirror:
             return getattr(args[0], call.name[:-1])(*args[1:], **kwargs).to(call.result.dtype)
         if call.func in (torch.tensor, torch.as_tensor, torch.scalar_tensor) and call.result.ndim == 0:
             return traces.ltorch.full((), args[0], dtype=call.result.dtype, device=self._device or call.result.device)
+        if call.name in ("new_zeros", "new_ones", "new_full"):
+            fill = {"new_zeros": 0, "new_ones": 1}.get(call.name, kwargs.get("fill_value", args[-1]))
+            return traces.ltorch.full(
+                tuple(call.result.shape), fill, dtype=call.result.dtype, device=call.result.device
+            )
         if call.name == "detach":
             return traces.detached(args[0])
         if (function := traces.thunder_function(call.func)) is not None:

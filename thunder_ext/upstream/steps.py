@@ -101,7 +101,7 @@ def _source(value: Any) -> str:
     # Thunder's own printer loses the escapes of a string inside a list.
     if isinstance(value, list):
         return f"[{', '.join(map(_source, value))}]"
-    return repr(value) if isinstance(value, str) else codeutils.prettyprint(value)
+    return repr(value) if type(value) is str else codeutils.prettyprint(value)
 
 
 def _print(bsym: BoundSymbol, outputs: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+
+from thunder_ext import registry
+from thunder_ext.upstream import nvfuser
+
+# A region that silently ran unfused would let a test pass for the wrong reason.
+os.environ["THUNDER_EXT_STRICT"] = "1"
+
+MISSING = nvfuser.why_missing()
+# With many workers, each using every core is slower than each using one.
+torch.set_num_threads(1)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if MISSING:
+        terminalreporter.write_line(f"The tests that need nvFuser were skipped: {MISSING}.")
+
+
+def pytest_runtest_setup(item):
+    if MISSING and (item.get_closest_marker("nvfuser") or item.get_closest_marker("gpu")):
+        if os.environ.get("THUNDER_EXT_REQUIRE_NVFUSER"):
+            pytest.fail(MISSING)
+        pytest.skip("needs nvFuser")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    """Seed torch, and remove whatever the test registers."""
+    torch.manual_seed(0)
+    before = set(registry._registrations.values())
+    yield
+    for registration in set(registry._registrations.values()) - before:
+        registration.remove()

@@ -1,0 +1,235 @@
+"""One kind of op as one inert value, and fitting it to an op's own schema."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import thunder
+import torch
+
+from thunder_ext import Decline, RegistrationError, Schema, Translation, torch_dtype
+
+__all__ = ["Family"]
+
+_REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Family:
+    """A translator with its checker, reference, backward and samples. All are called by `reference`'s parameter names.
+
+    The checker gets meta tensors and torch dtypes. `backward(grads, outputs, **arguments)` is plain PyTorch, and
+    returns a dict from parameter name to gradient. `samples(dtype, device)` yields dicts of arguments.
+
+    An op's arguments go to the parameters of the same name, and the others in order to those that are left.
+    Each method returns a changed copy.
+    """
+
+    name: str
+    translator: Callable[..., Any]
+    reference: Callable[..., Any]
+    checker: Callable[..., bool | Decline] | None = None
+    backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
+    samples: Callable[[torch.dtype, torch.device], Iterable[dict[str, Any]]] | None = None
+    _names: Mapping[str, str] = field(default_factory=dict, repr=False)
+    _fixed: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    _required: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    _ignored: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    # The op's mutated arguments in the order of the family's results, and whether each is also read.
+    _destinations: tuple[tuple[str, bool], ...] = field(default=(), repr=False)
+    _returns: tuple[int | None, ...] | None = field(default=None, repr=False)
+
+    def map(self, **names: str) -> Family:
+        """`map(x="input")`: take the parameter `x` from the op's argument `input`."""
+        return dataclasses.replace(self, _names={**self._names, **self._known(names)})
+
+    def fix(self, **constants: Any) -> Family:
+        """`fix(eps=1e-5)`: give a parameter a constant."""
+        return dataclasses.replace(self, _fixed={**self._fixed, **self._known(constants)})
+
+    def only_if(self, **values: Any) -> Family:
+        """`only_if(mode="fast")`: decline the calls in which the op's argument has another value."""
+        return dataclasses.replace(self, _required={**self._required, **values})
+
+    def ignore(self, **examples: Any) -> Family:
+        """`ignore(block_size=128)`: the op's argument does not change the result. Samples pass it this value."""
+        return dataclasses.replace(self, _ignored={**self._ignored, **examples})
+
+    def writes(self, *names: str) -> Family:
+        """`writes("out")`: the next results go into these arguments of the op, which it does not read."""
+        return dataclasses.replace(self, _destinations=(*self._destinations, *((name, False) for name in names)))
+
+    def updates(self, *names: str) -> Family:
+        """`updates("input")`: the next results go into these arguments of the op, which are inputs as well."""
+        return dataclasses.replace(self, _destinations=(*self._destinations, *((name, True) for name in names)))
+
+    def returns(self, *positions: int | None) -> Family:
+        """`returns(1, 0)`: which of the family's results the op returns. By default, all that it does not write."""
+        return dataclasses.replace(self, _returns=positions)
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.reference).parameters
+
+    def _known(self, given: dict[str, Any]) -> dict[str, Any]:
+        if unknown := [name for name in given if name not in self.parameters]:
+            raise RegistrationError(f"{self} has no parameter {unknown[0]!r}.")
+        return given
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(self.parameters)})"
+
+    def fit(self, schema: Schema) -> Translation:
+        """This family as functions of that op's arguments. `register` calls it."""
+        return _Fit(self, schema).translation()
+
+
+class _Fit:
+    def __init__(self, family: Family, schema: Schema) -> None:
+        self._family, self._schema = family, schema
+        self._op = {parameter.name: parameter for parameter in schema.parameters}
+        self._destinations = [name for name, _ in family._destinations]
+        for name in (*family._names.values(), *family._required, *family._ignored, *self._destinations):
+            if name not in self._op:
+                raise self._misfit(f"the op has no argument {name!r}")
+        self._mutated = [name for name, parameter in self._op.items() if parameter.mutated]
+        if sorted(self._mutated) != sorted(self._destinations):
+            raise self._misfit(
+                f"the op mutates {self._mutated}, and results go into {self._destinations}. Name each mutated argument "
+                "in .writes(...) if the op only writes it, or in .updates(...) if it also reads it"
+            )
+        self._sources = self._match()
+
+    def _match(self) -> dict[str, str]:
+        """For each of the family's parameters that the op supplies, the op's name for it."""
+        family = self._family
+        sources = dict(family._names)
+        unread = {name for name, is_read in family._destinations if not is_read}
+        taken = {*sources.values(), *family._required, *family._ignored, *unread}
+        free = [name for name in self._op if name not in taken]
+        unfilled = [name for name in family.parameters if name not in sources and name not in family._fixed]
+        sources |= {name: name for name in unfilled if name in free}
+        free = [name for name in free if name not in sources.values()]
+        unfilled = [name for name in unfilled if name not in sources]
+        if len(free) > len(unfilled):
+            raise self._misfit(
+                f"nothing takes the op's argument {free[len(unfilled)]!r}. Use .map(...), .only_if(...) or .ignore(...)"
+            )
+        sources |= dict(zip(unfilled, free))
+        for name, parameter in family.parameters.items():
+            if name not in sources:
+                if name not in family._fixed and parameter.default is _REQUIRED:
+                    raise self._misfit(f"nothing supplies {name!r}. Use .map(...) or .fix(...)")
+                continue
+            kinds = {word.strip() for word in str(parameter.annotation).replace("torch.", "").split("|")} - {"None"}
+            theirs = self._op[sources[name]].type
+            is_known = theirs != "Any" and parameter.annotation is not _REQUIRED and len(kinds) == 1
+            if is_known and ("Tensor" in kinds.pop()) != ("Tensor" in theirs):
+                raise self._misfit(
+                    f"its {name!r} is a {parameter.annotation}, and would get the op's {theirs} {sources[name]!r}. "
+                    "Use .map(...) or .fix(...)"
+                )
+        return sources
+
+    def _misfit(self, why: str) -> RegistrationError:
+        return RegistrationError(f"The family {self._family} does not fit the schema of {self._schema}: {why}.")
+
+    def _arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = {name: p.default for name, p in self._family.parameters.items() if p.default is not _REQUIRED}
+        return {**defaults, **self._family._fixed, **{name: given[source] for name, source in self._sources.items()}}
+
+    def _positions(self, count: int) -> Sequence[int | None]:
+        chosen = self._family._returns
+        return range(len(self._destinations), count) if chosen is None else chosen
+
+    def _results(self, computed: Any) -> Any:
+        """The family's results as the op's: the mutated arguments in schema order, then the outputs."""
+        results = _as_tuple(computed)
+        written = [results[self._destinations.index(name)] for name in self._mutated]
+        arranged = (*written, *(None if i is None else results[i] for i in self._positions(len(results))))
+        return arranged[0] if len(arranged) == 1 else arranged
+
+    def _of_op_arguments(self, like: Any, body: Callable[..., Any], leading: int = 0) -> Callable[..., Any]:
+        """`body(*leading, given, **others)` as a function of the op's arguments. Errors point at `like`."""
+
+        @functools.wraps(like)
+        def adapted(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(self._op, args[leading:]))
+            given |= {name: kwargs.pop(name) for name in self._op if name not in given}
+            return body(*args[:leading], given, **kwargs)
+
+        adapted.__signature__ = inspect.signature(lambda *args, **kwargs: None)  # type: ignore[attr-defined]
+        return adapted
+
+    def translation(self) -> Translation:
+        family = self._family
+
+        def translate(given: Mapping[str, Any], **context: Any) -> Any:
+            return self._results(family.translator(**self._arguments(given), **context))
+
+        def reference(given: Mapping[str, Any]) -> Any:
+            return self._results(family.reference(**self._arguments(given)))
+
+        return Translation(
+            self._of_op_arguments(family.translator, translate),
+            self._of_op_arguments(family.checker or family.reference, self._check),
+            self._of_op_arguments(family.reference, reference),
+            None if family.backward is None else self._of_op_arguments(family.backward, self._backward, leading=2),
+            None if family.samples is None else self._samples,
+        )
+
+    def _check(self, given: Mapping[str, Any]) -> bool | Decline:
+        given = {name: _as_meta(value) for name, value in given.items()}
+        for name, value in self._family._required.items():
+            if isinstance(given[name], torch.Tensor) or given[name] != value:
+                return Decline(f"{self._family.name} needs `{name}` to be {value!r}")
+        return self._family.checker is None or self._family.checker(**self._arguments(given))
+
+    def _backward(self, grads: Sequence[Any], outputs: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
+        assert self._family.backward is not None
+        arguments = self._arguments(given)
+        if self._family._returns is not None:
+            # What the op does not return is computed again, if the backward reads it.
+            results = list(_as_tuple(self._family.reference(**arguments)))
+            all_grads = [torch.zeros_like(result) for result in results]
+            for position, grad, output in zip((i for i in self._family._returns if i is not None), grads, outputs):
+                all_grads[position], results[position] = grad, output
+            grads, outputs = tuple(all_grads), tuple(results)
+        found = self._family.backward(grads, outputs, **arguments)
+        shares = [[found.get(name) for name, source in self._sources.items() if source == own] for own in self._op]
+        return [None if not s or any(g is None for g in s) else sum(s[1:], s[0]) for s in shares]
+
+    def _samples(self, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[Any, ...]]:
+        assert self._family.samples is not None
+        defaults = {name: parameter.default for name, parameter in self._family.parameters.items()}
+        for sample in self._family.samples(dtype, device):
+            arguments = {**defaults, **sample}
+            given = {source: arguments[name] for name, source in self._sources.items()}
+            given |= {**self._family._ignored, **self._family._required}
+            if any(
+                value is None and not self._op[name].type.startswith(("Optional", "Any"))
+                for name, value in given.items()
+            ):
+                continue
+            if not self._check(given):
+                continue
+            results = _as_tuple(self._family.reference(**self._arguments(given)))
+            for name, result in zip(self._destinations, results):
+                if name not in given:
+                    given[name] = None if result is None else result.new_zeros(result.shape)
+            yield tuple(given[name] for name in self._op)
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, (list, tuple)) else (results,)
+
+
+def _as_meta(value: Any) -> Any:
+    if isinstance(value, (thunder.TensorProxy, torch.Tensor)):
+        return torch.empty(tuple(value.shape), dtype=torch_dtype(value), device="meta")
+    return [*map(_as_meta, value)] if isinstance(value, (list, tuple)) else torch_dtype(value)
