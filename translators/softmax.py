@@ -1,0 +1,154 @@
+"""Softmax, and cross-entropy over the last dimension. As in torch, a row that is all -inf gives NaN."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from thunder_ext import Decline
+
+from .common import (
+    Gradients,
+    Sampler,
+    Samples,
+    Tensors,
+    Value,
+    floats,
+    has_rows,
+    indices,
+    need,
+    numbers,
+    one_of,
+    shaped,
+    wide,
+)
+from .family import Family
+from .formula import Expr, formula, iota, where
+
+__all__ = ["cross_entropy", "softmax"]
+
+
+def softmax_formula(x: Value, dim: int) -> Value:
+    h = wide(x)
+    weights = (h - h.amax(dim, keepdim=True)).exp()
+    return weights * weights.sum(dim, keepdim=True).reciprocal()
+
+
+def _softmax(x: Tensor, dim: int = -1) -> Tensor:
+    return torch.softmax(x, dim)
+
+
+def _check_softmax(x: Tensor, dim: int) -> bool | Decline:
+    is_dim = isinstance(dim, int) and -x.ndim <= dim < x.ndim
+    return (
+        floats(x=x)
+        and need(is_dim, f"`dim` is {dim}, and `x` has {x.ndim} dimensions")
+        and need(x.shape[dim] > 0, f"`x` has no elements along dimension {dim}")
+    )
+
+
+def _softmax_backward(grads: Tensors, outputs: Tensors, x: Tensor, dim: int) -> Gradients:
+    # From the rounded result, as in torch: that is one reduction, and whatever made `x` need not be kept.
+    grad, y = wide(grads[0]), wide(outputs[0])
+    return {"x": y * (grad - (grad * y).sum(dim, keepdim=True))}
+
+
+def _masked(new: Sampler, rows: int, width: int) -> Tensor:
+    """Rows 0 to 2 are extreme, row 3 is fully masked, and row 4 is half masked."""
+    x = new.extreme(rows, width)
+    x[3], x[4, ::2] = -math.inf, -math.inf
+    return x
+
+
+def _softmax_samples(dtype: torch.dtype, device: torch.device) -> Samples:
+    new = Sampler(dtype, device)
+    yield {"x": _masked(new, 7, 33)}
+    yield {"x": new(2, 9, 5), "dim": 1}
+
+
+softmax = Family("softmax", formula(softmax_formula), _softmax, _check_softmax, _softmax_backward, _softmax_samples)
+
+
+def _capped(logits: Value, softcap: float | None) -> Value:
+    return wide(logits) if softcap is None else (wide(logits) * (1 / softcap)).tanh() * softcap
+
+
+def cross_entropy_formula(logits: Expr, target: Expr, ignore_index: int, reduction: str, softcap: float | None) -> Expr:
+    z = _capped(logits, softcap)
+    top = z.amax(-1)
+    # A gather beside these reductions would split the kernel.
+    picked = where(iota(z, -1) == target.unsqueeze(-1), z, 0.0).sum(-1)
+    counts = target != ignore_index
+    losses = where(counts, (top - picked) + (z - top.unsqueeze(-1)).exp().sum(-1).log(), 0.0)
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / counts.to(losses.dtype).sum()
+
+
+def _cross_entropy(
+    logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean", softcap: float | None = None
+) -> Tensor:
+    rows = _capped(logits, softcap).reshape(target.numel(), logits.shape[-1])
+    loss = functional.cross_entropy(rows, target.flatten().long(), ignore_index=ignore_index, reduction=reduction)
+    return (loss.reshape(target.shape) if reduction == "none" else loss).to(logits.dtype)
+
+
+def _check_cross_entropy(
+    logits: Tensor, target: Tensor, ignore_index: int, reduction: str, softcap: float | None
+) -> bool | Decline:
+    return (
+        floats(logits=logits)
+        and indices(target=target)
+        and has_rows(logits=logits)
+        and shaped(logits.shape[:-1], target=target)
+        # torch keeps the classes in dimension 1, and in this one case the shapes do not tell which is meant.
+        and need(
+            logits.ndim < 3 or len(set(logits.shape[1:])) > 1,
+            f"`logits` has shape {list(logits.shape)}, so the classes could be in dimension 1 or in the last",
+        )
+        and numbers(ignore_index=ignore_index)
+        and one_of(("none", "mean", "sum"), reduction=reduction)
+        and need(
+            softcap is None or (isinstance(softcap, (int, float)) and 0 < softcap < math.inf),
+            f"`softcap` is {softcap!r}, not None or a positive number",
+        )
+    )
+
+
+def _cross_entropy_backward(
+    grads: Tensors,
+    outputs: Tensors,
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int,
+    reduction: str,
+    softcap: float | None,
+) -> Gradients:
+    z, grad, counts = _capped(logits, softcap), wide(grads[0]), target != ignore_index
+    if reduction == "mean":
+        grad = grad / counts.to(grad.dtype).sum()
+    hit = torch.arange(z.shape[-1], device=z.device) == target.unsqueeze(-1)
+    for_z = (softmax_formula(z, -1) - hit.to(z.dtype)) * torch.where(counts, grad, 0.0).unsqueeze(-1)
+    return {"logits": for_z if softcap is None else for_z * (1.0 - (z * (1 / softcap)).square())}
+
+
+def _cross_entropy_samples(dtype: torch.dtype, device: torch.device) -> Samples:
+    new = Sampler(dtype, device)
+    yield {"logits": new(5, 33, scale=3), "target": new.integers([0, 32, -100, 7, 7])}
+    # The fully masked row is ignored, and the target of the next one is masked.
+    yield {"logits": _masked(new, 7, 33), "target": new.integers([3, 1, 2, -100, 4, 0, 32]), "reduction": "none"}
+    target = new.integers([[1, 0, 8], [2, 1, 5]])
+    yield {"logits": new(2, 3, 9, scale=4), "target": target, "ignore_index": 1, "reduction": "sum", "softcap": 5.0}
+
+
+cross_entropy = Family(
+    "cross_entropy",
+    formula(cross_entropy_formula),
+    _cross_entropy,
+    _check_cross_entropy,
+    _cross_entropy_backward,
+    _cross_entropy_samples,
+)
