@@ -17,6 +17,7 @@ from thunder_ext import Decline, RegistrationError, Schema, Translation, torch_d
 __all__ = ["Family"]
 
 _REQUIRED = inspect.Parameter.empty
+_SCALARS = {"bool", "int", "float", "str"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Family:
 
     def fix(self, **constants: Any) -> Family:
         """`fix(eps=1e-5)`: give a parameter a constant."""
-        return dataclasses.replace(self, _fixed={**self._fixed, **self._known(constants)})
+        names = {name: source for name, source in self._names.items() if name not in constants}
+        return dataclasses.replace(self, _names=names, _fixed={**self._fixed, **self._known(constants)})
 
     def only_if(self, **values: Any) -> Family:
         """`only_if(mode="fast")`: decline the calls in which the op's argument has another value."""
@@ -116,6 +118,11 @@ class _Fit:
         sources |= {name: name for name in unfilled if name in free}
         free = [name for name in free if name not in sources.values()]
         unfilled = [name for name in unfilled if name not in sources]
+        if clashing := [name for name in free if name in family._fixed]:
+            raise self._misfit(
+                f"{clashing[0]!r} is fixed, and the op has an argument of that name. "
+                "Use .map(...), .only_if(...) or .ignore(...)"
+            )
         if len(free) > len(unfilled):
             raise self._misfit(
                 f"nothing takes the op's argument {free[len(unfilled)]!r}. Use .map(...), .only_if(...) or .ignore(...)"
@@ -126,10 +133,8 @@ class _Fit:
                 if name not in family._fixed and parameter.default is _REQUIRED:
                     raise self._misfit(f"nothing supplies {name!r}. Use .map(...) or .fix(...)")
                 continue
-            kinds = {word.strip() for word in str(parameter.annotation).replace("torch.", "").split("|")} - {"None"}
             theirs = self._op[sources[name]].type
-            is_known = theirs != "Any" and parameter.annotation is not _REQUIRED and len(kinds) == 1
-            if is_known and ("Tensor" in kinds.pop()) != ("Tensor" in theirs):
+            if _differ(parameter.annotation, theirs, strictly=name in unfilled):
                 raise self._misfit(
                     f"its {name!r} is a {parameter.annotation}, and would get the op's {theirs} {sources[name]!r}. "
                     "Use .map(...) or .fix(...)"
@@ -186,9 +191,26 @@ class _Fit:
     def _check(self, given: Mapping[str, Any]) -> bool | Decline:
         given = {name: _as_meta(value) for name, value in given.items()}
         for name, value in self._family._required.items():
-            if isinstance(given[name], torch.Tensor) or given[name] != value:
+            if isinstance(given[name], torch.Tensor) or given[name] != _as_meta(value):
                 return Decline(f"{self._family.name} needs `{name}` to be {value!r}")
-        return self._family.checker is None or self._family.checker(**self._arguments(given))
+        arguments = self._arguments(given)
+        for name, parameter in self._family.parameters.items():
+            if arguments[name] is None and parameter.annotation in ("Tensor", "torch.Tensor", torch.Tensor):
+                return Decline(f"{self._family.name} needs a tensor for `{self._sources.get(name, name)}`")
+        return (self._family.checker is None or self._family.checker(**arguments)) and self._fills(given, arguments)
+
+    def _fills(self, given: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool | Decline:
+        """The family's checker never sees an argument that is only written, and a kernel may take one of any shape."""
+        if not any(given.get(name) is not None for name, is_read in self._family._destinations if not is_read):
+            return True
+        try:
+            results = _as_tuple(self._family.reference(**arguments))
+        except RuntimeError:
+            return True  # The reference needs real tensors. A wrong shape is then found when the call is translated.
+        for name, result in zip(self._destinations, results):
+            if all(isinstance(t, torch.Tensor) for t in (given[name], result)) and given[name].shape != result.shape:
+                return Decline(f"`{name}` has shape {list(given[name].shape)}, not {list(result.shape)}")
+        return True
 
     def _backward(self, grads: Sequence[Any], outputs: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
         assert self._family.backward is not None
@@ -201,7 +223,7 @@ class _Fit:
                 all_grads[position], results[position] = grad, output
             grads, outputs = tuple(all_grads), tuple(results)
         found = self._family.backward(grads, outputs, **arguments)
-        shares = [[found.get(name) for name, source in self._sources.items() if source == own] for own in self._op]
+        shares: list[Any] = [[found.get(name) for name, s in self._sources.items() if s == own] for own in self._op]
         return [None if not s or any(g is None for g in s) else sum(s[1:], s[0]) for s in shares]
 
     def _samples(self, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[Any, ...]]:
@@ -223,6 +245,17 @@ class _Fit:
                 if name not in given:
                     given[name] = None if result is None else result.new_zeros(result.shape)
             yield tuple(given[name] for name in self._op)
+
+
+def _differ(annotation: Any, schema_type: str, *, strictly: bool) -> bool:
+    """Whether one is a tensor and the other not. Where order alone paired them, a bool is no float either."""
+    kinds = {word.strip() for word in str(annotation).replace("torch.", "").split("|")} - {"None"}
+    if schema_type == "Any" or annotation is _REQUIRED or len(kinds) != 1:
+        return False
+    ours, theirs = kinds.pop(), schema_type.removeprefix("Optional[").removesuffix("]").removeprefix("Sym").lower()
+    if strictly and {ours, theirs} <= _SCALARS:
+        return ours != theirs
+    return ("Tensor" in ours) != ("Tensor" in schema_type)
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:

@@ -96,7 +96,8 @@ class Expr:
         """Round to `dtype`, as storing the tensor would."""
         if dtype == self.dtype:
             return self
-        return Expr(self.fd, self.fd.ops.cast(self.value, lcdtype_to_nvdtype(dtype)), self.shape, dtype)
+        value, wanted = self.value, lcdtype_to_nvdtype(dtype)
+        return Expr(self.fd, value if value.dtype() == wanted else self.fd.ops.cast(value, wanted), self.shape, dtype)
 
     __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
@@ -123,7 +124,7 @@ class Expr:
 
     def _dims(self, dim: Dims) -> list[int]:
         given = range(self.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
-        return sorted(d % self.ndim for d in given) if self.ndim else []
+        return sorted(_axis(d, self.ndim) for d in given) if self.ndim else []
 
     def _reduce(self, op: str, dim: Dims, keepdim: bool) -> Expr:
         if not (dims := self._dims(dim)):
@@ -151,10 +152,10 @@ class Expr:
         return Expr(self.fd, self.fd.ops.broadcast(self.stored, is_new), shape, self.dtype)
 
     def unsqueeze(self, dim: int) -> Expr:
-        return self._broadcast([d == dim % (self.ndim + 1) for d in range(self.ndim + 1)])
+        return self._broadcast([d == _axis(dim, self.ndim + 1) for d in range(self.ndim + 1)])
 
     def squeeze(self, dim: int) -> Expr:
-        dim %= self.ndim
+        dim = _axis(dim, self.ndim)
         shape = self.shape[:dim] + self.shape[dim + 1 :]
         return Expr(self.fd, self.fd.ops.squeeze(self.stored, [dim]), shape, self.dtype)
 
@@ -163,18 +164,21 @@ class Expr:
         return Expr(self.fd, self.fd.ops.broadcast_in_dim(self.stored, list(shape), dims), tuple(shape), self.dtype)
 
     def reshape(self, shape: Sequence[int]) -> Expr:
-        """Every size has to be given. Splitting a dimension, and merging it again, costs nothing."""
+        """Splitting a dimension, and merging it again, costs nothing."""
+        shape = torch.empty(self.shape, device="meta").reshape(shape).shape
         if tuple(shape) == self.shape:
             return self
         return Expr(self.fd, self.fd.ops.reshape(self.stored, list(shape)), tuple(shape), self.dtype)
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Expr:
-        dim %= self.ndim
+        dim = _axis(dim, self.ndim)
         return self.reshape([*self.shape[:dim], *sizes, *self.shape[dim + 1 :]])
 
     def narrow(self, dim: int, start: int, length: int) -> Expr:
-        dim %= self.ndim
-        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        dim = _axis(dim, self.ndim)
+        # nvFuser would clip a range that does not fit, and `shape` would be wrong from here on.
+        shape = tuple(torch.empty(self.shape, device="meta").narrow(dim, start, length).shape)
+        start += self.shape[dim] if start < 0 else 0
         if shape == self.shape:
             return self
         starts = [start if d == dim else 0 for d in range(self.ndim)]
@@ -189,9 +193,17 @@ class Expr:
 
     def index_select(self, dim: int, index: Expr) -> Expr:
         """nvFuser can only look up in a kernel's input; anything else ends the kernel before it."""
-        dim %= self.ndim
-        shape = (*self.shape[:dim], *index.shape, *self.shape[dim + 1 :])
-        return Expr(self.fd, self.fd.ops.index_select(self.stored, index.stored, dim), shape, self.dtype)
+        dim = _axis(dim, self.ndim)
+        flat = index.reshape([math.prod(index.shape)])
+        shape = (*self.shape[:dim], *flat.shape, *self.shape[dim + 1 :])
+        rows = Expr(self.fd, self.fd.ops.index_select(self.stored, flat.stored, dim), shape, self.dtype)
+        return rows.unflatten(dim, index.shape)
+
+
+def _axis(dim: int, ndim: int) -> int:
+    if not -ndim <= dim < ndim:
+        raise IndexError(f"dimension {dim} is out of range for {ndim} dimensions")
+    return dim % ndim
 
 
 def _dtype_of(tensor: Any) -> torch.dtype:
@@ -205,7 +217,7 @@ def where(condition: Expr, if_true: Any, if_false: Any) -> Expr:
 
 def iota(like: Expr, dim: int) -> Expr:
     """0, 1, 2... along one dimension of `like`, with size 1 in the others."""
-    dim %= like.ndim
+    dim = _axis(dim, like.ndim)
     positions = like.fd.ops.iota(like.shape[dim], 0, 1, lcdtype_to_nvdtype(torch.int64))
     line = Expr(like.fd, positions, (like.shape[dim],), torch.int64)
     return line._broadcast([d != dim for d in range(like.ndim)]) if like.ndim > 1 else line
@@ -213,6 +225,6 @@ def iota(like: Expr, dim: int) -> Expr:
 
 def cat(parts: Sequence[Expr], dim: int = -1) -> Expr:
     """Beside a reduction this splits the region into several kernels; `where` on an `iota` does not."""
-    first, dim = parts[0], dim % parts[0].ndim
+    first, dim = parts[0], _axis(dim, parts[0].ndim)
     shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
     return Expr(first.fd, first.fd.ops.cat([part.value for part in parts], dim), shape)

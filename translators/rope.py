@@ -7,6 +7,8 @@ in the elements' order, or one per pair.
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -118,7 +120,7 @@ rope = Family("rope", formula(rotate), rotate_reference, _check_rope, _rope_back
 
 def look_up(positions: Value, cos_sin_cache: Value) -> tuple[Value, Value]:
     """`cos` and `sin`, each of shape (*positions.shape, 1, rotary_dim / 2) so as to broadcast over heads."""
-    flat = positions.reshape([torch.Size(positions.shape).numel()])
+    flat = positions.reshape([math.prod(positions.shape)])
     # Slicing an input is free, and slicing what was looked up is not.
     cos, sin = (
         half.index_select(0, flat).reshape([*positions.shape, half.shape[-1]]).unsqueeze(-2)
