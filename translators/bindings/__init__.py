@@ -1,5 +1,7 @@
-"""Other projects' ops, mapped onto the families."""
+"""Translations for other projects' ops. Nothing here imports those projects."""
 
-from thunder_ext import Binding
+from . import liger, quantized_decomposed, torchao, vllm
 
-BINDINGS: list[Binding] = []
+__all__ = ["BINDINGS"]
+
+BINDINGS = (*quantized_decomposed.BINDINGS, *torchao.BINDINGS, *liger.BINDINGS, *vllm.BINDINGS)

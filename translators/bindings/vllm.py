@@ -1,0 +1,353 @@
+"""vLLM 0.19.1's `_C::` norms, activations, rotary embedding and fp8 quantizers. All write into their arguments.
+
+The samples reach the real kernels, which check little: they are contiguous, of one dtype, and of rank 2 or 3.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_ext import Binding, Decline
+
+from ..activations import packed_formula
+from ..common import Sampler, Samples, has_rows, need, shaped, wide
+from ..formula import Expr, where
+from ..norms import add_rms_norm_formula, rms_norm_formula
+from ..quantization import UNQUANTIZED, Blocks, check_groups, has_elements, typed
+from ..rope import cached_rope, look_up, rotate, rotate_reference
+from .stepwise import bind, scales
+
+_FP8, _FP8_MAX = torch.float8_e4m3fn, 448.0
+
+
+def _check_input(input: Tensor) -> bool | Decline:
+    return (
+        typed(UNQUANTIZED, input=input)
+        and need(input.ndim >= 2, f"`input` has shape {list(input.shape)}, with no dimension for tokens")
+        and has_elements(input=input)
+    )
+
+
+def _rms_norm(result: Tensor, input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return rms_norm_formula(input, weight, epsilon, offset=0.0, round_before_weight=True).to(input.dtype)
+
+
+def _check_norm(input: Tensor, weight: Tensor, epsilon: float, **like_input: Tensor) -> bool | Decline:
+    return (
+        _check_input(input)
+        and typed([input.dtype], weight=weight, **like_input)
+        and shaped(input.shape[-1:], weight=weight)
+        and shaped(input.shape, **like_input)
+    )
+
+
+def _norm_samples(second: str, dtype: torch.dtype, device: torch.device) -> Samples:
+    new = Sampler(dtype, device)
+    # A multiple of 8 takes the vectorized kernel, and an odd width the other.
+    for input, epsilon in ((new(2, 3, 64), 1e-2), (new.extreme(5, 33), 1e-6)):
+        yield {"input": input, second: new(*input.shape), "weight": new(input.shape[-1]), "epsilon": epsilon}
+
+
+def _fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    normed, total = add_rms_norm_formula(input, residual, weight, epsilon, offset=0.0, round_before_weight=True)
+    return normed.to(input.dtype), total
+
+
+def _gated(name: str, destination: str, kind: str) -> Binding:
+    def reference(out: Tensor, input: Tensor) -> Tensor:
+        return packed_formula(input, None, round_activation=True, approximate=kind).to(input.dtype)
+
+    def check(out: Tensor, input: Tensor) -> bool | Decline:
+        return (
+            typed(UNQUANTIZED, input=input)
+            and has_rows(input=input)
+            and need(input.shape[-1] % 2 == 0, f"`input` has the odd width {input.shape[-1]}")
+            and typed([input.dtype], **{destination: out})
+            and shaped([*input.shape[:-1], input.shape[-1] // 2], **{destination: out})
+        )
+
+    def samples(dtype: torch.dtype, device: torch.device) -> Samples:
+        new = Sampler(dtype, device)
+        yield {"out": new(2, 3, 32), "input": new(2, 3, 64, scale=2)}
+        yield {"out": new(5, 33), "input": new.extreme(5, 66)}
+
+    return bind(f"_C::{name}(Tensor! {destination}, Tensor input) -> ()", reference, check, samples, destination)
+
+
+def _heads(x: Any, positions: Any, head_size: int) -> Any:
+    return x.reshape([*positions.shape, math.prod(x.shape[positions.ndim :]) // head_size, head_size])
+
+
+def _rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+) -> tuple[Tensor | None, ...]:
+    cos, sin = look_up(positions, cos_sin_cache)
+    turn: Any = rotate if isinstance(query, Expr) else rotate_reference
+    width = cos_sin_cache.shape[-1]
+    return tuple(
+        None if x is None else turn(_heads(x, positions, head_size), cos, sin, not is_neox, width).reshape(x.shape)
+        for x in (query, key)
+    )
+
+
+def _check_rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+) -> bool | Decline:
+    assert cached_rope.checker is not None
+    verdict = (
+        typed([torch.int64], positions=positions)
+        and need(positions.ndim in (1, 2), f"`positions` has {positions.ndim} dimensions, not 1 or 2")
+        and has_elements(positions=positions, query=query)
+        and need(head_size > 0, f"`head_size` is {head_size}")
+        and typed(UNQUANTIZED, query=query)
+        and typed([query.dtype], key=key, cos_sin_cache=cos_sin_cache)
+    )
+    for name, x in (("query", query), ("key", key)):
+        if verdict and x is not None:
+            per_token = list(x.shape[positions.ndim :])
+            is_heads = per_token[1:] == [head_size] or (len(per_token) == 1 and per_token[0] % head_size == 0)
+            verdict = need(
+                x.shape[: positions.ndim] == positions.shape and is_heads,
+                f"`{name}` has shape {list(x.shape)}, not heads of size {head_size} for each position",
+            ) and cached_rope.checker(_heads(x, positions, head_size), positions, cos_sin_cache, not is_neox)
+    return verdict
+
+
+def _rotary_embedding_samples(dtype: torch.dtype, device: torch.device) -> Samples:
+    new = Sampler(dtype, device)
+
+    def cache(width: int) -> Tensor:
+        angles = wide(new(9, width // 2, scale=3))
+        return torch.cat((angles.cos(), angles.sin()), -1).to(dtype)
+
+    whole = {"head_size": 16, "cos_sin_cache": cache(16), "is_neox": True}
+    yield {"positions": new.integers([8, 0, 3, 3, 1]), "query": new(5, 64), "key": new(5, 32), **whole}
+    partial = {"head_size": 11, "cos_sin_cache": cache(6), "is_neox": False}
+    yield {"positions": new.integers([[0, 1, 2], [6, 2, 4]]), "query": new(2, 3, 3, 11), "key": None, **partial}
+
+
+def _choose(condition: Any, if_true: float, if_false: Any) -> Any:
+    return (where if isinstance(condition, Expr) else torch.where)(condition, if_true, if_false)
+
+
+def _to_fp8(values: Tensor, low: float = -_FP8_MAX, high: float = _FP8_MAX, *, nan: float = _FP8_MAX) -> Tensor:
+    # The kernels clamp with fminf and fmaxf, so a NaN becomes the bound that they apply first.
+    return _choose(values.isnan(), nan, values.clamp(low, high)).to(_FP8)
+
+
+def _magnitudes(input: Tensor) -> Tensor:
+    """With a NaN as 0, since the kernels' maximum passes over it."""
+    return _choose(input.isnan(), 0.0, wide(input).abs())
+
+
+def _divided(values: Tensor, number: float) -> Tensor:
+    """A true division. Given a Python number, torch on CUDA would multiply by its reciprocal."""
+    return values / (number if isinstance(values, Expr) else torch.full_like(values, number))
+
+
+def _check_fp8(result: Tensor, input: Tensor, **float32: Tensor | None) -> bool | Decline:
+    return (
+        _check_input(input)
+        and typed([_FP8], result=result)
+        and shaped(input.shape, result=result)
+        and typed([torch.float32], **float32)
+    )
+
+
+def _fp8_sample(input: Tensor, *scale_shape: int, names: tuple[str, str] = ("result", "scale")) -> dict[str, Any]:
+    result = torch.zeros_like(input, dtype=_FP8)
+    return {"input": input, names[0]: result, names[1]: scales(torch.float32, input.device, *scale_shape)}
+
+
+def _with_zeros(input: Tensor) -> Tensor:
+    input[-1] = 0
+    return input
+
+
+def _static_blocks(input: Tensor, scale: Tensor, group_shape: Any) -> Blocks | None:
+    """Over the input as a matrix of tokens. None where the op raises."""
+    matrix = [math.prod(input.shape[:-1]), input.shape[-1]]
+    if math.prod(scale.shape) == 1:
+        return Blocks(matrix, [1, 1])
+    if group_shape is None:
+        return Blocks(matrix, scale.shape) if scale.ndim == 2 else None
+    groups = [size if group == -1 else group for size, group in zip(matrix, group_shape)]
+    if any(group <= 0 or size % group for size, group in zip(matrix, groups)):
+        return None
+    counts = [size // group for size, group in zip(matrix, groups)]
+    fits = list(scale.shape) == counts or (1 in counts and list(scale.shape) == [math.prod(counts)])
+    return Blocks(matrix, counts) if fits else None
+
+
+def _static_fp8_quant(result: Tensor, input: Tensor, scale: Tensor, group_shape: Any = None) -> Tensor:
+    blocks = _static_blocks(input, scale, group_shape)
+    assert blocks is not None
+    if math.prod(blocks.counts) == 1:
+        return _to_fp8(wide(input) * scale.reshape([]).reciprocal())
+    return _to_fp8((wide(blocks.split(input)) * blocks.spread(scale).reciprocal()).reshape(input.shape))
+
+
+def _check_static(result: Tensor, input: Tensor, scale: Tensor, group_shape: Any) -> bool | Decline:
+    if not (verdict := _check_fp8(result, input, scale=scale)):
+        return verdict
+    if (blocks := _static_blocks(input, scale, group_shape)) is None:
+        return Decline(f"a `scale` of shape {list(scale.shape)} does not match the `group_shape` {group_shape}")
+    return blocks.check()
+
+
+def _static_samples(dtype: torch.dtype, device: torch.device) -> Samples:
+    new = Sampler(dtype, device)
+    yield _fp8_sample(new.extreme(5, 33), 1)
+    yield _fp8_sample(new(2, 3, 32), 3, 2)
+    yield {**_fp8_sample(new(5, 21), 21), "group_shape": (-1, 1)}
+
+
+def _dynamic_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    found = _divided(_magnitudes(input).amax(list(range(input.ndim))), _FP8_MAX)
+    return _to_fp8(wide(input) * found.reciprocal()), found.reshape(scale.shape)
+
+
+def _check_dynamic(result: Tensor, input: Tensor, scale: Tensor) -> bool | Decline:
+    return _check_fp8(result, input, scale=scale) and need(scale.numel() == 1, "`scale` needs one element")
+
+
+def _dynamic_samples(dtype: torch.dtype, device: torch.device) -> Samples:
+    new = Sampler(dtype, device)
+    yield _fp8_sample(_with_zeros(new(5, 33, scale=300)), 1)
+    yield _fp8_sample(new.extreme(2, 3, 32), 1)
+
+
+def _per_token_fp8_quant(
+    result: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    amax = _magnitudes(input).amax(-1, keepdim=True)
+    amax = amax if scale_ub is None else amax.minimum(scale_ub.reshape([]))
+    found = _divided(amax, _FP8_MAX).clamp(min=1 / (_FP8_MAX * 512))
+    return _to_fp8(wide(input) / found), found.reshape(scale.shape)
+
+
+def _check_per_token(result: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None) -> bool | Decline:
+    return (
+        _check_fp8(result, input, scale=scale, scale_ub=scale_ub)
+        and need(scale.numel() == math.prod(input.shape[:-1]), "`scale` needs one element per token")
+        and need(scale_ub is None or scale_ub.numel() == 1, "`scale_ub` needs one element")
+    )
+
+
+def _per_token_samples(dtype: torch.dtype, device: torch.device) -> Samples:
+    new = Sampler(dtype, device)
+    yield {**_fp8_sample(_with_zeros(new.extreme(5, 33)), 5, 1), "scale_ub": None}
+    bound = torch.full((1,), 2.0, dtype=torch.float32, device=device)
+    yield {**_fp8_sample(new(2, 3, 32), 6, 1), "scale_ub": bound}
+
+
+def _per_group_fp8_quant(
+    input: Tensor,
+    output_q: Tensor,
+    output_s: Tensor,
+    group_size: int,
+    eps: float = 1e-10,
+    fp8_min: float = -_FP8_MAX,
+    fp8_max: float = _FP8_MAX,
+    scale_ue8m0: bool = False,
+    dummy_is_scale_transposed: bool = False,
+    dummy_is_tma_aligned: bool = False,
+) -> tuple[Tensor, Tensor]:
+    groups = input.unflatten(-1, [input.shape[-1] // group_size, group_size])
+    found = _divided(_magnitudes(groups).amax(-1, keepdim=True).clamp(min=eps), fp8_max)
+    if scale_ue8m0:
+        found = _up_to_power_of_two(found.clamp(min=1e-10))
+    q = _to_fp8((wide(groups) / found).reshape(input.shape), fp8_min, fp8_max, nan=fp8_min)
+    return q, found.reshape(output_s.shape)
+
+
+def _up_to_power_of_two(values: Any) -> Any:
+    for step in ("log2", "ceil", "exp2"):
+        values = values.apply(step, values) if isinstance(values, Expr) else getattr(values, step)()
+    return values
+
+
+def _check_per_group(
+    input: Tensor, output_q: Tensor, output_s: Tensor, group_size: int, fp8_min: float, fp8_max: float, **others: Any
+) -> bool | Decline:
+    return (
+        _check_fp8(output_q, input, output_s=output_s)
+        and check_groups(input, group_size)
+        and shaped([math.prod(input.shape[:-1]), input.shape[-1] // group_size], output_s=output_s)
+        and need(-_FP8_MAX <= fp8_min < 0 < fp8_max <= _FP8_MAX, f"{fp8_min} to {fp8_max} is not a range within {_FP8}")
+    )
+
+
+def _per_group_samples(dtype: torch.dtype, device: torch.device) -> Samples:
+    new, names = Sampler(dtype, device), ("output_q", "output_s")
+    yield {**_fp8_sample(_with_zeros(new.extreme(5, 384)), 5, 3, names=names), "group_size": 128}
+    yield {**_fp8_sample(new(3, 64), 3, 2, names=names), "group_size": 32, "scale_ue8m0": True}
+
+
+BINDINGS = (
+    bind(
+        "_C::rms_norm(Tensor! result, Tensor input, Tensor weight, float epsilon) -> ()",
+        _rms_norm,
+        _check_norm,
+        functools.partial(_norm_samples, "result"),
+        "result",
+    ),
+    bind(
+        "_C::fused_add_rms_norm(Tensor! input, Tensor! residual, Tensor weight, float epsilon) -> ()",
+        _fused_add_rms_norm,
+        _check_norm,
+        functools.partial(_norm_samples, "residual"),
+        "input",
+        "residual",
+    ),
+    _gated("silu_and_mul", "result", "silu"),
+    _gated("gelu_and_mul", "out", "none"),
+    _gated("gelu_tanh_and_mul", "out", "tanh"),
+    bind(
+        "_C::rotary_embedding(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cos_sin_cache, "
+        "bool is_neox) -> ()",
+        _rotary_embedding,
+        _check_rotary_embedding,
+        _rotary_embedding_samples,
+        "query",
+        "key",
+    ),
+    bind(
+        "_C::static_scaled_fp8_quant(Tensor! result, Tensor input, Tensor scale, (int, int)? group_shape=None) -> ()",
+        _static_fp8_quant,
+        _check_static,
+        _static_samples,
+        "result",
+    ),
+    bind(
+        "_C::dynamic_scaled_fp8_quant(Tensor! result, Tensor input, Tensor! scale) -> ()",
+        _dynamic_fp8_quant,
+        _check_dynamic,
+        _dynamic_samples,
+        "result",
+        "scale",
+    ),
+    bind(
+        "_C::dynamic_per_token_scaled_fp8_quant(Tensor! result, Tensor input, Tensor! scale, Tensor? scale_ub) -> ()",
+        _per_token_fp8_quant,
+        _check_per_token,
+        _per_token_samples,
+        "result",
+        "scale",
+    ),
+    bind(
+        "_C::per_token_group_fp8_quant(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, float eps, "
+        "float fp8_min, float fp8_max, bool scale_ue8m0, bool dummy_is_scale_transposed, bool dummy_is_tma_aligned) "
+        "-> ()",
+        _per_group_fp8_quant,
+        _check_per_group,
+        _per_group_samples,
+        "output_q",
+        "output_s",
+    ),
+)
