@@ -6,6 +6,14 @@ from .formula import Expr, cat, formula, iota, where
 from .linear import linear_gelu, linear_relu
 from .lltm import lltm_gates
 from .norms import adaptive_layer_norm, add_rms_norm, gemma_rms_norm, layer_norm, rms_norm
+from .quantization import (
+    dequantize,
+    quantize,
+    quantize_per_channel,
+    quantize_per_group,
+    quantize_per_tensor,
+    quantize_per_token,
+)
 from .rope import cached_rope, rope
 from .softmax import cross_entropy, softmax
 
@@ -18,6 +26,7 @@ __all__ = [
     "cached_rope",
     "cat",
     "cross_entropy",
+    "dequantize",
     "formula",
     "geglu",
     "gelu",
@@ -30,6 +39,11 @@ __all__ = [
     "lltm_gates",
     "packed_geglu",
     "packed_swiglu",
+    "quantize",
+    "quantize_per_channel",
+    "quantize_per_group",
+    "quantize_per_tensor",
+    "quantize_per_token",
     "rms_norm",
     "rope",
     "softmax",
