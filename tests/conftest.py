@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from thunder_ext import registry
+from thunder_ext import explain, registry
 from thunder_ext.upstream import nvfuser
 
 # A region that silently ran unfused would let a test pass for the wrong reason.
@@ -36,3 +36,23 @@ def _isolated():
     yield
     for registration in set(registry._registrations.values()) - before:
         registration.remove()
+
+
+class Way:
+    """Registers ops so that they fuse, or so that they do not, and checks that this is what happened."""
+
+    def __init__(self, fused):
+        self.fused = fused
+
+    def register(self, op, reference, **options):
+        return registry.register(op, reference=reference if self.fused else None, **options)
+
+    def verify(self, jitted):
+        report = explain(jitted)
+        assert report.calls
+        assert [call.fused for call in report.calls] == [self.fused] * len(report.calls), report
+
+
+@pytest.fixture(params=[pytest.param(True, id="fused", marks=pytest.mark.nvfuser), pytest.param(False, id="unfused")])
+def way(request):
+    return Way(request.param)

@@ -33,7 +33,8 @@ class Plugin(thunder.Plugin):
         """What `thunder.compile` puts ahead of its recipe's executors."""
         ops = (library.OpOverload, library.OpOverloadPacket, library.CustomOpDef)
         lookasides = dict.fromkeys((kind.__call__ for kind in ops), routing.op_lookaside(self._find))
-        lookasides[interpreter.FUNCTION_APPLY] = routing.function_lookaside(self._find, _is_known_function)
+        apply = interpreter.FUNCTION_APPLY
+        lookasides[apply] = routing.shared_lookaside(apply, self._find, _is_known_function)
         executor = interpreter.lookaside_executor("thunder_ext.Plugin", lookasides)
         executor.strict = self._strict
         return [executor]

@@ -25,8 +25,8 @@ Checker = Callable[..., bool | Decline]
 
 _lock = threading.RLock()
 _registrations: dict[Any, Registration] = {}
-# For each object whose calls are caught: how many registrations need that, and its undo.
-_routes: dict[Any, tuple[int, Callable[[], None]]] = {}
+# By the id of each object whose calls are caught: how many registrations need that, and its undos.
+_routes: dict[int, tuple[int, list[Callable[[], None]]]] = {}
 
 
 class Registration:
@@ -48,10 +48,11 @@ class Registration:
                 return
             del _registrations[self._treatment.op.target]
             for key in self._keys:
-                users, undo = _routes.pop(key)
+                users, undos = _routes.pop(id(key))
                 if users > 1:
-                    _routes[key] = users - 1, undo
-                else:
+                    _routes[id(key)] = users - 1, undos
+                    continue
+                for undo in undos:
                     undo()
 
     def __enter__(self) -> Registration:
@@ -108,8 +109,8 @@ def register(
             )
         _registrations[operator.target] = registration
         for key in registration._keys:
-            users, undo = _routes[key] if key in _routes else (0, _route(key))
-            _routes[key] = users + 1, undo
+            users, undos = _routes.get(id(key)) or (0, _route(key))
+            _routes[id(key)] = users + 1, undos
     return registration
 
 
@@ -174,7 +175,7 @@ def _spellings(op: Operator) -> list[Any]:
     if isinstance(op, FunctionOperator):
         return [interpreter.FUNCTION_APPLY]
     definition = library.definition_of(op.target)
-    return [op.target, op.target.overloadpacket, *([] if definition is None else [definition])]
+    return [op.target, op.target.overloadpacket, interpreter.PACKET_CALL, *([] if definition is None else [definition])]
 
 
 def _find(target: Any) -> Treatment:
@@ -182,14 +183,16 @@ def _find(target: Any) -> Treatment:
     return registered(target) or default_treatment(target)
 
 
-def _route(key: Any) -> Callable[[], None]:
+def _route(key: Any) -> list[Callable[[], None]]:
     if key is interpreter.FUNCTION_APPLY:
-        return interpreter.route(key, routing.function_lookaside(_find, _registrations.__contains__))
+        return [interpreter.route(key, routing.shared_lookaside(key, _find, _registrations.__contains__))]
+    if key is interpreter.PACKET_CALL:
+        return [interpreter.route(key, routing.shared_lookaside(key, _find, lambda packet: id(packet) in _routes))]
 
     def trial(*args: Any, **kwargs: Any) -> Any:
         return dry_run(_find(routing.target_of(key, args, kwargs)), args, kwargs)
 
-    return interpreter.route(key, routing.op_lookaside(_find, key), trial)
+    return [interpreter.route(key, routing.op_lookaside(_find, key)), interpreter.keep_in_fx_graphs(key, trial)]
 
 
 def _call_site() -> str:

@@ -46,7 +46,7 @@ def op_lookaside(find: Finder, op: Any = None) -> Callable[..., Any]:
     return interpreter.lookaside(trace)
 
 
-def function_lookaside(find: Finder, claims: Callable[[Any], bool]) -> Callable[..., Any]:
-    """A lookaside for `Function.apply`. The classes that are not claimed are left to Thunder."""
-    ours, stock = op_lookaside(find), interpreter.stock_lookaside(interpreter.FUNCTION_APPLY)
-    return lambda function, *args, **kwargs: ours() if claims(function) else stock()
+def shared_lookaside(method: Any, find: Finder, claims: Callable[[Any], bool]) -> Callable[..., Any]:
+    """A lookaside for a method that all packets, or all Functions, share. Those not claimed are left to Thunder."""
+    ours, stock = op_lookaside(find), interpreter.stock_lookaside(method)
+    return lambda op, /, *args, **kwargs: ours() if claims(op) else stock()

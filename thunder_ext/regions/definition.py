@@ -1,7 +1,8 @@
-"""One region's `FusionDefinition` for one layout of its inputs, and the three ways to run it."""
+"""One region's `FusionDefinition` for one layout of its inputs."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,13 @@ from typing import Any
 import torch
 
 from ..lowering.evaluate import evaluate
-from ..lowering.graph import Graph, Recorder
-from ..upstream import nvfuser
-from ..upstream.proxies import Proxy, TensorSpec
+from ..lowering.graph import MATRIX_PRODUCTS, RANDOM, Graph, Recorder
+from ..ops.layout import Layout
+from ..upstream import nvfuser, steps
+from ..upstream.proxies import Proxy, TensorSpec, leaves
 from ..upstream.steps import BoundSymbol
+from . import terms
+from .hoisting import hoist
 
 
 @dataclass(frozen=True)
@@ -35,17 +39,17 @@ class Definition:
     run: Callable[[Sequence[Any]], list[torch.Tensor]]
 
 
+def _define_input(body: Body, fd: Any, define_scalar: Any, proxy: Proxy, arg: Any) -> Any:
+    if not isinstance(arg, torch.Tensor):
+        return define_scalar(nvfuser.lcdtype_to_nvdtype(proxy.python_type))
+    return nvfuser.define_tensor(fd, TensorSpec.of(arg), arg.stride(), is_cpu=arg.is_cpu and not body.simulated)
+
+
 def _translate(body: Body, args: Sequence[Any], fd: Any) -> tuple[Graph, list[Any], list[Any]]:
     """The recorded graph, and nvFuser's values for the inputs and the results."""
     define_scalar, recorder, values = fd.define_scalar, Recorder(fd), nvfuser.value_map()
     for proxy, arg in zip(body.inputs, args):
-        if isinstance(arg, torch.Tensor):
-            value = nvfuser.define_tensor(
-                fd, TensorSpec.of(arg), arg.stride(), is_cpu=arg.is_cpu and not body.simulated
-            )
-        else:
-            value = define_scalar(nvfuser.lcdtype_to_nvdtype(proxy.python_type))
-        nvfuser.bind_input(proxy, recorder.add_input(value), values)
+        nvfuser.bind_input(proxy, recorder.add_input(_define_input(body, fd, define_scalar, proxy, arg)), values)
     for line in body.lines:
         nvfuser.translate(nvfuser.line_on_cuda(line) if body.simulated else line, fd, values)
     results = [values[proxy] for proxy in body.results]
@@ -59,10 +63,54 @@ def define(body: Body, args: Sequence[Any]) -> Definition:
         graph, _, results = _translate(body, args, fd)
         for result in results:
             fd.add_output(result)
+    has_op = any(map(steps.step_of, body.lines))
+    return (has_op and _with_views_hoisted(body, args, graph)) or _runnable(body, fd, graph, has_op)
+
+
+def _runnable(body: Body, fd: Any, graph: Graph, has_op: bool) -> Definition:
     if body.simulated:
         return Definition(fd, graph, lambda values: evaluate(graph, values, body.device))
-    device, stock = body.device.index, body.stock
-    return Definition(fd, graph, lambda values: nvfuser.execute(fd, values, device, stock))
+    # A translator that writes out a matrix product wants its epilogue in the same kernel.
+    generates_products = has_op and graph.uses(["linear"])
+    return Definition(fd, graph, nvfuser.launcher(fd, body.device.index, body.stock, generates_products))
+
+
+def _with_views_hoisted(body: Body, args: Sequence[Any], graph: Graph) -> Definition | None:
+    values = [*graph.inputs, *(value for node in graph.needed() for value in (*node.operands, *leaves(node.results)))]
+    is_plain = all(0 < value.numel < math.inf and (value.node or value in graph.inputs) for value in values)
+    if not is_plain or not graph.uses(["slice", "reshape"]) or graph.uses(RANDOM | MATRIX_PRODUCTS):
+        return None
+    original = terms.from_graph(graph, args)
+    outputs = hoist(original)
+    if outputs == original or any(output.kind == "input" for output in outputs):
+        return None
+    inputs = [term for term in terms.in_order(outputs) if term.kind == "input"]
+    with nvfuser.defining() as fd:
+        define_scalar, recorder = fd.define_scalar, Recorder(fd)
+        defined = {}
+        for term in inputs:
+            position, layout = term.detail
+            view = args[position] if layout is None else _view(args[position], layout)
+            defined[term] = recorder.add_input(_define_input(body, fd, define_scalar, body.inputs[position], view))
+        for result in terms.emit(outputs, fd, defined):
+            fd.add_output(result)
+            recorder.graph.outputs.append(recorder.value_of(result))
+    run = _runnable(body, fd, recorder.graph, True).run
+    views = [
+        (position, layout if layout is not None and layout.shape != tuple(args[position].shape) else None)
+        for position, layout in (term.detail for term in inputs)
+    ]
+    shapes = [None if new.shape == old.shape else old.shape for new, old in zip(outputs, original)]
+
+    def run_on_views(given: Sequence[Any]) -> list[torch.Tensor]:
+        results = run([given[i] if layout is None else _view(given[i], layout) for i, layout in views])
+        return [result if shape is None else result.reshape(shape) for result, shape in zip(results, shapes)]
+
+    return Definition(fd, recorder.graph, run_on_views)
+
+
+def _view(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    return tensor.as_strided(layout.shape, layout.strides, tensor.storage_offset() + layout.offset)
 
 
 def define_in_place(

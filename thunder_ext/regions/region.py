@@ -155,6 +155,6 @@ def with_stores(line: BoundSymbol, stores: Sequence[BoundSymbol], outputs: Seque
     results = traces.unique([*outputs, *(store.args[0] for store in stores)])
     input_names, result_names = [p.name for p in inputs], [p.name for p in results]
     pairs = [(result_names.index(store.args[0].name), input_names.index(store.args[1].name)) for store in stores]
-    body = dataclasses.replace(region.body, inputs=inputs, results=results)
+    body = dataclasses.replace(region.body, inputs=inputs, lines=line.subsymbols, results=results)
     merged = Region(body, len(outputs), pairs, is_strict())
     return nvfuser.region_line(line, merged, inputs, outputs, [*line.subsymbols, *stores])

@@ -11,11 +11,11 @@ import torch
 
 from .. import registry
 from ..errors import ThunderExtError, TranslationError, brief
-from ..ops.invocation import show
+from ..ops.invocation import replace_tensors, show
 from ..ops.operator import resolve
 from ..planning.call import Treatment
 from ..report import explain
-from ..upstream import interpreter, nvfuser
+from ..upstream import interpreter, nvfuser, traces
 from ..upstream.proxies import describe, leaves, map_leaves, tensors
 from .comparison import difference, is_plausible
 from .simulation import simulate
@@ -184,15 +184,14 @@ class _Trial:
         symbol, template, schema = self._treatment.symbol, self._values, self._op.schema
         cloned = [] if in_place else self._mutated
 
-        def call(*inputs: Any) -> Any:
-            given = [tensor.clone() if number in cloned else tensor for number, tensor in enumerate(inputs)]
-            return with_arguments(given), [given[number] for number in cloned]
-
         @interpreter.uninterpreted
-        def with_arguments(given: Sequence[Any]) -> Any:
-            remaining = iter(given)
-            args, kwargs = schema.split(map_tensors(lambda _: next(remaining), template))
-            return symbol(*args, **kwargs)
+        def trace(*inputs: Any) -> Any:
+            given = [traces.ltorch.clone(t) if number in cloned else t for number, t in enumerate(inputs)]
+            args, kwargs = schema.split(replace_tensors(describe(template), given))
+            return symbol(*args, **kwargs), [given[number] for number in cloned]
+
+        def call(*inputs: Any) -> Any:
+            return trace(*inputs)
 
         jitted = (thunder.jit if self._device.type == "cuda" else simulate)(call, thunder_ext_strict=True)
 

@@ -17,6 +17,7 @@ from thunder.torch import _torch_to_thunder_function_map
 from .proxies import AnyProxy
 
 FUNCTION_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
+PACKET_CALL = torch._ops.OpOverloadPacket.__call__
 _UNWRAPPER = jit_ext.interpreter_needs_wrap(print).__code__
 _ABSENT = object()
 
@@ -47,26 +48,40 @@ def lookaside(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def route(key: Any, fn: Callable[..., Any], dry_run: Callable[..., Any] | None = None) -> Callable[[], None]:
-    """Send every traced call of `key` in this process to the lookaside `fn`, and return the undo.
+class _Key:
+    """A key that can always be found again. A packet's own hash changes when it gains an overload."""
 
-    ThunderFX splits a graph at each call unless `dry_run` can be traced in its place.
-    """
-    entries = [(jit_ext._general_jit_lookaside_map, jit_ext.interpreter_needs_wrap(fn))]
-    if dry_run is not None:
-        entries.append((_torch_to_thunder_function_map, dry_run))
-    before = [(table, table.get(key, _ABSENT)) for table, _ in entries]
-    for table, entry in entries:
-        table[key] = entry
+    def __init__(self, target: Any) -> None:
+        self._target, self._hash = target, hash(target)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._target or other is self
+
+
+def _put(table: dict[Any, Any], key: Any, entry: Any) -> Callable[[], None]:
+    before, stable = table.get(key, _ABSENT), _Key(key)
+    table[stable] = entry
 
     def undo() -> None:
-        for table, entry in before:
-            if entry is _ABSENT:
-                table.pop(key, None)
-            else:
-                table[key] = entry
+        if before is _ABSENT:
+            table.pop(stable, None)
+        else:
+            table[stable] = before
 
     return undo
+
+
+def route(key: Any, fn: Callable[..., Any]) -> Callable[[], None]:
+    """Send every traced call of `key` in this process to the lookaside `fn`. Returns the undo."""
+    return _put(jit_ext._general_jit_lookaside_map, key, jit_ext.interpreter_needs_wrap(fn))
+
+
+def keep_in_fx_graphs(key: Any, dry_run: Callable[..., Any]) -> Callable[[], None]:
+    """ThunderFX splits a graph at each call of `key` unless it can trace `dry_run` in its place. Returns the undo."""
+    return _put(_torch_to_thunder_function_map, key, dry_run)
 
 
 def stock_lookaside(key: Any) -> Callable[[], Any]:

@@ -190,14 +190,17 @@ def static_shape(value: Any) -> tuple[int | None, ...]:
     return tuple(int(text) if text.isdigit() else None for text in map(str, value.shape()))
 
 
-def execute(fd: Any, args: Sequence[Any], device: int | None, stock: Any) -> list[torch.Tensor]:
-    """Run a definition with the options that `thunder.jit` was given, which Thunder's own wrapper `stock` holds."""
-    return fd.execute(
-        args,
+def launcher(fd: Any, device: int | None, stock: Any, generate_products: bool) -> Callable[..., list[torch.Tensor]]:
+    """What runs a definition, with the options given to `thunder.jit`, which Thunder's own wrapper `stock` holds.
+
+    Unless `generate_products`, nvFuser leaves matrix products to cuBLAS.
+    """
+    return functools.partial(
+        fd.execute,
         device=device,
         save_repro_inputs=stock.save_fake_inputs,
-        _enable_options=stock.enable_options,
-        _disable_options=stock.disable_options,
+        _enable_options=[*stock.enable_options, *["fuse_matmul"] * generate_products],
+        _disable_options=[*stock.disable_options, *["matmul_expr_eval"] * generate_products],
     )
 
 

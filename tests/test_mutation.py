@@ -1,0 +1,371 @@
+"""Ops that write in place, and the built-in writes around them."""
+
+import pytest
+import thunder
+import torch
+
+import thunder_ext
+from tests.support import assert_like_eager, define, jit, launches, randn, regions, top_level
+from thunder_ext.testing import assert_fused, assert_not_fused
+
+
+def normed(x, weight):
+    return x * (x.square().mean(-1, True) + 1e-5).rsqrt() * weight
+
+
+def write_norm(out, x, weight):
+    out.copy_(normed(x, weight))
+
+
+def add_and_norm(x, residual, weight):
+    residual.add_(x)
+    x.copy_(normed(residual, weight))
+
+
+def double_and_add(x, y):
+    x.mul_(2)
+    x.add_(y)
+
+
+norm_into = define("(Tensor(a!) out, Tensor x, Tensor weight) -> ()", write_norm)
+add_norm_ = define("(Tensor(a!) x, Tensor(b!) residual, Tensor weight) -> ()", add_and_norm)
+double_add_ = define("(Tensor(a!) x, Tensor y) -> ()", double_and_add)
+square = define("(Tensor x) -> Tensor", torch.square)
+REFERENCES = {
+    norm_into: lambda out, x, weight: normed(x, weight),
+    add_norm_: lambda x, residual, weight: (normed(x + residual, weight), x + residual),
+    double_add_: lambda x, y: 2 * x + y,
+    square: lambda x: x * x,
+}
+
+
+@pytest.fixture
+def fusing():
+    for op, reference in REFERENCES.items():
+        thunder_ext.register(op, reference=reference)
+
+
+def arguments(grad=False):
+    return randn(4, 8), randn(4, 8), randn(8, grad=grad)
+
+
+def into_empty(x, r, w):
+    out = torch.empty_like(x)
+    norm_into(out, x.sin(), w)
+    return out.relu()
+
+
+def into_a_view_of_empty(x, r, w):
+    out = torch.empty_like(x)
+    norm_into(out.view(2, 2, 8), x.view(2, 2, 8), w)
+    return out.relu()
+
+
+def on_intermediates(x, r, w):
+    h, s = x.sin(), r.cos()
+    earlier = s.exp()
+    add_norm_(h, s, w)
+    return h.relu() * earlier, s
+
+
+def on_inputs(x, r, w):
+    earlier = r.sin()
+    add_norm_(x, r, w)
+    return x.relu() * earlier + r
+
+
+def on_inputs_twice_with_no_result(x, r, w):
+    double_add_(x, r)
+    double_add_(x, r.sin())
+
+
+def on_one_part_of_a_split(x, r, w):
+    first, second = x.sin().chunk(2, -1)
+    double_add_(first, second)
+    return first * second
+
+
+ONE_REGION = [
+    into_empty,
+    into_a_view_of_empty,
+    on_intermediates,
+    on_inputs,
+    on_inputs_twice_with_no_result,
+    on_one_part_of_a_split,
+]
+
+
+def on_a_row(x, r, w):
+    column = x[:, 0]
+    double_add_(x[1], w)
+    return x.sum(0), column + 1
+
+
+def seen_through_an_earlier_view(x, r, w):
+    h, twin = x.exp(), x.exp()
+    flat = h.view(-1)
+    double_add_(h, r)
+    return flat * 3, h - twin
+
+
+def seen_through_the_base(x, r, w):
+    h, twin = x.exp(), x.exp()
+    double_add_(h[:2], r[2:])
+    return h - twin, h.t()
+
+
+def on_a_clone(x, r, w):
+    copy = x.clone()
+    double_add_(copy[1:], r[1:])
+    return copy, x + 0
+
+
+def after_a_clone(x, r, w):
+    copy, transposed = x.clone(), x.t().contiguous()
+    double_add_(x, r)
+    return copy, transposed
+
+
+def read_through_a_view_first(x, r, w):
+    earlier = r.t().sin().t()
+    add_norm_(x, r, w)
+    return earlier * r
+
+
+def equal_reads_on_both_sides(x, r, w):
+    before = x.flip(0)
+    double_add_(x, r)
+    return before + 2 * x.flip(0)
+
+
+def through_a_no_op_cast(x, r, w):
+    h = x.sin()
+    double_add_(h.float().contiguous(), r)
+    return h
+
+
+def built_in_write_after_a_read(x, r, w):
+    earlier = square(r)
+    r.add_(x)
+    return earlier * r
+
+
+def built_in_write_to_columns(x, r, w):
+    x[:, 2:4].copy_(square(r[:, :2]))
+    x[:, 5] = 7.0
+    x[[0, 2]] = square(w)
+    return x.sum(0)
+
+
+def built_in_copy_then_write_to_the_source(x, r, w):
+    h = torch.zeros_like(x)
+    h.copy_(r)
+    r.mul_(square(x))
+    return h
+
+
+PROGRAMS = [
+    *ONE_REGION,
+    on_a_row,
+    seen_through_an_earlier_view,
+    seen_through_the_base,
+    on_a_clone,
+    after_a_clone,
+    read_through_a_view_first,
+    equal_reads_on_both_sides,
+    through_a_no_op_cast,
+    built_in_write_after_a_read,
+    built_in_write_to_columns,
+    built_in_copy_then_write_to_the_source,
+]
+
+
+@pytest.mark.parametrize("fn", PROGRAMS)
+def test_programs_give_eagers_results_and_memory(way, fn):
+    for op, reference in REFERENCES.items():
+        way.register(op, reference)
+    jitted = jit(fn)
+    for _ in range(2):
+        assert_like_eager(jitted, fn, *arguments())
+    way.verify(jitted)
+
+
+@pytest.mark.nvfuser
+@pytest.mark.usefixtures("fusing")
+class TestFusion:
+    @pytest.mark.parametrize("fn", ONE_REGION)
+    def test_one_region_and_nothing_else(self, fn):
+        jitted = jit(fn)
+        assert_like_eager(jitted, fn, *arguments())
+        assert top_level(thunder.last_traces(jitted)[-1]) == ["nvFusion0"]
+        assert sum(map(launches, REFERENCES)) == 0
+
+    def test_a_parameter_that_needs_a_gradient_does_not_stop_it(self):
+        jitted = jit(into_empty)
+        assert_like_eager(jitted, into_empty, *arguments(grad=True))
+        assert len(regions(jitted)) == 1
+        assert_fused(jitted, norm_into)
+
+    def test_each_call_gets_the_trace_for_its_own_strides(self):
+        fn = lambda x, y: double_add_(x, y)
+        jitted = jit(fn)
+        for x in (randn(4, 2), randn(4, 8)[:, 2:4], randn(4, 2), randn(2, 4).t(), randn(9)[1:].view(4, 2)):
+            assert_like_eager(jitted, fn, x, randn(4, 2))
+            assert launches(double_add_) == (0 if x.is_contiguous() else 1)
+        assert_fused(jitted, double_add_)
+
+    def test_a_strided_destination_runs_the_original_with_no_copy(self):
+        def fn(x, y):
+            double_add_(x[:, 2:4], y)
+
+        jitted = jit(fn)
+        assert_like_eager(jitted, fn, randn(4, 8), randn(4, 2))
+        assert_not_fused(jitted, double_add_, "strided")
+        assert_not_fused(thunder_ext.explain(fn, torch.randn(4, 8), torch.randn(4, 2)), double_add_, "strided")
+        assert [name.split("_")[0] for name in top_level(thunder.last_traces(jitted)[-1])] == ["eager", "scratch"]
+
+    def test_aliased_arguments_run_the_original(self):
+        def fn(x, y):
+            double_add_(x, y)
+            return x + y
+
+        jitted, base = jit(fn), randn(12)
+        for x, y, fused in (
+            (randn(4), randn(4), True),
+            (base[:4], base[:4], False),
+            (base[:4], base[4:8], True),
+            (*[randn(4)] * 2, False),
+            (base[8:], base[:4], True),
+        ):
+            assert_like_eager(jitted, fn, x, y)
+            assert_fused(jitted, double_add_) if fused else assert_not_fused(jitted, double_add_, "aliased")
+
+    def test_an_op_that_reads_other_positions_fuses_only_out_of_place(self):
+        swapped = lambda x: torch.cat([x[:, 4:], x[:, :4]], 1)
+        op = define("(Tensor(a!) x) -> ()", lambda x: (x.copy_(swapped(x)), None)[1])
+        thunder_ext.register(op, reference=swapped)
+
+        def fn(x, y):
+            h = y.sin()
+            op(x), op(h)
+            return h
+
+        jitted = jit(fn)
+        assert_like_eager(jitted, fn, randn(3, 8), randn(3, 8))
+        on_input, on_intermediate = thunder_ext.explain(jitted).calls
+        assert "race" in on_input.reason
+        assert on_intermediate.fused
+
+    def test_a_neighbour_that_broadcasts_the_destination_reads_its_old_value(self):
+        def fn(x, y, big):
+            spread = big * x
+            double_add_(x, y)
+            return spread
+
+        assert_like_eager(jit(fn), fn, randn(256), randn(256), randn(2048, 256))
+
+    def test_autograd_notices_the_write(self):
+        x, w = randn(4), randn(4, grad=True)
+        product = x * w
+        jit(lambda x, y: double_add_(x, y))(x, randn(4))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.sum().backward()
+
+
+def test_mutated_arguments_come_first_then_outputs(way):
+    def kernel(x, residual, total):
+        total.add_(x.sum())
+        return (x if residual is None else residual.add_(x)).tanh(), total
+
+    def reference(x, residual, total):
+        h = x if residual is None else residual + x
+        return None if residual is None else h, total + x.sum(), h.tanh()
+
+    op = define("(Tensor x, Tensor(a!)? residual, Tensor(b!) total) -> (Tensor, Tensor(b!))", kernel)
+    way.register(op, reference)
+
+    def fn(x, residual, total):
+        y, same = op(x * 2, residual, total)
+        same.mul_(2)
+        return y + total
+
+    jitted = jit(fn)
+    for residual in (randn(2, 3), None):
+        assert_like_eager(jitted, fn, randn(2, 3), residual, randn())
+        way.verify(jitted)
+
+
+def test_a_list_of_destinations(way):
+    def kernel(xs, by):
+        for x in xs:
+            x.mul_(by)
+
+    op = define("(Tensor(a!)[] xs, float by) -> ()", kernel)
+    way.register(op, lambda xs, by: [x * by for x in xs])
+
+    def fn(x, y):
+        h = y.sin()
+        op([x, h], 3.0)
+        return h + x
+
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, randn(4), randn(4))
+    way.verify(jitted)
+
+
+def test_a_buffer_is_written_in_the_forward_of_a_training_step(way):
+    way.register(double_add_, REFERENCES[double_add_])
+
+    def fn(total, x, w):
+        before = total * w
+        double_add_(total, x.mean(0))
+        return before + x * w
+
+    def by_hand(total, x, w):
+        # Eager would refuse the backward, having saved `total` before the write.
+        before = total.clone() * w
+        double_add_(total, x.mean(0))
+        return before + x * w
+
+    jitted = jit(fn)
+    assert_like_eager(jitted, by_hand, randn(4), randn(5, 4), randn(4, grad=True))
+    way.verify(jitted)
+
+
+def test_gradients_follow_built_in_writes_through_views(way):
+    op = define("(Tensor x) -> Tensor", torch.neg, backward=lambda ctx, grad: -grad)
+    way.register(op, lambda x: -x)
+
+    def fn(x, y):
+        h = op(x)
+        column = h[:, 0]
+        h[1].mul_(3)
+        h.t()[2:].add_(y)
+        with torch.no_grad():
+            h.add_(1)
+        return h.sin(), column * 2
+
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, randn(3, 4, grad=True), randn(3, grad=True))
+    way.verify(jitted)
+
+
+def test_a_gradient_through_a_mutating_op_is_an_error(way):
+    way.register(double_add_, REFERENCES[double_add_])
+
+    def fn(x, y):
+        h = x * 2
+        double_add_(h, y)
+        return h + 1
+
+    x, y = randn(4, grad=True), randn(4)
+    result = jit(fn)(x, y)
+    torch.testing.assert_close(result, 4 * x + y + 1)
+    with pytest.raises(RuntimeError, match=r"scratch::op\d+, which writes in place.*no_grad"):
+        result.sum().backward()
+
+
+def test_batch_norm_updates_its_statistics_beside_a_registered_op(way):
+    way.register(square, REFERENCES[square])
+    fn = lambda x, mean, var, w: torch.nn.functional.batch_norm(square(x), mean, var, w, None, True)
+    assert_like_eager(jit(fn), fn, randn(6, 3), randn(3), randn(3).abs(), randn(3, grad=True))

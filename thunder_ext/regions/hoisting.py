@@ -1,0 +1,155 @@
+"""Moving slices and reshapes out of a kernel, into views of its inputs and outputs.
+
+nvFuser splits a region that has a slice beside a reduction into several kernels. A slice of an elementwise result is
+the same function of sliced inputs, and a reshape that splits a dimension goes away once every tensor has it split.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ..ops.layout import Layout
+from ..upstream.nvfuser import MAX_RANK
+from .terms import Term, align, in_order, rebuilt, reshape
+
+# One dimension of one term.
+Axis = tuple[Term, int]
+# A longer chain is not worth computing twice, and would exhaust Python's stack.
+_MAX_DEPTH = 100
+
+
+def hoist(outputs: Sequence[Term]) -> list[Term]:
+    """Terms with the same elements in the same order. An output's shape may come back split."""
+    result = _hoist_slices(outputs)
+    while (found := _next_split(result)) is not None:
+        result = _hoist_slices(_split(result, *found))
+    return result
+
+
+def _with(items: Sequence[int], position: int, replacement: Sequence[int]) -> tuple[int, ...]:
+    return (*items[:position], *replacement, *items[position + 1 :])
+
+
+def _hoist_slices(outputs: Sequence[Term]) -> list[Term]:
+    done: dict[tuple[Term, int, int, int], Term | None] = {}
+
+    def narrowed(term: Term, dim: int, start: int, length: int, depth: int = 0) -> Term | None:
+        if (key := (term, dim, start, length)) in done:
+            return done[key]
+        shape, sources = _with(term.shape, dim, [length]), term.sources(dim)
+        if term.kind == "input":
+            position, layout = term.detail
+            moved = Layout(shape, layout.strides, layout.offset + start * layout.strides[dim])
+            done[key] = term.but(shape=shape, detail=(position, moved))
+        elif sources is None or term.kind == "reduce" or depth > _MAX_DEPTH:
+            done[key] = None
+        else:
+            operands = tuple(
+                operand if source is None else narrowed(operand, source, start, length, depth + 1)
+                for operand, source in zip(term.operands, sources)
+            )
+            done[key] = None if None in operands else term.but(shape=shape, operands=operands)
+        return done[key]
+
+    def rule(term: Term, operands: tuple[Term, ...]) -> Term:
+        if term.kind == "slice":
+            dim, start = term.detail
+            if (hoisted := narrowed(operands[0], dim, start, term.shape[dim])) is not None:
+                return hoisted
+        return term if operands == term.operands else term.but(operands=operands)
+
+    return rebuilt(outputs, rule)
+
+
+def _reshape_groups(term: Term) -> Iterator[tuple[list[Axis], list[Axis]]]:
+    """The smallest runs of dimensions, before and after, that hold the same elements."""
+    before, after = ([(t, dim) for dim, size in enumerate(t.shape) if size != 1] for t in (term.operands[0], term))
+    while before:
+        sides = [before.pop(0)], [after.pop(0)]
+        while (sizes := [math.prod(t.shape[dim] for t, dim in side) for side in sides])[0] != sizes[1]:
+            smaller = int(sizes[1] < sizes[0])
+            sides[smaller].append((before, after)[smaller].pop(0))
+        yield sides
+
+
+def _next_split(outputs: Sequence[Term]) -> tuple[set[Axis], tuple[int, ...]] | None:
+    """Axes that run along each other and can all be split, with the sizes that some reshape splits one into."""
+    linked: dict[Axis, list[Axis]] = {}
+    fixed: set[Axis] = set()
+    wishes: list[tuple[Axis, tuple[int, ...]]] = []
+
+    def link(first: Axis, second: Axis) -> None:
+        linked.setdefault(first, []).append(second)
+        linked.setdefault(second, []).append(first)
+
+    for term in in_order(outputs):
+        if term.kind == "reshape":
+            for one, many in (sorted(sides, key=len) for sides in _reshape_groups(term)):
+                if len(many) == 1:
+                    link(one[0], many[0])
+                elif len(one) == 1:
+                    wishes.append((one[0], tuple(t.shape[dim] for t, dim in many)))
+            continue
+        if term.kind == "call":
+            fixed.update((operand, dim) for operand in term.operands for dim in range(len(operand.shape)))
+        elif term.kind in ("slice", "lookup"):
+            dim = term.detail if term.kind == "lookup" else term.detail[0]
+            fixed.update([(term.operands[0], dim), *((t, d) for t in term.operands[1:] for d in range(len(t.shape)))])
+        for dim in range(len(term.shape)):
+            if (sources := term.sources(dim)) is None:
+                fixed.add((term, dim))
+            for operand, source in zip(term.operands, sources or ()):
+                if source is not None:
+                    link((term, dim), (operand, source))
+    for axis, sizes in wishes:
+        axes, stack = {axis}, [axis]
+        while stack:
+            stack += (new := [other for other in linked.get(stack.pop(), ()) if other not in axes])
+            axes.update(new)
+        terms = [term for term, _ in axes]
+        fits = all(len(term.shape) + len(sizes) - 1 <= MAX_RANK for term in terms)
+        if fits and axes.isdisjoint(fixed) and len(set(terms)) == len(terms):
+            return axes, sizes
+    return None
+
+
+def _split(outputs: Sequence[Term], axes: set[Axis], sizes: tuple[int, ...]) -> list[Term]:
+    split_dim = dict(axes)
+    extra = len(sizes) - 1
+
+    def renumber(term: Term, dim: int) -> list[int]:
+        """What a dimension of the old term has become."""
+        at = split_dim.get(term, math.inf)
+        return [dim] if dim < at else list(range(dim, dim + extra + 1)) if dim == at else [dim + extra]
+
+    def rule(term: Term, operands: tuple[Term, ...]) -> Term:
+        dim = split_dim.get(term)
+        shape = term.shape if dim is None else _with(term.shape, dim, sizes)
+        detail = term.detail
+        if term.kind == "reshape":
+            return reshape(operands[0], shape)
+        if term.kind == "input" and dim is not None:
+            position, layout = detail
+            inner = [layout.strides[dim] * stride for stride in Layout.contiguous(sizes).strides]
+            detail = position, Layout(shape, _with(layout.strides, dim, inner), layout.offset)
+        elif term.kind == "elementwise" and dim is not None:
+            spread = [*range(dim + 1), *[None] * extra, *range(dim + 1, len(term.shape))]
+            operands = tuple(
+                new if old in split_dim or not old.dtype else align(new, spread)
+                for old, new in zip(term.operands, operands)
+            )
+        elif term.kind == "align":
+            detail = ()
+            for own, source in enumerate(term.detail):
+                moved: list[int | None] = [None] if source is None else [*renumber(term.operands[0], source)]
+                detail += (*moved, *[None] * (len(renumber(term, own)) - len(moved)))
+        elif term.kind == "reduce":
+            detail = detail[0], tuple(new for old in detail[1] for new in renumber(term.operands[0], old))
+        elif term.kind == "slice":
+            detail = renumber(term, detail[0])[0], detail[1]
+        elif term.kind == "lookup":
+            (detail,) = renumber(term, detail)
+        return term.but(shape=shape, operands=operands, detail=detail)
+
+    return rebuilt(outputs, rule)
