@@ -160,7 +160,9 @@ def _softmax_samples(dtype: torch.dtype, device: torch.device) -> Samples:
 
 def _angles(table: Any, q: Any, rotary_dim: int | None) -> Any:
     """What the kernel reads of `cos` or `sin`, one entry per pair, shaped to broadcast over (batch, heads, tokens)."""
-    table = table.narrow(-1, 0, _rotary_width(table, q, rotary_dim) // 2)
+    pairs = _rotary_width(table, q, rotary_dim) // 2
+    # Thunder can fuse a slice in the backward, but not `narrow`.
+    table = table.narrow(-1, 0, pairs) if isinstance(table, Expr) else table[..., :pairs]
     return table.unsqueeze(1) if table.ndim == 3 else table
 
 

@@ -31,8 +31,8 @@ from .stepwise import (
     zero_points,
 )
 
-_INT8 = {"quant_min": -128, "quant_max": 127, "dtype": torch.int8}
-_NARROW_UINT8 = {"quant_min": 2, "quant_max": 200, "dtype": torch.uint8}
+_INT8: dict[str, Any] = {"quant_min": -128, "quant_max": 127, "dtype": torch.int8}
+_NARROW_UINT8: dict[str, Any] = {"quant_min": 2, "quant_max": 200, "dtype": torch.uint8}
 
 
 def _check_range(quant_min: Any, quant_max: Any, dtype: torch.dtype) -> bool | Decline:

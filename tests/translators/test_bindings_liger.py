@@ -1,0 +1,162 @@
+"""Liger's real kernels and modules: on a GPU, or on a CPU with TRITON_INTERPRET=1."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import thunder_ext
+from tests.support import DEVICE, ON_GPU, randn
+from tests.translators.bound_ops import (
+    BY_NAME,
+    INTERPRETS_TRITON,
+    RUNS_TRITON,
+    call_of,
+    installed,
+    is_liger,
+    samples_of,
+    under_plugin,
+)
+from thunder_ext import explain, testing
+
+NAMES = {name.split("::")[0].rpartition(".")[2]: name for name in BY_NAME if is_liger(name)}
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+(runs_triton,) = RUNS_TRITON
+BF16 = torch.bfloat16
+
+
+@pytest.mark.slow
+@pytest.mark.nvfuser
+@pytest.mark.skipif(ON_GPU or INTERPRETS_TRITON, reason="this process runs Triton's kernels itself")
+def test_everything_under_tritons_interpreter():
+    pytest.importorskip("liger_kernel")
+    here = Path(__file__)
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "liger", "-p", "no:cacheprovider"]
+    done = subprocess.run(
+        [*command, here, here.with_name("test_bindings.py")],
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-5000:]
+    assert " 1 skipped" in done.stdout.splitlines()[-1]
+
+
+def copies(args, grad=False):
+    def copy(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.detach().clone().requires_grad_(grad and value.is_floating_point())
+
+    return [*map(copy, args)]
+
+
+@runs_triton
+@pytest.mark.parametrize("short", NAMES)
+def test_fused_backward_agrees_with_ligers(short):
+    function = installed(NAMES[short])
+    thunder_ext.register(function, backward="fused")
+    args, _ = samples_of(NAMES[short], torch.float32)[-1]
+    testing.check(function, *args)
+    jitted = under_plugin(call_of(function))
+    jitted(*copies(args, grad=True))
+    assert [(call.fused, call.backward) for call in explain(jitted).calls] == [(True, "fused")]
+
+
+@runs_triton
+@pytest.mark.parametrize(("backward", "reported"), [("original", "recomputed"), ("fused", "fused")])
+def test_modules_fuse_with_right_gradients(backward, reported):
+    installed(NAMES["rms_norm"])
+    from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP
+
+    config = SimpleNamespace(hidden_size=32, intermediate_size=48, hidden_act="silu")
+    model = torch.nn.Sequential(LigerRMSNorm(32), LigerSwiGLUMLP(config)).to(DEVICE)
+    torch.nn.init.normal_(model[0].weight)
+    jitted, x, cotangent = under_plugin(model, backward=backward), randn(2, 5, 32, grad=True), randn(2, 5, 32)
+
+    def run(module):
+        y = module(x)
+        return y, torch.autograd.grad(y, [x, *model.parameters()], cotangent.clone())
+
+    torch.testing.assert_close(run(jitted), run(model), rtol=1e-4, atol=1e-5)
+    assert [(call.fused, call.backward) for call in explain(jitted).calls] == [(True, reported)] * 2
+
+
+def target():
+    return torch.tensor([0, 8, -100, 3], device=DEVICE)
+
+
+def rope(*table):
+    return randn(2, 3, 5, 8), randn(2, 1, 5, 8, dtype=BF16), randn(*table), randn(*table)
+
+
+ACCEPTED = {
+    "no weight": ("rms_norm", lambda: (randn(4, 16, dtype=BF16), None, 1e-6)),
+    "float32 weight": ("rms_norm", lambda: (randn(4, 16, dtype=BF16), randn(16), 1e-6, 1.0, "llama")),
+    "no casts": ("rms_norm", lambda: (randn(4, 16), randn(16), 1e-6, 0.5, "none")),
+    "one entry per pair": ("rope", lambda: (*rope(5, 4), None, 1, 8)),
+    "all ignored": ("cross_entropy", lambda: (randn(4, 9), torch.full_like(target(), -100), None)),
+    "float32 loss": (
+        "cross_entropy",
+        lambda: (randn(4, 9, dtype=BF16), target(), None, -100, 0.0, 0.0, "sum", None, *[False] * 3, torch.float32),
+    ),
+}
+
+
+@runs_triton
+@pytest.mark.parametrize("case", ACCEPTED)
+def test_other_accepted_calls(case):
+    short, arguments = ACCEPTED[case]
+    function, args = installed(NAMES[short]), arguments()
+    jitted = under_plugin(call_of(function))
+    torch.testing.assert_close(jitted(*copies(args)), function.apply(*copies(args)))
+    testing.assert_fused(jitted, function)
+
+
+DECLINED = {
+    "`residual` is torch.float32": (
+        "fused_add_rms_norm",
+        lambda: (randn(4, 16, dtype=BF16), randn(4, 16), randn(16), 1e-6),
+    ),
+    "is not 1": ("swiglu", lambda: (randn(4, 16), randn(4, 16), 0.5, 2.0)),
+    "`up` is torch.float32": ("geglu", lambda: (randn(4, 16, dtype=BF16), randn(4, 16))),
+    "`cos` has shape [2, 1, 5, 8]": ("rope", lambda: rope(2, 1, 5, 8)),
+    "class weights": ("cross_entropy", lambda: (randn(4, 9), target(), randn(9).abs())),
+    "`lse_square_scale`": (
+        "cross_entropy",
+        lambda: (randn(4, 9, dtype=BF16), target(), None, -100, 1e-2, 0.1, "none", None, True, True, True),
+    ),
+    "`return_token_accuracy`": (
+        "cross_entropy",
+        lambda: (randn(4, 9), target(), None, -100, 0.0, 0.0, "mean", None, False, True),
+    ),
+}
+
+
+@runs_triton
+@pytest.mark.parametrize("reason", DECLINED)
+def test_declined_call_runs_ligers_kernel(reason):
+    """The trace takes this call's shapes and dtypes from the binding, and a wrong one is an error."""
+    short, arguments = DECLINED[reason]
+    function, args = installed(NAMES[short]), arguments()
+    jitted = under_plugin(call_of(function))
+    torch.testing.assert_close(jitted(*copies(args)), function.apply(*copies(args)), rtol=0, atol=0)
+    testing.assert_not_fused(jitted, function, reason)
+
+
+@runs_triton
+@pytest.mark.parametrize("backward", ["original", "fused"])
+def test_fused_cross_entropy_leaves_the_logits(backward):
+    """Liger's own kernel replaces them by their gradient."""
+    function = installed(NAMES["cross_entropy"])
+    logits, labels = randn(4, 9, grad=True), target()
+    before = logits.detach().clone().requires_grad_()
+    jitted = under_plugin(lambda logits, labels: function.apply(logits, labels, None)[0], backward=backward)
+    jitted(logits, labels).backward()
+    torch.nn.functional.cross_entropy(before, labels).backward()
+    assert torch.equal(logits, before)
+    torch.testing.assert_close(logits.grad, before.grad)
