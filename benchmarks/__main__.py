@@ -62,9 +62,8 @@ def main() -> int:
                     except Exception as error:
                         print(f"{name}: FAILED: {error}", file=sys.stderr)
                         failed = True
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.dtype}, {options.tokens} tokens, hidden size {options.hidden}"
-    )
+    sizes = f"{options.dtype}, {options.tokens} tokens, hidden size {options.hidden}"
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {sizes}")
     print(table(rows))
     if options.json is not None:
         options.json.write_text(json.dumps(rows, indent=1))

@@ -27,8 +27,8 @@ def _custom_op(op: Op) -> Any:
     return defined
 
 
-@functools.cache
 def _registered(op: Op) -> Any:
+    thunder_ext.unregister(_custom_op(op))
     thunder_ext.register(_custom_op(op), op.family)
     return _custom_op(op)
 

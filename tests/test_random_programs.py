@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import thunder_ext
 from tests.support import assert_like_eager, define, jit, observe, randn, save_inputs
+from thunder_ext.ops.layout import Layout
 
 SHARDS = 12
 PER_SHARD = -(-int(os.environ.get("THUNDER_EXT_PROGRAMS", "60")) // SHARDS)
@@ -90,26 +91,33 @@ def programs(draw, shard):
     trains = rng.random() < 0.3
     x, y = INPUTS["apart" if trains else rng.choice(sorted(INPUTS))]()
     args = (x, y, randn(4, 4, grad=trains))
-    lines, shapes = ["v0 = gate(w, y)"], {"x": (4, 4), "y": (4, 4), "v0": (4, 4)}
+    lines, values = ["v0 = gate(w, y)"], {"x": x, "y": y, "v0": randn(4, 4)}
     # A gradient through an op that writes in place is an error, and Thunder has none for flip.
     pure = [template for template in PURE if not (trains and "flip" in template)]
     templates = pure + VIEWS * 2 + (BUILT_IN_WRITES * 3 if trains else BUILT_IN_WRITES + OP_WRITES * 2)
     for _ in range(rng.randint(5, 14)):
         template = rng.choice(templates)
-        a = rng.choice(list(shapes))
-        b = rng.choice([name for name, shape in shapes.items() if shape == shapes[a]])
+        a = rng.choice(list(values))
+        b = rng.choice([name for name, value in values.items() if value.shape == values[a].shape])
+        if template in BUILT_IN_WRITES and "{b}" in template and partly_overlap(values[a], values[b]):
+            continue  # Eager's own result is undefined.
         new = f"v{len(lines)}"
         line = (f"{{new}} = {template}" if template in PURE + VIEWS else template).format(a=a, b=b, new=new)
-        names = [*shapes, new] if line.startswith(f"{new} =") else [*shapes]
+        names = [*values, new] if line.startswith(f"{new} =") else [*values]
         try:
             result = observe(compiled(source([*lines, line], names)), args, {})["result"]
         except (RuntimeError, IndexError):
             continue
         if result[-1].numel() and all(tensor.isfinite().all() for tensor in result):
             lines.append(line)
-            shapes = {name: tuple(tensor.shape) for name, tensor in zip(names, result)}
-    returned = rng.sample(list(shapes), rng.randint(1, len(shapes)))
+            values = dict(zip(names, result))
+    returned = rng.sample(list(values), rng.randint(1, len(values)))
     return source(lines, [f"{name} + 0" if trains else name for name in returned]), args
+
+
+def partly_overlap(a, b):
+    shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    return shared and Layout.of(a) != Layout.of(b) and Layout.of(a).may_overlap(Layout.of(b))
 
 
 def source(lines, returned):

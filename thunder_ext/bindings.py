@@ -101,7 +101,7 @@ def _compare(op: Operator, lowering: Lowering, device: torch.device) -> Decline 
     # The first shows a changed formula, and the second a changed order of rounding.
     for dtype in (torch.float32, torch.bfloat16):
         for sample in samples(dtype, device):
-            values = op.schema.bind(*op.schema.split(sample)) if op.schema.keywords else op.schema.bind(sample, {})
+            values = op.schema.bind(*op.schema.split(sample))
             given = map_leaves(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, values)
             try:
                 result = op(given)

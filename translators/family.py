@@ -20,7 +20,7 @@ _REQUIRED = inspect.Parameter.empty
 _SCALARS = {"bool", "int", "float", "str"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
     """A translator with its checker, reference, backward and samples. All are called by `reference`'s parameter names.
 

@@ -29,7 +29,12 @@ def evaluate(graph: Graph, inputs: Sequence[Any], device: torch.device) -> list[
             args, kwargs = map_leaves(read, node.args), {k: map_leaves(read, v) for k, v in node.kwargs.items()}
             for value, result in zip(leaves(node.results), leaves(_apply(node, args, kwargs, device))):
                 known[value] = _cast(result.detach(), value.dtype) if value.dtype is not None else _number(result)
-    return [read(value) for value in graph.outputs]
+        outputs = [read(value) for value in graph.outputs]
+        if graph.writes:
+            outputs = [output.clone() for output in outputs]
+            for value, target in [(read(value).clone(), read(target)) for value, target in graph.writes]:
+                target.copy_(value)
+    return outputs
 
 
 def _apply(node: Node, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> Any:

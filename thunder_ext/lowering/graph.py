@@ -62,10 +62,12 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    # Values written into inputs.
+    writes: list[tuple[Value, Value]] = field(default_factory=list)
 
     def needed(self) -> list[Node]:
         """The nodes that the outputs depend on, in order."""
-        wanted = {value.node for value in self.outputs}
+        wanted = {value.node for value in (*self.outputs, *(value for value, _ in self.writes))}
         for node in reversed(self.nodes):
             if node in wanted:
                 wanted.update(value.node for value in node.operands)
@@ -103,14 +105,28 @@ class Recorder:
 
     def __init__(self, fd: Any) -> None:
         self.graph = Graph()
-        self._ops = fd.ops
+        self._ops, self._define_scalar = fd.ops, fd.define_scalar
         # Holding nvFuser's objects keeps their ids from being reused.
         self._known: dict[int, tuple[Any, Value]] = {}
         fd.ops = self
         fd.define_scalar = self._recorded("define_scalar", fd.define_scalar)
+        add_output = fd.add_output
+
+        def add_recorded_output(output: Any, alias_input: Any = None) -> None:
+            if alias_input is None:
+                add_output(output)
+                self.graph.outputs.append(self.value_of(output))
+            else:
+                add_output(output, alias_input=alias_input)
+                self.graph.writes.append((self.value_of(output), self.value_of(alias_input)))
+
+        fd.add_output = add_recorded_output
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         return self._recorded(op, getattr(self._ops, op))
+
+    def add_number_input(self, kind: type) -> Any:
+        return self.add_input(self._define_scalar(nvfuser.lcdtype_to_nvdtype(kind)))
 
     def add_input(self, nv_value: Any) -> Any:
         self.graph.inputs.append(self._remember(nv_value, None))

@@ -150,7 +150,7 @@ class Lowered:
 
     def __init__(self, invocation: Invocation, author: Fitted, add: Callable[[Any, Sequence[Any]], Any]) -> None:
         self._invocation, self._author, self._add = invocation, author, add
-        self._expected = [*(invocation.inputs[index] for index in invocation.mutated), *invocation.outputs]
+        self._expected = [*(invocation.inputs[index] for index in invocation.mutated), *tensors(invocation.outputs)]
         self._shared: set[int] = set()
         with nvfuser.defining() as fd:
             recorder = graph.Recorder(fd)
@@ -159,7 +159,7 @@ class Lowered:
                 for spec in invocation.inputs
             ]
             try:
-                recorder.graph.outputs = [recorder.value_of(result) for result in self.add_to(fd, operands)]
+                results = self.add_to(fd, operands)
             except TranslationError:
                 raise
             except Exception as error:
@@ -167,6 +167,9 @@ class Lowered:
                     raise
                 raise Blocked(f"is rejected by nvFuser ({brief(error)})") from None
         self.graph = recorder.graph
+        if self.graph.outputs or self.graph.writes:
+            raise self._mismatch("after calling fd.add_output", "it to return its results and add none itself")
+        self.graph.outputs = [recorder.value_of(result) for result in results]
         taken = set(self.graph.inputs)
         for index, source in enumerate(map(graph.view_source, self.graph.outputs)):
             if source in taken:

@@ -37,8 +37,11 @@ class _TorchCall:
 
     @property
     def name(self) -> str:
-        owner = self.func.__self__ if self.func.__name__ == "__get__" else self.func
-        return str(owner.__name__)
+        return _name_of(self.func)
+
+
+def _name_of(func: Any) -> str:
+    return str((func.__self__ if func.__name__ == "__get__" else func).__name__)
 
 
 class _Listener(fakes.TorchFunctionMode):
@@ -53,14 +56,14 @@ class _Listener(fakes.TorchFunctionMode):
         kwargs = kwargs or {}
         given = tensors((args, [*kwargs.values()]))
         versions = [*map(fakes.version, given)]
+        if any(id(tensor) not in self._seen for tensor in given):
+            raise _Stop(f"reads a tensor in `{_name_of(func)}` that is not one of the op's arguments")
         result = func(*args, **kwargs)
         written = [tensor for tensor, version in zip(given, versions) if fakes.version(tensor) != version]
         made = [tensor for tensor in tensors(result) if id(tensor) not in self._seen]
         if not written and not made:
             return result
         call = _TorchCall(func, args, kwargs, result, bool(written))
-        if any(id(tensor) not in self._seen for tensor in given):
-            raise _Stop(f"reads a tensor in `{call.name}` that is not one of the op's arguments")
         if written and not (self._is_private_update(call) and len(written) == 1):
             raise _Stop(f"writes in place with `{call.name}`; return new values instead")
         if len(self.calls) == MAX_STEPS:

@@ -39,22 +39,21 @@ class Definition:
     run: Callable[[Sequence[Any]], list[torch.Tensor]]
 
 
-def _define_input(body: Body, fd: Any, define_scalar: Any, proxy: Proxy, arg: Any) -> Any:
+def _define_input(body: Body, fd: Any, recorder: Recorder, proxy: Proxy, arg: Any) -> Any:
     if not isinstance(arg, torch.Tensor):
-        return define_scalar(nvfuser.lcdtype_to_nvdtype(proxy.python_type))
-    return nvfuser.define_tensor(fd, TensorSpec.of(arg), arg.stride(), is_cpu=arg.is_cpu and not body.simulated)
+        return recorder.add_number_input(proxy.python_type)
+    is_cpu = arg.is_cpu and not body.simulated
+    return recorder.add_input(nvfuser.define_tensor(fd, TensorSpec.of(arg), arg.stride(), is_cpu=is_cpu))
 
 
 def _translate(body: Body, args: Sequence[Any], fd: Any) -> tuple[Graph, list[Any], list[Any]]:
-    """The recorded graph, and nvFuser's values for the inputs and the results."""
-    define_scalar, recorder, values = fd.define_scalar, Recorder(fd), nvfuser.value_map()
+    """The graph that is being recorded, and nvFuser's values for the inputs and the results."""
+    recorder, values = Recorder(fd), nvfuser.value_map()
     for proxy, arg in zip(body.inputs, args):
-        nvfuser.bind_input(proxy, recorder.add_input(_define_input(body, fd, define_scalar, proxy, arg)), values)
+        nvfuser.bind_input(proxy, _define_input(body, fd, recorder, proxy, arg), values)
     for line in body.lines:
         nvfuser.translate(nvfuser.line_on_cuda(line) if body.simulated else line, fd, values)
-    results = [values[proxy] for proxy in body.results]
-    recorder.graph.outputs = [recorder.value_of(result) for result in results]
-    return recorder.graph, [values[proxy] for proxy in body.inputs], results
+    return recorder.graph, [values[proxy] for proxy in body.inputs], [values[proxy] for proxy in body.results]
 
 
 def define(body: Body, args: Sequence[Any]) -> Definition:
@@ -78,7 +77,7 @@ def _runnable(body: Body, fd: Any, graph: Graph, has_op: bool) -> Definition:
 def _with_views_hoisted(body: Body, args: Sequence[Any], graph: Graph) -> Definition | None:
     values = [*graph.inputs, *(value for node in graph.needed() for value in (*node.operands, *leaves(node.results)))]
     is_plain = all(0 < value.numel < math.inf and (value.node or value in graph.inputs) for value in values)
-    if not is_plain or not graph.uses(["slice", "reshape"]) or graph.uses(RANDOM | MATRIX_PRODUCTS):
+    if not is_plain or graph.writes or not graph.uses(["slice", "reshape"]) or graph.uses(RANDOM | MATRIX_PRODUCTS):
         return None
     original = terms.from_graph(graph, args)
     outputs = hoist(original)
@@ -86,15 +85,13 @@ def _with_views_hoisted(body: Body, args: Sequence[Any], graph: Graph) -> Defini
         return None
     inputs = [term for term in terms.in_order(outputs) if term.kind == "input"]
     with nvfuser.defining() as fd:
-        define_scalar, recorder = fd.define_scalar, Recorder(fd)
-        defined = {}
+        recorder, defined = Recorder(fd), {}
         for term in inputs:
             position, layout = term.detail
             view = args[position] if layout is None else _view(args[position], layout)
-            defined[term] = recorder.add_input(_define_input(body, fd, define_scalar, body.inputs[position], view))
+            defined[term] = _define_input(body, fd, recorder, body.inputs[position], view)
         for result in terms.emit(outputs, fd, defined):
             fd.add_output(result)
-            recorder.graph.outputs.append(recorder.value_of(result))
     run = _runnable(body, fd, recorder.graph, True).run
     views = [
         (position, layout if layout is not None and layout.shape != tuple(args[position].shape) else None)
@@ -123,20 +120,16 @@ def define_in_place(
     """
     with nvfuser.defining() as fd:
         graph, inputs, results = _translate(body, args, fd)
-        if not all(graph.can_overwrite(graph.inputs[target]) for _, target in stores):
-            return None
         for result in results[:returned]:
             fd.add_output(fd.ops.set(result))
         for source, target in stores:
             fd.add_output(fd.ops.set(results[source]), alias_input=inputs[target])
-        if not body.simulated and (schedule := nvfuser.schedule_whole(fd, args)) is None:
+        if not all(graph.can_overwrite(target) for _, target in graph.writes):
             return None
-
-    def simulate(values: Sequence[Any]) -> list[torch.Tensor]:
-        computed = [result.clone() for result in evaluate(graph, values, body.device)]
-        for source, target in stores:
-            values[target].copy_(computed[source])
-        return computed[:returned]
+        if body.simulated:
+            return _runnable(body, fd, graph, True)
+        if (schedule := nvfuser.schedule_whole(fd, args)) is None:
+            return None
 
     def launch(values: Sequence[Any]) -> list[torch.Tensor]:
         outputs = fd.manual_execute(values, schedule)[:returned]
@@ -144,4 +137,4 @@ def define_in_place(
         torch.autograd.graph.increment_version([values[target] for _, target in stores])
         return outputs
 
-    return Definition(fd, graph, simulate if body.simulated else launch)
+    return Definition(fd, graph, launch)

@@ -30,7 +30,8 @@ def merge_stores(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     result: list[BoundSymbol] = []
     index = 0
     while index < len(lines):
-        line, stores = lines[index], []
+        line = lines[index]
+        stores: list[BoundSymbol] = []
         index += 1
         made = {proxy.name for proxy in line.flat_proxy_outs} if region_of(line) else set()
         while made and lines[index].sym is steps.helper_symbol(_NAME):

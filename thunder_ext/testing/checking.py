@@ -19,7 +19,7 @@ from ..upstream import interpreter, nvfuser, traces
 from ..upstream.proxies import describe, leaves, map_leaves, tensors
 from .comparison import difference, is_plausible
 from .simulation import simulate
-from .variants import map_tensors, variants, with_dtype
+from .variants import FLOATS, map_tensors, variants, with_dtype
 
 
 def check(op: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -38,9 +38,10 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> None:
         if args or kwargs or samples is None:
             cases = [schema.bind(args, kwargs)]
         else:
-            cases = [
-                schema.bind(*(schema.split(s) if schema.keywords else (s, {}))) for s in samples(torch.float32, device)
-            ]
+            found = next(filter(None, (list(samples(dtype, device)) for dtype in FLOATS[:3])), [])
+            cases = [schema.bind(*schema.split(sample)) for sample in found]
+        if not cases:
+            raise AssertionError(f"None of the samples fits {treatment.op.full_name}. Pass check some arguments.")
         for values in cases:
             values = map_leaves(lambda leaf: _moved(leaf, device), values)
             _Trial(treatment, device, "given", values).run()

@@ -9,7 +9,7 @@ import torch
 
 from ..upstream.proxies import map_leaves, tensors
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -18,7 +18,7 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
 
 def with_dtype(values: Any, dtype: torch.dtype, only: torch.dtype | None = None) -> Any:
     """`values` with each ordinary float tensor and dtype changed, or with `only` just those of that dtype."""
-    changed = _FLOATS if only is None else (only,)
+    changed = FLOATS if only is None else (only,)
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -50,12 +50,12 @@ def variants(values: Any) -> Iterator[tuple[str, Any]]:
             return tensor.shape[:1] == (rows,) and (tensor.ndim == first.ndim or tensor.shape != first.shape[-1:])
 
         yield "empty", map_tensors(lambda tensor: tensor[:0] if has_rows(tensor) else tensor, values)
-    main = next((tensor.dtype for tensor in given if tensor.dtype in _FLOATS), None)
+    main = next((tensor.dtype for tensor in given if tensor.dtype in FLOATS), None)
     if main is None:
         return
     # An eps hides in the rounding until the values are small beside it.
-    small = map_tensors(lambda tensor: tensor * 2**-7 if tensor.dtype in _FLOATS else tensor, values)
+    small = map_tensors(lambda tensor: tensor * 2**-7 if tensor.dtype in FLOATS else tensor, values)
     yield "small-valued", small
-    for dtype in _FLOATS[:3]:
+    for dtype in FLOATS[:3]:
         if dtype != main:
             yield str(dtype).removeprefix("torch."), with_dtype(values, dtype, main)

@@ -1,0 +1,46 @@
+"""Imports run one way, and private names stay in the adapter."""
+
+import ast
+import pathlib
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+# Each may import only those before it.
+LAYERS = "errors upstream ops lowering gradients regions planning bindings routing registry plugin report testing"
+LAYERS = [*LAYERS.split(), "__init__", "__main__"]
+CORE = sorted((ROOT / "thunder_ext").rglob("*.py"))
+LIBRARY = sorted((ROOT / "translators").rglob("*.py"))
+
+
+def imports(path):
+    package = path.relative_to(ROOT).parent.parts
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [*package[: len(package) - node.level + 1]] if node.level else []
+            yield from ([*base, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
+
+
+def test_imports_run_one_way():
+    for path in CORE:
+        own = LAYERS.index(path.relative_to(ROOT).with_suffix("").parts[1])
+        for name in imports(path):
+            if name[0] == "thunder_ext" and len(name) > 1:
+                assert LAYERS.index(name[1]) <= own, f"{path} imports {'.'.join(name)}"
+
+
+def test_only_the_adapter_imports_private_modules():
+    for path in (path for path in CORE + LIBRARY if "upstream" not in path.parts):
+        for name in imports(path):
+            is_private = name[0] == "torch" and any(part.startswith("_") for part in name)
+            is_private |= name[0] == "nvfuser_direct" or (name[0] == "thunder" and len(name) > 1)
+            assert not is_private, f"{path} imports {'.'.join(name)}"
+
+
+@pytest.mark.parametrize("path", LIBRARY, ids=lambda path: str(path.relative_to(ROOT)))
+def test_the_library_uses_only_the_public_api(path):
+    import thunder_ext
+
+    assert all(name[1] in thunder_ext.__all__ for name in imports(path) if name[0] == "thunder_ext" and name[1:])

@@ -1,0 +1,157 @@
+"""Faults of Thunder and nvFuser that thunder_ext works around, shown with no registered op.
+
+A failure here is good news: the fault is gone, and the code named in the test's docstring may go too.
+"""
+
+import pytest
+import thunder
+import torch
+from thunder.torch import custom_op
+
+from tests.support import jit, randn, unique_name
+from thunder_ext.upstream import nvfuser
+
+
+@pytest.mark.nvfuser
+def test_a_read_is_moved_after_a_write():
+    """regions/segments.py"""
+
+    def fn(r, x):
+        earlier = r.sin()
+        r.add_(x)
+        return earlier * r
+
+    r, x = randn(8, 8), randn(8, 8)
+    torch.testing.assert_close(jit(fn)(r.clone(), x), (r + x).sin() * (r + x))
+
+
+@pytest.mark.gpu
+def test_nvfuser_writes_a_strided_destination_as_if_it_were_contiguous():
+    """The contiguity checks in planning/writes.py and regions/region.py"""
+
+    def fn(view):
+        view.copy_(view * (view * view).mean(-1, keepdim=True).rsqrt())
+        return view.sum()
+
+    expected = randn(64, 96)
+    got = expected.clone()
+    fn(expected[:, 32:64]), thunder.jit(fn)(got[:, 32:64])
+    assert not torch.allclose(got, expected, atol=1e-3)
+
+
+def test_arguments_in_one_storage_are_taken_for_one_tensor():
+    """planning/memory.py, and starting from the trace before Thunder's alias updates"""
+
+    def fn(x, y):
+        x.add_(y)
+
+    base = torch.tensor([1.0, 10.0])
+    thunder.jit(fn)(base[:1], base[1:])
+    assert base.tolist() == [2.0, 10.0]
+
+
+@pytest.mark.parametrize(
+    ("fn", "first", "second"),
+    [
+        (lambda x, w: x + 1 if w is None else x + 2, None, torch.ones(1)),
+        (lambda x, ws: x + len(ws), [], [None]),
+        (lambda x, dtype: x.to(dtype) + 1, torch.float16, torch.float64),
+    ],
+    ids=["None", "length", "dtype"],
+)
+def test_a_trace_is_reused_for_another_argument(fn, first, second):
+    """planning/guards.py"""
+    jitted, x = thunder.jit(fn), torch.zeros(1)
+    jitted(x, first)
+    torch.testing.assert_close(jitted(x, second), fn(x, first))
+
+
+def test_a_dtype_never_equals_torchs():
+    """lowering/mirror.py"""
+    assert thunder.jit(lambda x: x.dtype == torch.float32)(torch.ones(1)) is False
+
+
+@pytest.fixture
+def hooked():
+    """Registers ops through Thunder's own private hook."""
+    made = []
+
+    def make(kernel, name=None):
+        op = torch.library.custom_op(name or unique_name(), kernel, mutates_args=(), schema="(Tensor x) -> Tensor")
+        op.register_fake(lambda x: torch.empty_like(x))
+        made.append(op)
+        return op, op._opoverload.overloadpacket
+
+    yield make
+    for op in made:
+        custom_op._deregister_custom_op(op)
+
+
+def test_a_missing_backward_drops_the_gradient(hooked):
+    """Refused in gradients/base.py"""
+    op, packet = hooked(lambda x: x * 5)
+    custom_op._register_custom_op(op)
+    x = torch.ones(1, requires_grad=True)
+    thunder.jit(lambda x: packet(x) + x)(x).backward()
+    assert x.grad.item() == 1
+
+
+def test_autocast_rules_are_ignored(hooked):
+    """The casts in planning/tracing.py"""
+    op, packet = hooked(lambda x: x * 5)
+    op.register_autocast("cpu", torch.bfloat16)
+    custom_op._register_custom_op(op)
+    with torch.autocast("cpu"):
+        assert thunder.jit(lambda x: packet(x))(torch.ones(1)).dtype == torch.float32
+
+
+def test_names_that_print_alike_share_a_kernel(hooked):
+    """The one function behind every name in upstream/steps.py"""
+    (one, first), (two, second) = hooked(lambda x: x + 1, "alike_a::b"), hooked(lambda x: x + 2, "alike::a_b")
+    custom_op._register_custom_op(one), custom_op._register_custom_op(two)
+    assert torch.equal(*thunder.jit(lambda x: (first(x), second(x)))(torch.zeros(1)))
+
+
+def test_a_line_that_feeds_no_output_moves_into_the_backward():
+    """keep_in_forward in upstream/steps.py"""
+    log, executor = [], thunder.extend.OperatorExecutor("effects")
+    tags = thunder.core.prims.OpTags
+    note = executor.register_operator(
+        "note", meta=lambda x: None, fn=log.append, tags=(tags.DONT_DCE, tags.TORCH_COMPILE_COMPLIANT_CUSTOM_OP)
+    )
+    result = thunder.jit(lambda x: (note(x), x * 2)[1], executors=[executor])(torch.ones(1, requires_grad=True))
+    assert log == []
+    result.backward()
+    assert len(log) == 1
+
+
+def test_a_string_in_a_list_loses_its_escapes():
+    """The printer in upstream/steps.py"""
+    assert eval(thunder.core.codeutils.prettyprint(["a\nb"])) != ["a\nb"]
+
+
+def test_autocast_outlives_its_call():
+    """autocast_dtypes in upstream/compilation.py"""
+    jitted = thunder.jit(lambda x: x + 1)
+    with torch.autocast("cpu"):
+        jitted(torch.ones(1))
+    assert not thunder.compile_data(jitted).autocast_stack.is_empty()
+
+
+@pytest.mark.gpu
+def test_nvfuser_returns_a_clone_as_a_view():
+    """_must_differ in regions/region.py, and _shared in lowering/lowering.py"""
+    x = randn(8, 8)
+    assert thunder.jit(lambda x: (x.clone(), x + 1))(x)[0].data_ptr() == x.data_ptr()
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize(
+    ("dtype", "printed"), [(torch.int8, "int8_t"), (torch.uint8, "uint8_t"), (torch.int16, "int16_t")]
+)
+def test_nvfusers_narrow_integers_have_no_python_names(dtype, printed):
+    """_UNNAMED_TYPES in upstream/nvfuser.py"""
+    number = nvfuser.lcdtype_to_nvdtype(dtype)
+    assert number not in nvfuser.api().DataType.__members__.values()
+    with nvfuser.defining() as fd:
+        assert f"_{printed}[" in str(fd.define_tensor([2], dtype=number))

@@ -1,0 +1,118 @@
+"""The private names that `thunder_ext.upstream` relies on. When one moves, its test fails by name."""
+
+import ast
+import functools
+import importlib
+import pathlib
+
+import pytest
+import thunder
+import torch
+
+import thunder_ext
+from thunder_ext.upstream import interpreter, nvfuser
+
+ADAPTER = pathlib.Path(thunder_ext.upstream.__file__).parent
+TREES = [ast.parse(path.read_text()) for path in sorted(ADAPTER.glob("*.py"))]
+IMPORTED = sorted(
+    {
+        f"{node.module}:{alias.name}"
+        for tree in TREES
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and not node.level and node.module.split(".")[0] in ("torch", "thunder")
+        for alias in node.names
+    }
+)
+REACHED = [
+    "thunder:_get_cache_info",
+    "thunder:_with_cache_info_ctx",
+    "thunder.core.utils:is_cpu_scalar_tensor",
+    "thunder.core.jit_ext:_general_jit_lookaside_map",
+    "thunder.core.jit_ext:_jit_ctx",
+    "thunder.core.jit_ext:get_jit_ctx",
+    "thunder.core.jit_ext:interpreter_needs_wrap",
+    "thunder.core.jit_ext:record_source_loc_in_symbol_header",
+    "thunder.core.jit_ext:recursively_proxy",
+    "thunder.core.jit_ext:should_register_for_prologue",
+    "thunder.core.jit_ext:JitCtx.add_constraint",
+    "thunder.core.interpreter:get_interpreterruntimectx",
+    "thunder.core.symbol:Symbol._bind_postprocess",
+    "thunder.core.symbol:BoundSymbol._call_ctx",
+    "thunder.executors.nvfuserex:nvfuser_version",
+    "thunder.executors.passes:transform_for_execution",
+    "torch:_C._jit_resolve_packet",
+    "torch:_C._dispatch_get_all_op_names",
+    "torch:_C.parse_schema",
+    "torch:Tensor._version",
+    "torch:_C._autograd._get_current_graph_task_keep_graph",
+    "torch:UntypedStorage._cdata",
+    "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+]
+
+
+@pytest.mark.parametrize("name", IMPORTED + REACHED)
+def test_name_exists(name):
+    module, path = name.split(":")
+    functools.reduce(getattr, path.split("."), importlib.import_module(module))
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ex",
+        "nvFuserExecutor",
+        "register_supported",
+        "get_translator",
+        "getnv",
+        "lcdtype_to_nvdtype",
+        "device_supports_fp8",
+        "FusionDefinitionWrapper.enable_options",
+        "FusionDefinitionWrapper.disable_options",
+        "FusionDefinitionWrapper.save_fake_inputs",
+        "FusionDefinitionWrapper.store_inputs",
+        "ex._implmap",
+        "ex._lookasides",
+    ],
+)
+def test_name_exists_in_thunders_nvfuser_executor(name):
+    functools.reduce(getattr, name.split("."), nvfuser.impl())
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        ("apply_transforms_and_build_cache_entry", "transforms"),
+        ("apply_transforms_and_build_cache_entry", "computation_traces"),
+        ("get_computation_and_inputs", "get_computation_and_inputs_fn"),
+    ],
+)
+def test_variable_exists_in_thunder_jit(function, name):
+    code = getattr(thunder.compile_data(thunder.jit(torch.sin)), function).__code__
+    assert name in code.co_freevars + code.co_varnames + code.co_cellvars
+
+
+@pytest.mark.parametrize(
+    "code", [interpreter._UNWRAPPER, thunder.core.jit_ext.thunder_general_jit.__code__], ids=lambda code: code.co_name
+)
+def test_the_interpreter_holds_args_and_kwargs(code):
+    assert {"args", "kwargs"} <= {*code.co_varnames, *code.co_cellvars}
+
+
+@pytest.mark.parametrize("key", [interpreter.FUNCTION_APPLY, interpreter.PACKET_CALL], ids=["apply", "packet"])
+def test_thunder_has_a_lookaside_to_fall_back_on(key):
+    assert key in thunder.core.jit_ext._general_jit_lookaside_map
+
+
+@pytest.mark.parametrize(
+    "name", ["_opoverload._schema", "_opoverload._overloadname", "_backward_fn", "_setup_context_fn"]
+)
+def test_name_exists_on_a_custom_op(name):
+    from examples.mul import mul
+
+    functools.reduce(getattr, name.split("."), mul)
+
+
+def test_fake_mode_can_forbid_data_pointers():
+    assert hasattr(torch._subclasses.fake_tensor.FakeTensorMode(), "_allow_unsafe_data_ptr_access")
