@@ -369,3 +369,16 @@ def test_batch_norm_updates_its_statistics_beside_a_registered_op(way):
     way.register(square, REFERENCES[square])
     fn = lambda x, mean, var, w: torch.nn.functional.batch_norm(square(x), mean, var, w, None, True)
     assert_like_eager(jit(fn), fn, randn(6, 3), randn(3), randn(3).abs(), randn(3, grad=True))
+
+
+def test_a_returned_destination_keeps_the_layout_that_it_was_given(way):
+    way.register(norm_into, REFERENCES[norm_into])
+
+    def fn(x, w):
+        out = torch.empty(8, 4, device=x.device).t()
+        norm_into(out, x, w)
+        return out
+
+    jitted = jit(fn)
+    assert assert_like_eager(jitted, fn, randn(4, 8), randn(8)).stride() == (1, 4)
+    way.verify(jitted)

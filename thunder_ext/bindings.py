@@ -28,11 +28,13 @@ class Binding:
     """The translation of the op that has this schema.
 
     A Function class is written as "package.module::Class(first, second)", with its `forward`'s parameter names.
-    The translation needs a reference and samples.
+    The translation needs a reference and samples. With `replaces_fake_kernel`, for an op whose own is wrong, the
+    reference also gives the shapes and dtypes of every call.
     """
 
     schema: str
     translation: Fittable
+    replaces_fake_kernel: bool = False
 
     @property
     def op(self) -> str:
@@ -64,7 +66,8 @@ def treatment_for(op: Operator, *, fuse_backward: bool) -> Treatment:
         try:
             lowering = Lowering(op.schema, binding.translation.fit(op.schema))
             gate = functools.partial(_verdict, binding, op, lowering)
-            return make_treatment(op, lowering, fuse_backward=fuse_backward, gate=gate)
+            predicts = binding.replaces_fake_kernel
+            return make_treatment(op, lowering, fuse_backward=fuse_backward, gate=gate, reference_predicts=predicts)
         except RegistrationError as error:
             reason = f"its binding does not fit its schema: {error}"
     return make_treatment(op, unbound, fuse_backward=fuse_backward, gate=lambda device: Decline(reason))

@@ -12,65 +12,20 @@ from tests.support import DEVICE, jit, randn, unique_name
 from tests.translators.bound_ops import BY_NAME, RUNS_TRITON, call_of, installed, is_liger, samples_of, under_plugin
 from thunder_ext import Binding, bindings, testing, translators
 from thunder_ext.ops.operator import resolve
-from thunder_ext.testing import checking
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# These have no backward of their own. Eager autograd sees into their Python kernels, with a warning that it will stop.
-ACCIDENTAL_GRADIENTS = (
-    "quantized_decomposed::choose_qparams_per_token",
-    "quantized_decomposed::dequantize_per_channel",
-    "quantized_decomposed::dequantize_per_token",
-    "quantized_decomposed::dequantize_per_channel_group",
-    "torchao::quantize_affine_float8_non_decomposed",
-    "torchao::dequantize_affine_float8_non_decomposed",
-)
-WRONG_FAKE_KERNEL = pytest.mark.xfail(
-    reason="torch's fake kernel says float64 and int64, which the fused call follows; the op returns neither",
-    raises=AssertionError,
-    strict=True,
-)
 
 
 def case(name, dtype):
     marks = [*(RUNS_TRITON if is_liger(name) else [pytest.mark.nvfuser])]
     marks += [] if dtype is DTYPES[0] else [pytest.mark.slow]
-    marks += [WRONG_FAKE_KERNEL] if name.endswith("choose_qparams_per_token") else []
     return pytest.param(name, dtype, marks=marks, id=f"{name}-{str(dtype)[6:]}")
-
-
-@pytest.fixture
-def only_legal_variants(monkeypatch):
-    """Keeps from vLLM's kernels the variants that do not fuse, and so would only test those kernels.
-
-    They divide by the number of tokens, write float32 scales into any dtype, and refuse a strided destination.
-    """
-
-    def restrict(name):
-        schema, variants = resolve(installed(name)).schema, checking.variants
-        checker = BY_NAME[name].translation.fit(schema).checker
-
-        def legal(values):
-            for kind, variant in variants(values):
-                pairs = zip(schema.parameters, variant)
-                variant = tuple(x.contiguous() if p.mutated and x is not None else x for p, x in pairs)
-                # Rotating a function's input in place runs the real kernel, which would look up garbage positions.
-                if checker(*variant) and (name, kind) != ("_C::rotary_embedding", "strided"):
-                    yield kind, variant
-
-        monkeypatch.setattr(checking, "variants", legal)
-
-    return restrict
 
 
 @pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered", "ignore::RuntimeWarning")
 @pytest.mark.parametrize(("name", "dtype"), [case(name, dtype) for name in BY_NAME for dtype in DTYPES])
-def test_binding_fuses_and_agrees_with_its_op(name, dtype, only_legal_variants):
+def test_binding_fuses_and_agrees_with_its_op(name, dtype):
     op, samples = installed(name), samples_of(name, dtype)
-    if name.startswith("_C::"):
-        only_legal_variants(name)
-    # Liger's own gradient is wrong for logits whose last dimension is strided, which `check` tries.
-    if name in ACCIDENTAL_GRADIENTS or name.endswith("LigerCrossEntropyFunction"):
-        thunder_ext.register(op, backward="fused")
     assert samples
     for args, kwargs in samples:
         testing.check(op, *args, **kwargs)

@@ -176,11 +176,10 @@ def test_dequantize_add_relu_quantize_is_one_kernel():
             lambda: (randn(4, 8), 0.1, 0, 5, -5, I8),
             "5 to -5 is not a range",
         ),
-        pytest.param(
+        (
             "torchao::quantize_affine",
             lambda: (randn(4, 8), [1, 8], scales(4), zeros(4), torch.uint4),
             "`output_dtype` is torch.uint4",
-            marks=pytest.mark.xfail(reason="Thunder has no name for this dtype", raises=KeyError, strict=True),
         ),
         (
             "torchao::quantize_affine_float8_non_decomposed",

@@ -206,8 +206,8 @@ def test_reference_is_torchs_function_in_float64(name):
 
 
 def test_fixed_families_have_their_constants():
-    assert translators.gemma_rms_norm == translators.rms_norm.fix(offset=1.0)
-    assert translators.gelu_tanh == translators.gelu.fix(approximate="tanh")
+    assert vars(translators.gemma_rms_norm) == vars(translators.rms_norm.fix(offset=1.0))
+    assert vars(translators.gelu_tanh) == vars(translators.gelu.fix(approximate="tanh"))
 
 
 def llama_norm(x, weight):

@@ -112,7 +112,7 @@ class Refused(Gradient):
     def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
         def run(*values: torch.Tensor) -> list[None]:
             # Thunder runs its whole backward, with zeros for the outputs that the loss does not use.
-            if any(value.count_nonzero() for value in values):
+            if any((value.float() if value.element_size() == 1 else value).any() for value in values):
                 raise RuntimeError(self._message)
             return [None] * len(self.problem.wanted)
 

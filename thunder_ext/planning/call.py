@@ -29,6 +29,8 @@ class Treatment:
     fuse_backward: bool = False
     # Asked before the first call on a device fuses.
     gate: Callable[[torch.device], Decline | None] | None = None
+    # Whether the reference takes the place of the op's fake kernel.
+    reference_predicts: bool = False
 
 
 class Call(Step):

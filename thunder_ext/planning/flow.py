@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,21 +14,21 @@ from .call import call_of
 
 
 class Rerouted(Step):
-    """(value, source): the value, whose gradient goes to the source. With `copy`, it gets memory of its own."""
+    """(value, source): the value, or with `copy` a copy that this makes. Its gradient goes to the source."""
 
-    def __init__(self, like: Proxy, *, copy: bool = False) -> None:
-        super().__init__(steps.helper_symbol("snapshot" if copy else "rerouted"))
-        self._like, self.barrier = like, copy
+    def __init__(self, like: Proxy, copy: Callable[[torch.Tensor], torch.Tensor] | None = None) -> None:
+        super().__init__(steps.helper_symbol("eager_copy" if copy else "rerouted"))
+        self._like, self._copy, self.barrier = like, copy, copy is not None
 
     def new_outputs(self) -> Proxy:
         return proxies.fresh_like(self._like)
 
     def run(self, value: torch.Tensor, *source: torch.Tensor) -> torch.Tensor:
-        return value.clone() if self.barrier else value
+        return self._copy(value) if self._copy else value
 
     def differentiate(self, *args: Any) -> Proxy:
         value, source = args
-        result = self.emit(value) if self.barrier else traces.prims.shallow_copy(value)
+        result = self.emit(value) if self._copy else traces.prims.shallow_copy(value)
         steps.put_grad(source, steps.get_grad(result))
         return result
 

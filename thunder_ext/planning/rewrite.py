@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..regions.stores import store
 from ..upstream import proxies, steps, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
@@ -73,7 +75,7 @@ class Rewriter:
         storage = self._storage(tensor)
         if storage and not storage.real and tensor.name not in self._current and _among(tensor, storage.inputs):
             # The input is overwritten on return, so the backward has to save a copy.
-            self._current[tensor.name] = Rerouted(tensor, copy=True).emit(tensor, tensor)
+            self._current[tensor.name] = Rerouted(tensor, torch.clone).emit(tensor, tensor)
         return self._current.get(tensor.name, tensor)
 
     def _reading(self, line: BoundSymbol, *, fusible: bool) -> BoundSymbol:
@@ -241,6 +243,17 @@ class Rewriter:
     def _return(self, line: BoundSymbol) -> None:
         self._flush()
         values = {tensor.name: self._read(tensor) for tensor in proxies.tensors(traces.returned(line))}
+        for tensor in proxies.tensors(traces.returned(line)):
+            # The caller may hand it to a kernel that needs the layout which the program chose for it.
+            place, storage = self._memory[tensor], self._storage(tensor)
+            if (
+                storage
+                and not storage.real
+                and place.known
+                and place.layout.is_dense
+                and not place.layout.is_contiguous
+            ):
+                values[tensor.name] = Rerouted(tensor, place.layout.impose).emit(*[values[tensor.name]] * 2)
         for storage in self._storages.values():
             if storage.inputs and not storage.real:
                 self.lines.append(store(self._read(storage.inputs[0]), storage.inputs[0]))

@@ -26,7 +26,8 @@ def make_treatment(op: Operator, lowering: Lowering, **options: Any) -> Treatmen
 
 def _invocation(treatment: Treatment, values: tuple[Any, ...], autocast: dict[str, Any]) -> Invocation:
     # A Function has no fake kernel, so its reference says what it returns.
-    predict = treatment.lowering.reference if isinstance(treatment.op, FunctionOperator) else None
+    by_reference = treatment.reference_predicts or isinstance(treatment.op, FunctionOperator)
+    predict = treatment.lowering.reference if by_reference else None
     return Invocation(treatment.op, describe(values), autocast, predict)
 
 

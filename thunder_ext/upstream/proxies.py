@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -83,7 +84,9 @@ def torch_dtype(value: Any) -> torch.dtype:
 
 def to_thunder(value: Any) -> Any:
     if isinstance(value, torch.dtype):
-        return dtypes.to_dtype(value)
+        # Thunder has no name for some, such as uint4.
+        with contextlib.suppress(KeyError):
+            return dtypes.to_dtype(value)
     if isinstance(value, torch.device):
         return devices.to_device(value)
     return value

@@ -370,5 +370,7 @@ BINDINGS = (
         _choose_qparams_per_token,
         _check_choose_qparams,
         _choose_qparams_samples,
+        # torch's says float64 and int64.
+        replaces_fake_kernel=True,
     ),
 )

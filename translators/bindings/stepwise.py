@@ -93,7 +93,8 @@ def bind(
     checker: Callable[..., bool | Decline],
     samples: Callable[[torch.dtype, torch.device], Samples],
     *written: str,
+    replaces_fake_kernel: bool = False,
 ) -> Binding:
     """`reference` has the op's own parameters. It sees the `written` ones only for their shapes and dtypes."""
     family = Family(schema.partition("(")[0], formula(reference), reference, checker, None, samples)
-    return Binding(schema, family.updates(*written))
+    return Binding(schema, family.updates(*written), replaces_fake_kernel)

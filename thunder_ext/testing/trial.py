@@ -1,0 +1,190 @@
+"""Comparing the fused op with the original on one set of arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import thunder
+import torch
+
+from ..errors import ThunderExtError, TranslationError, UnsupportedCallError, brief
+from ..ops.invocation import replace_tensors, show
+from ..planning.call import Treatment
+from ..report import CallReport, explain
+from ..upstream import compilation, interpreter, traces
+from ..upstream.proxies import describe, leaves, map_leaves, tensors
+from .comparison import difference, is_plausible
+from .simulation import simulate
+from .variants import map_tensors, with_dtype
+
+
+@dataclasses.dataclass
+class _Outcome:
+    """The tensors to compare, by name, and the results that are not tensors."""
+
+    tensors: dict[str, torch.Tensor]
+    others: list[Any]
+
+
+class _Compiled:
+    """The op compiled alone. It mutates clones of the `cloned` inputs, as it would a model's intermediates."""
+
+    def __init__(self, treatment: Treatment, template: Any, cloned: Sequence[int], on_gpu: bool) -> None:
+        @interpreter.uninterpreted
+        def trace(*inputs: Any) -> Any:
+            given = [traces.ltorch.clone(t) if number in cloned else t for number, t in enumerate(inputs)]
+            args, kwargs = treatment.op.schema.split(replace_tensors(describe(template), given))
+            return treatment.symbol(*args, **kwargs), [given[number] for number in cloned]
+
+        self._cloned = cloned
+        self.jitted = (thunder.jit if on_gpu else simulate)(lambda *inputs: trace(*inputs), thunder_ext_strict=True)
+
+    def plan(self, values: Any) -> CallReport:
+        compilation.compile_only(self.jitted, *tensors(values))
+        return explain(self.jitted).calls[0]
+
+    def __call__(self, values: Any) -> Any:
+        inputs = tensors(values)
+        result, new_values = self.jitted(*inputs)
+        same = {id(value): inputs[number].copy_(value) for number, value in zip(self._cloned, new_values)}
+        return map_leaves(lambda leaf: same.get(id(leaf), leaf), result)
+
+
+class Trial:
+    def __init__(self, treatment: Treatment, device: torch.device, name: str, values: tuple[Any, ...]) -> None:
+        self._treatment, self._op, self._name, self._values = treatment, treatment.op, name, values
+        self._on_gpu, self._is_variant = device.type == "cuda", name != "given"
+        # A kernel that is given a raw pointer assumes contiguous memory.
+        self._plain = map_tensors(torch.Tensor.contiguous, values) if name == "strided" else values
+        owners = [p for p, value in zip(self._op.schema.parameters, values) for _ in tensors(value)]
+        self._labels = [f"`{parameter.name}` (input {number})" for number, parameter in enumerate(owners)]
+        self._mutated = [number for number, parameter in enumerate(owners) if parameter.mutated]
+        self._floats = [n for n, t in enumerate(tensors(values)) if t.is_floating_point() and t.element_size() > 1]
+        dtypes = [tensors(values)[number].dtype for number in self._floats]
+        self._precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+
+    def run(self) -> None:
+        __tracebackhide__ = True
+        if not self._compare((), self._mutated, must_fuse=not self._is_variant):
+            return
+        if self._mutated:
+            self._compare((), ())
+        elif self._name != "empty" and (wanted := self._differentiable_inputs()):
+            self._compare(wanted, ())
+
+    def _compare(self, wanted: Sequence[int], cloned: Sequence[int], *, must_fuse: bool = False) -> bool:
+        """Returns whether the call fused. The original never meets a variant that does not: it may not bear it."""
+        __tracebackhide__ = True
+        compiled = _Compiled(self._treatment, self._values, cloned, self._on_gpu)
+        try:
+            with torch.set_grad_enabled(bool(wanted)):
+                call = compiled.plan(_copies(self._values, wanted))
+        except (TranslationError, UnsupportedCallError) as error:
+            if self._is_variant and (isinstance(error, UnsupportedCallError) or self._original(()) is None):
+                return False
+            raise self._failure(str(error)) from None
+        if must_fuse and not call.fused:
+            raise self._failure(f"it did not fuse: {call.reason}\n\n{explain(compiled.jitted)}")
+        # The op's own backward may assume contiguous memory too.
+        if (
+            not call.fused
+            or call.backward == "none"
+            or (self._name == "strided" and call.backward not in (None, "fused"))
+        ):
+            return False
+        try:
+            fused = self._observe(compiled, self._values, wanted)
+        except Exception as error:
+            raise self._failure(str(error) if isinstance(error, ThunderExtError) else brief(error)) from error
+        # Many kernels cannot be launched on nothing.
+        has_values = self._name != "empty" or any(tensor.numel() for tensor in fused.tensors.values())
+        if not has_values or (original := self._original(wanted)) is None:
+            return False
+        if fused.others != original.others:
+            raise self._failure(f"it returns {fused.others}, and the original returns {original.others}")
+        exact = self._exact(original, wanted)
+        for name, expected in original.tensors.items():
+            got = fused.tensors.get(name, torch.zeros_like(expected))
+            if (problem := difference(got, expected, exact.get(name), self._precision)) is not None:
+                raise self._failure(f"{name} {problem}")
+        return True
+
+    def _original(self, wanted: Sequence[int]) -> _Outcome | None:
+        try:
+            return self._observe(self._op, self._plain, wanted)
+        except Exception:
+            if self._is_variant:
+                return None
+            raise
+
+    def _differentiable_inputs(self) -> list[int]:
+        try:
+            outcome = self._observe(self._op, self._plain, self._floats)
+        except Exception:
+            return []  # It has no backward.
+        return [number for number in self._floats if f"the gradient of {self._labels[number]}" in outcome.tensors]
+
+    def _observe(self, run: Callable[[Any], Any], values: Any, wanted: Sequence[int]) -> _Outcome:
+        values = _copies(values, wanted)
+        inputs = tensors(values)
+        with torch.set_grad_enabled(bool(wanted)):
+            # A Function may overwrite its inputs, which autograd forbids for a leaf.
+            result = run(map_tensors(torch.clone, values) if wanted and run is self._op else values)
+        outputs = [tensor for tensor in tensors(result) if not any(tensor is inputs[n] for n in self._mutated)]
+        found = {f"the new {self._labels[number]}": inputs[number] for number in self._mutated}
+        found |= {f"output {position}": tensor.detach().clone() for position, tensor in enumerate(outputs)}
+        if pairs := [(y, _cotangent(y, position)) for position, y in enumerate(outputs) if y.requires_grad]:
+            ys, cotangents = zip(*pairs)
+            grads = torch.autograd.grad(ys, [inputs[n] for n in wanted], cotangents, allow_unused=True)
+            found |= {f"the gradient of {self._labels[n]}": g for n, g in zip(wanted, grads) if g is not None}
+        return _Outcome(found, [leaf for leaf in leaves(result) if not isinstance(leaf, torch.Tensor)])
+
+    def _exact(self, original: _Outcome, wanted: Sequence[int]) -> dict[str, torch.Tensor]:
+        """A float64 run of the op, or else of a reference that agrees with it."""
+        for run in (self._op, self._by_reference):
+            try:
+                exact = self._observe(run, with_dtype(self._plain, torch.float64), wanted).tensors
+                own = original.tensors if run is self._op else self._observe(run, self._plain, wanted).tensors
+                usable = {
+                    name: exact[name]
+                    for name, tensor in original.tensors.items()
+                    if is_plausible(exact[name], tensor) and not difference(own[name], tensor, None, self._precision)
+                }
+            except Exception:
+                continue
+            if usable:
+                return usable
+        return {}
+
+    def _by_reference(self, values: Any) -> Any:
+        if (reference := self._treatment.lowering.reference) is None:
+            raise LookupError
+        results = tensors(reference(values))
+        for number, value in zip(self._mutated, results):
+            tensors(values)[number].copy_(value)
+        return results[len(self._mutated) :]
+
+    def _failure(self, problem: str) -> AssertionError:
+        shown = ", ".join(map(show, describe(self._values)))
+        return AssertionError(f"{self._op.full_name} on the {self._name} arguments ({shown}): {problem}")
+
+
+def _copies(values: Any, wanted: Sequence[int]) -> Any:
+    """With the same strides, unless they repeat elements. The `wanted` tensors require a gradient."""
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        repeats = 0 in tensor.stride()
+        return tensor.clone() if repeats else tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+    copied = map_tensors(copy, values)
+    for number in wanted:
+        tensors(copied)[number].requires_grad_()
+    return copied
+
+
+def _cotangent(output: torch.Tensor, position: int) -> torch.Tensor:
+    """Random values that every dtype holds exactly, so that all runs get the same ones."""
+    steps = torch.randint(-32, 33, output.shape, generator=torch.Generator().manual_seed(position))
+    return (steps / 16).to(output.device, output.dtype)
