@@ -128,11 +128,16 @@ def define_in_place(
             return None
         if body.simulated:
             return _runnable(body, fd, graph, True)
-        if (schedule := nvfuser.schedule_whole(fd, args)) is None:
-            return None
+        try:
+            kernel = nvfuser.compile_whole(fd, args)
+        except RuntimeError:
+            # The automatic path rewrites a definition before scheduling it, and so takes more.
+            kernel = None
+    if kernel is None:
+        return None
 
     def launch(values: Sequence[Any]) -> list[torch.Tensor]:
-        outputs = fd.manual_execute(values, schedule)[:returned]
+        outputs = kernel(values)[:returned]
         # So that autograd notices if a tensor that it saved was written.
         torch.autograd.graph.increment_version([values[target] for _, target in stores])
         return outputs

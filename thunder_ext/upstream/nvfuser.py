@@ -209,16 +209,18 @@ def waited_for(tensor: Any) -> Any:
     return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
 
 
-def schedule_whole(fd: Any, args: Sequence[Any]) -> Any:
-    """Inside `defining`: schedule the definition as one kernel. Returns what `manual_execute` needs, or None."""
+def compile_whole(fd: Any, args: Sequence[Any]) -> Callable[[Sequence[Any]], list[torch.Tensor]] | None:
+    """Inside `defining`: what runs the definition as one kernel, or None if no scheduler takes all of it."""
     nv = api()
     generating = (nv.SchedulerType.pointwise, nv.SchedulerType.reduction, nv.SchedulerType.inner_persistent)
     kind = next((k for k in nv.schedule.find_compatible_schedulers(fd.fusion, args) if k in generating), None)
     if kind is None:
         return None
-    parameters = nv.schedule.compute_heuristics(fd.fusion, kind, args)
-    nv.schedule.schedule(fd.fusion, kind, parameters)
-    return parameters
+    chosen = nv.schedule.compute_heuristics(fd.fusion, kind, args)
+    nv.schedule.schedule(fd.fusion, kind, chosen)
+    kernel = nv.KernelExecutor()
+    kernel.compile(fd.fusion, args, chosen.lparams, chosen.cparams, kind)
+    return lambda values: kernel.run(values, chosen.lparams, chosen.cparams)
 
 
 def runner_of(bsym: BoundSymbol) -> Any:
