@@ -64,8 +64,12 @@ def test_a_plan_for_a_function_that_holds_cpu_tensors():
 
 def test_a_plan_for_a_jitted_function_uses_its_executors():
     thunder_ext.unregister(other)
+    assert_not_fused(explain(Model(), torch.randn(3, 4)), other, "not registered")
     jitted = jit(Model(), executors=thunder_ext.Plugin().executors())
-    assert [call.fused for call in explain(jitted, torch.randn(3, 4)).calls] == [True, False]
+    assert [call.reason for call in explain(jitted, torch.randn(3, 4)).calls] == [
+        None,
+        "it has no translator or reference",
+    ]
 
 
 def test_a_jitted_function_is_described_by_its_last_call():

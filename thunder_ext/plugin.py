@@ -9,7 +9,7 @@ import thunder
 from . import bindings, registry, routing
 from .errors import RegistrationError
 from .planning.call import Treatment
-from .upstream import interpreter, library, versions
+from .upstream import interpreter, versions
 
 
 class Plugin(thunder.Plugin):
@@ -31,8 +31,7 @@ class Plugin(thunder.Plugin):
 
     def setup_executors(self) -> list[Any]:
         """What `thunder.compile` puts ahead of its recipe's executors."""
-        ops = (library.OpOverload, library.OpOverloadPacket, library.CustomOpDef)
-        lookasides = dict.fromkeys((kind.__call__ for kind in ops), routing.op_lookaside(self._find))
+        lookasides = routing.every_op(self._find)
         apply = interpreter.FUNCTION_APPLY
         lookasides[apply] = routing.shared_lookaside(apply, self._find, _is_known_function)
         executor = interpreter.lookaside_executor("thunder_ext.Plugin", lookasides)

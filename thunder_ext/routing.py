@@ -46,6 +46,12 @@ def op_lookaside(find: Finder, op: Any = None) -> Callable[..., Any]:
     return interpreter.lookaside(trace)
 
 
+def every_op(find: Finder) -> dict[Any, Callable[..., Any]]:
+    """Lookasides that catch each call of an op which has no lookaside of its own."""
+    kinds = (library.OpOverload, library.OpOverloadPacket, library.CustomOpDef)
+    return dict.fromkeys((kind.__call__ for kind in kinds), op_lookaside(find))
+
+
 def shared_lookaside(method: Any, find: Finder, claims: Callable[[Any], bool]) -> Callable[..., Any]:
     """A lookaside for a method that all packets, or all Functions, share. Those not claimed are left to Thunder."""
     ours, stock = op_lookaside(find), interpreter.stock_lookaside(method)

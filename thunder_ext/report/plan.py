@@ -8,18 +8,24 @@ from typing import Any
 import thunder
 import torch
 
+from .. import registry, routing
 from ..errors import ThunderExtError
+from ..lowering.translation import Decline
+from ..planning.call import Treatment
 from ..regions.simulation import simulating_jit, with_executor
-from ..upstream import compilation, fakes, nvfuser, traces
+from ..upstream import compilation, fakes, interpreter, nvfuser, traces
 from ..upstream.proxies import TensorSpec, tensors
 
 
 def plan(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A new jitted function whose last traces are the plan."""
     fn, options = compilation.jit_settings(fn) if compilation.is_jitted(fn) else (fn, {})
+    # Of two lookasides for one call the later wins, so a Plugin among the executors keeps its say.
+    catcher = interpreter.lookaside_executor("thunder_ext.explain", routing.every_op(_registered_or_declined))
+    options["executors"] = [catcher, *options.get("executors", thunder.get_default_executors())]
     if nvfuser.why_missing() is not None:
         return _compiled(thunder.jit(fn, **options), args, kwargs)
-    on_gpu = {**options, "executors": with_executor(options.get("executors"), nvfuser.impl().ex)}
+    on_gpu = {**options, "executors": with_executor(options["executors"], nvfuser.impl().ex)}
     given = _tensors_of(fn, args, kwargs)
     if any(tensor.is_cuda for tensor in given):
         return _compiled(thunder.jit(fn, **on_gpu), args, kwargs)
@@ -38,6 +44,14 @@ def plan(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         pass
     # The function reaches CPU tensors that cannot be swapped, such as globals. Simulation takes them for CUDA ones.
     return _compiled(simulating_jit(fn, **options), args, kwargs)
+
+
+def _registered_or_declined(target: Any) -> Treatment:
+    if (treatment := registry.registered(target)) is None:
+        treatment = registry.default_treatment(target)
+        reason = "it is not registered, and thunder.jit cannot run it; call thunder_ext.register or use Plugin()"
+        treatment.gate = lambda device: Decline(reason)
+    return treatment
 
 
 def _tensors_of(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
