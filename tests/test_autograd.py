@@ -387,7 +387,8 @@ class TestFusedBackward:
 
     @pytest.mark.parametrize("source", ["translation", "reference", "formula"])
     def test_the_gradient_fuses_with_its_neighbours(self, source):
-        op = self.op(self.true_backward)
+        unfusible = lambda ctx, grad: self.true_backward(ctx, grad.flip(0).flip(0))
+        op = self.op(self.true_backward if source == "formula" else unfusible)
         translation = thunder_ext.Translation(
             self.translator,
             reference=scaled_exp if source == "reference" else None,
@@ -407,6 +408,11 @@ class TestFusedBackward:
         assert (call.fused, call.backward) == (True, "original")
         assert "its own backward uses `flip`" in call.backward_reason
         assert any(name.endswith("_backward") for name in backward)
+
+    def test_the_ops_own_formula_comes_before_its_references_gradient(self):
+        op = self.op(lambda ctx, grad: (grad, 2 * grad))
+        thunder_ext.register(op, reference=scaled_exp, backward="fused")
+        assert self.run(op)[0].backward == "fused"
 
     def test_a_reference_gives_a_gradient_to_an_op_that_has_none(self):
         op = define(BINARY, scaled_exp)

@@ -201,3 +201,13 @@ def test_equal_calls_ask_the_checker_once():
     thunder_ext.register(op, multiply, lambda x, w: asked.append(x.shape) is None)
     jit(lambda x: op(op(op(x, x), x)[:1], x[:1]))(randn(3))
     assert asked == [(3,), (1,)]
+
+
+@pytest.mark.parametrize("reference", [torch.relu, lambda x: x.clamp_min(0), lambda x: x.clamp(0, 1)])
+def test_a_reference_keeps_nan(reference):
+    op = define("(Tensor x) -> Tensor", reference)
+    thunder_ext.register(op, reference=reference)
+    fn = lambda x: op(x)
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, torch.tensor([torch.nan, -torch.inf, torch.inf, 0.5], device=DEVICE))
+    assert_fused(jitted, op)

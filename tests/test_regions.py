@@ -127,6 +127,8 @@ REARRANGEMENTS = [
     lambda x: x * x.amax(0),
     lambda x: x + x[..., :1],
     lambda x: x.unsqueeze(1).expand(-1, 2, *x.shape[1:]) * 2 if x.ndim < 5 else x,
+    lambda x: torch.where(x[..., :1] > 0, (x * 2).sin()[..., :1], (x * 2).sin()[..., -1:]) + x,
+    lambda x: torch.where(x > 0, (x * 2).half().float(), (x * 3).half().float()).round(),
     lambda x: x.transpose(0, -1),
     lambda x: x * torch.arange(x.shape[-1], device=x.device),
     lambda x: torch.cat([x, x.sin()], -1),

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import thunder
-import thunder.recipes
 import torch
 from thunder.core import jit_ext
 from thunder.torch import _torch_to_thunder_function_map, custom_op
@@ -195,8 +194,7 @@ class TestPlugin:
             jit(model)(randn(3))
 
     def test_under_thunder_compile(self, model):
-        recipe = "auto" if DEVICE.type == "cuda" else thunder.recipes.BaseRecipe(fuser=None)
-        compiled = thunder.compile(model, recipe=recipe, plugins=[thunder_ext.Plugin()])
+        compiled = thunder.compile(model, plugins=[thunder_ext.Plugin()])
         assert_like_eager(compiled, model, randn(3))
         assert [call.fused for call in thunder_ext.explain(compiled).calls] == [False] * 3 + [DEVICE.type == "cuda"]
 

@@ -110,3 +110,8 @@ def test_simulation_does_a_built_in_write():
     x = torch.zeros(3)
     thunder_ext.testing.simulate(lambda x: x.add_(1) * 2)(x)
     assert x.tolist() == [1, 1, 1]
+
+
+def test_simulation_draws_for_dropout():
+    kept = thunder_ext.testing.simulate(lambda x: torch.nn.functional.dropout(x, 0.5) + 0)(torch.ones(1000))
+    assert set(kept.tolist()) == {0, 2}

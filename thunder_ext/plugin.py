@@ -9,7 +9,7 @@ import thunder
 from . import bindings, registry, routing
 from .errors import RegistrationError
 from .planning.call import Treatment
-from .upstream import interpreter, versions
+from .upstream import compilation, interpreter, versions
 
 
 class Plugin(thunder.Plugin):
@@ -31,16 +31,20 @@ class Plugin(thunder.Plugin):
 
     def setup_executors(self) -> list[Any]:
         """What `thunder.compile` puts ahead of its recipe's executors."""
+        compilation.let_recipe_do_without_nvfuser()
+        return [self._executor()]
+
+    def executors(self) -> list[Any]:
+        """The whole list for `thunder.jit(..., executors=)`, Thunder's defaults included."""
+        return [self._executor(), *thunder.get_default_executors()]
+
+    def _executor(self) -> Any:
         lookasides = routing.every_op(self._find)
         apply = interpreter.FUNCTION_APPLY
         lookasides[apply] = routing.shared_lookaside(apply, self._find, _is_known_function)
         executor = interpreter.lookaside_executor("thunder_ext.Plugin", lookasides)
         executor.strict = self._strict
-        return [executor]
-
-    def executors(self) -> list[Any]:
-        """The whole list for `thunder.jit(..., executors=)`, Thunder's defaults included."""
-        return [*self.setup_executors(), *thunder.get_default_executors()]
+        return executor
 
     def _find(self, target: Any) -> Treatment:
         if (treatment := registry.registered(target)) is not None:

@@ -80,7 +80,7 @@ class Family:
 
     def _known(self, given: dict[str, Any]) -> dict[str, Any]:
         if unknown := [name for name in given if name not in self.parameters]:
-            raise RegistrationError(f"{self} has no parameter {unknown[0]!r}.")
+            raise RegistrationError(f"{self} has no parameter {unknown[0]!r}. The keywords are the family's own names.")
         return given
 
     def __str__(self) -> str:

@@ -48,8 +48,9 @@ def rotate(x: Expr, cos: Expr, sin: Expr, interleaved: bool = False, rotary_dim:
     width, dim = x.shape[-1] if rotary_dim is None else rotary_dim, -1 if interleaved else -2
     pairs, cos, sin = (_pairs(part, width, interleaved) for part in (x.narrow(-1, 0, width), cos, sin))
     first, second = pairs.chunk(2, dim)
-    partner = where(iota(pairs, dim) == 0, -second, first)
-    turned = (pairs * cos + partner * sin).reshape([*x.shape[:-1], width])
+    is_first = iota(pairs, dim) == 0
+    # With the sign left out of the choice, whatever computed `x` is done once for the partner, not once for each half.
+    turned = (pairs * cos + where(is_first, second, first) * where(is_first, -sin, sin)).reshape([*x.shape[:-1], width])
     return turned if width == x.shape[-1] else cat([turned, x.narrow(-1, width, x.shape[-1] - width).to(turned.dtype)])
 
 

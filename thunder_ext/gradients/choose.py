@@ -72,10 +72,11 @@ def _fused(problem: Problem, lowering: Lowering, found: Probe) -> Gradient | str
     attempts: list[tuple[str, Callable[[], Gradient]]] = []
     if backward is not None:
         attempts.append(("its translation's backward", lambda: Traced.from_backward(problem, outputs, backward)))
-    if reference is not None:
-        attempts.append(("its reference", lambda: Derived(problem, outputs, reference)))
     if formula is not None and formula.backward is not None:
         attempts.append(("its own backward", lambda: Traced.from_formula(problem, outputs, formula)))
+    # Last, because its gradient need not be the op's: at a kink, or by design.
+    if reference is not None:
+        attempts.append(("its reference", lambda: Derived(problem, outputs, reference)))
     reasons = []
     for source, attempt in attempts:
         try:

@@ -124,10 +124,14 @@ def blaming(author: Fitted) -> Iterator[None]:
         file = getattr(code_of(author.fn), "co_filename", None)
         frames = traceback.extract_tb(error.__traceback__)
         frame = next((f for f in reversed(frames) if f.filename == file), frames[-1])
+        is_proxy = "outside of a tracing context" in str(error) or "TensorProxy" in str(error)
+        hint = "getnv(x, fd, lc_to_nv_map) gives the value of a tensor argument. " * (
+            is_proxy and author.role == "translator"
+        )
         failure = TranslationError(
             f"{author.schema.name}: the {author} raised {brief(error)}\n"
             f"  at {frame.filename}:{frame.lineno}: {frame.line}\n"
-            f"Correct the {author.role}, or have a checker decline such calls."
+            f"{hint}Correct the {author.role}, or have a checker decline such calls."
         )
     # Raised out here, so that Python does not print the cause with its page of C++ frames.
     if failure is not None:

@@ -135,6 +135,11 @@ class Mirror:
             return traces.ltorch.full(
                 tuple(call.result.shape), fill, dtype=call.result.dtype, device=call.result.device
             )
+        if call.name == "relu" and call.result.is_floating_point():
+            # Thunder's own turns NaN into zero.
+            return traces.ltorch.where(args[0] <= 0, 0.0, args[0])
+        if call.name in ("clamp_min", "clamp_max") and not kwargs:
+            return traces.ltorch.clamp(args[0], **{call.name.removeprefix("clamp_"): args[1]})
         if call.name == "detach":
             return traces.detached(args[0])
         if (function := traces.thunder_function(call.func)) is not None:

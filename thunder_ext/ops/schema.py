@@ -97,7 +97,8 @@ class Schema:
         )
         return RegistrationError(
             f"The {role} {source_of(fn)} has the signature {bare}, which does not fit the schema of {self.name}: "
-            f"{why}. Give it the parameters ({', '.join(names)})."
+            f"{why}. Give it the parameters ({', '.join(names)})"
+            + ("; or, if it is plain PyTorch, pass it as reference=." if extras else ".")
         )
 
 

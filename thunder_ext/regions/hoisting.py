@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+from ..lowering.graph import Value
 from ..ops.layout import Layout
 from ..upstream.nvfuser import MAX_RANK
+from ..upstream.proxies import map_leaves
 from .terms import Term, align, in_order, rebuilt, reshape
 
 # One dimension of one term.
@@ -24,7 +27,7 @@ def hoist(outputs: Sequence[Term]) -> list[Term]:
     result = _hoist_slices(outputs)
     while (found := _next_split(result)) is not None:
         result = _hoist_slices(_split(result, *found))
-    return result
+    return rebuilt(result, _choose_early)
 
 
 def _with(items: Sequence[int], position: int, replacement: Sequence[int]) -> tuple[int, ...]:
@@ -60,6 +63,47 @@ def _hoist_slices(outputs: Sequence[Term]) -> list[Term]:
         return term if operands == term.operands else term.but(operands=operands)
 
     return rebuilt(outputs, rule)
+
+
+def _choose_early(term: Term, operands: tuple[Term, ...]) -> Term:
+    """`where(c, f(a), f(b))` as `f(where(c, a, b))`, for two slices of one computation.
+
+    That halves the work, and nvFuser keeps no reduction in one kernel with a use of it on a smaller domain.
+    """
+    term = term if operands == term.operands else term.but(operands=operands)
+    if term.kind != "elementwise" or term.detail.op != "where" or len(operands) != 3:
+        return term
+    condition = operands[0]
+    done: dict[tuple[Term, Term], Term | None] = {}
+
+    def merged(a: Term, b: Term, depth: int) -> Term | None:
+        if a is b:
+            return a
+        if (a, b) not in done:
+            done[a, b] = None
+            if a.dtype is None or a.dtype != b.dtype or depth > _MAX_DEPTH:
+                return None
+            shape = tuple(map(max, condition.shape, a.shape, b.shape))
+            if _is_same_step(a, b):
+                parts = tuple(merged(x, y, depth + 1) for x, y in zip(a.operands, b.operands))
+                done[a, b] = None if None in parts else a.but(shape=shape, operands=parts)
+            if done[a, b] is None and a.dtype.itemsize >= 4:
+                # nvFuser would widen a narrower type.
+                done[a, b] = term.but(shape=shape, dtype=a.dtype, operands=(condition, a, b))
+        return done[a, b]
+
+    result = merged(operands[1], operands[2], 0) if _is_same_step(*operands[1:]) else None
+    return result if result is not None and (result.shape, result.dtype) == (term.shape, term.dtype) else term
+
+
+def _is_same_step(a: Term, b: Term) -> bool:
+    """Whether both apply one elementwise op with the same constants."""
+
+    def spelled(node: Any) -> str:
+        blanked = map_leaves(lambda x: None if isinstance(x, Value) else x, (node.args, [*node.kwargs.items()]))
+        return repr((node.op, blanked))
+
+    return a.kind == b.kind == "elementwise" and spelled(a.detail) == spelled(b.detail)
 
 
 def _reshape_groups(term: Term) -> Iterator[tuple[list[Axis], list[Axis]]]:

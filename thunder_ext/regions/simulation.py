@@ -18,6 +18,8 @@ def with_executor(executors: Sequence[Any] | None, replacement: Any) -> list[Any
 
 
 def simulating_jit(fn: Any, *, executors: Sequence[Any] | None = None, **options: Any) -> Any:
+    # Thunder would otherwise ask the GPU for its generator's state.
+    options = {"disable_replace_uniform": True, **options}
     jitted = thunder.jit(fn, executors=with_executor(executors, nvfuser.simulated_executor(take_over)), **options)
     compilation.around_compilation(jitted, nvfuser.no_host_scalars)
     return jitted

@@ -27,8 +27,10 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> None:
     schema, samples = treatment.op.schema, treatment.lowering.translation.samples
     device = torch.device("cuda" if torch.cuda.is_available() and nvfuser.why_missing() is None else "cpu")
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.inference_mode(False):
-        if args or kwargs or samples is None:
+        if args or kwargs or not schema.parameters:
             cases = [schema.bind(args, kwargs)]
+        elif samples is None:
+            raise TypeError(f"{treatment.op.full_name} has no samples. Pass some arguments: check(op, *args).")
         else:
             found = next(filter(None, (list(samples(dtype, device)) for dtype in FLOATS[:3])), [])
             cases = [schema.bind(*schema.split(sample)) for sample in found]

@@ -89,6 +89,13 @@ def around_compilation(jitted: Any, context: Callable[[], Any]) -> None:
         cell.cell_contents = within
 
 
+def let_recipe_do_without_nvfuser() -> None:
+    """While a recipe is being applied: drop its demand for nvFuser where Thunder has none, as on a CPU."""
+    names = getattr(locals_of_caller(thunder.Recipe.apply.__code__).get("self"), "executor_names", [])
+    if "nvfuser" in names and thunder.get_executor("nvfuser") is None:
+        names.remove("nvfuser")
+
+
 def trace_before_alias_updates() -> TraceCtx:
     """Inside the first transform: the user's program, before Thunder's own treatment of in-place writes."""
     # `last_traces` holds the same list, unless another thread has called the function since.

@@ -23,11 +23,11 @@ _ABSENT = object()
 
 
 def locals_of_caller(code: CodeType) -> dict[str, Any]:
-    """The local variables of the innermost running call of `code`."""
+    """The local variables of the innermost running call of `code`; empty if there is none."""
     frame: Any = sys._getframe(1)
-    while frame.f_code is not code:
+    while frame is not None and frame.f_code is not code:
         frame = frame.f_back
-    return frame.f_locals
+    return {} if frame is None else frame.f_locals
 
 
 def _wrapped_arguments() -> tuple[tuple[WrappedValue, ...], dict[str, WrappedValue]]:
