@@ -87,6 +87,10 @@ def swap_halves_translator(x):
     return where(iota(halves, -2) == 0, second, first).reshape(x.shape)
 
 
+def transposed(x):
+    return x.transpose(0, 1).sin()
+
+
 def grouped(x):
     groups = x.unflatten(-1, (-1, 4))
     return (groups / groups.abs().amax(-1, keepdim=True)).flatten(-2)
@@ -98,7 +102,9 @@ def gate_halves(x):
 
 
 @pytest.mark.parametrize("make", [lambda: randn(3, 5, 16), lambda: randn(5, 3, 40)[..., 1:33:2].transpose(0, 1)])
-@pytest.mark.parametrize("steps", [(normed, swap_halves), (gate_halves, grouped), (gate_halves, normed, grouped)])
+@pytest.mark.parametrize(
+    "steps", [(normed, swap_halves), (transposed, swap_halves), (gate_halves, grouped), (gate_halves, normed, grouped)]
+)
 def test_slices_and_reshapes_leave_the_kernel(make, steps):
     ops = [define("(Tensor x) -> Tensor", step) for step in steps]
     for op, step in zip(ops, steps):

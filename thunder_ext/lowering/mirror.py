@@ -140,6 +140,8 @@ class Mirror:
             return traces.ltorch.where(args[0] <= 0, 0.0, args[0])
         if call.name in ("clamp_min", "clamp_max") and not kwargs:
             return traces.ltorch.clamp(args[0], **{call.name.removeprefix("clamp_"): args[1]})
+        if call.name in ("half", "bfloat16", "double", "int", "short", "char", "byte", "bool"):
+            return traces.ltorch.to(args[0], call.result.dtype)
         if call.name == "detach":
             return traces.detached(args[0])
         if (function := traces.thunder_function(call.func)) is not None:

@@ -63,7 +63,9 @@ def define(body: Body, args: Sequence[Any]) -> Definition:
         for result in results:
             fd.add_output(result)
     has_op = any(map(steps.step_of, body.lines))
-    return (has_op and _with_views_hoisted(body, args, graph)) or _runnable(body, fd, graph, has_op)
+    # A fused backward has slices and no op. Thunder's own reshapes alone are left as nvFuser knows them.
+    hoists = graph.uses(["slice", "reshape"] if has_op else ["slice"])
+    return (hoists and _with_views_hoisted(body, args, graph)) or _runnable(body, fd, graph, has_op)
 
 
 def _runnable(body: Body, fd: Any, graph: Graph, has_op: bool) -> Definition:
@@ -77,13 +79,14 @@ def _runnable(body: Body, fd: Any, graph: Graph, has_op: bool) -> Definition:
 def _with_views_hoisted(body: Body, args: Sequence[Any], graph: Graph) -> Definition | None:
     values = [*graph.inputs, *(value for node in graph.needed() for value in (*node.operands, *leaves(node.results)))]
     is_plain = all(0 < value.numel < math.inf and (value.node or value in graph.inputs) for value in values)
-    if not is_plain or graph.writes or not graph.uses(["slice", "reshape"]) or graph.uses(RANDOM | MATRIX_PRODUCTS):
+    if not is_plain or graph.writes or graph.uses(RANDOM | MATRIX_PRODUCTS):
         return None
     original = terms.from_graph(graph, args)
     outputs = hoist(original)
-    if outputs == original or any(output.kind == "input" for output in outputs):
+    needed = terms.in_order(outputs)
+    if outputs == original and not any(term.is_thin_slice for term in needed):
         return None
-    inputs = [term for term in terms.in_order(outputs) if term.kind == "input"]
+    inputs = [term for term in needed if term.kind == "input"]
     with nvfuser.defining() as fd:
         recorder, defined = Recorder(fd), {}
         for term in inputs:
@@ -91,7 +94,7 @@ def _with_views_hoisted(body: Body, args: Sequence[Any], graph: Graph) -> Defini
             view = args[position] if layout is None else _view(args[position], layout)
             defined[term] = _define_input(body, fd, recorder, body.inputs[position], view)
         for result in terms.emit(outputs, fd, defined):
-            fd.add_output(result)
+            fd.add_output(fd.ops.set(result) if result in defined.values() else result)
     run = _runnable(body, fd, recorder.graph, True).run
     views = [
         (position, layout if layout is not None and layout.shape != tuple(args[position].shape) else None)

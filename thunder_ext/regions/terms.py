@@ -20,7 +20,7 @@ class Term:
 
     input        its position among the region's arguments, and its layout from that argument's start
     elementwise  the recorded node; all tensor operands have the result's rank
-    align        for each dimension, the operand's dimension or None: broadcasts, expansions and squeezes
+    align        for each dimension, the operand's dimension or None: broadcasts, squeezes, permutations
     reduce       the op's name, and the operand's dimensions that go
     reshape      nothing
     slice        the dimension, and the start
@@ -37,6 +37,11 @@ class Term:
 
     def but(self, **changes: Any) -> Term:
         return dataclasses.replace(self, **changes)
+
+    @property
+    def is_thin_slice(self) -> bool:
+        """nvFuser fails on a slice of length one that is broadcast in the same kernel."""
+        return self.kind == "slice" and self.shape[self.detail[0]] == 1
 
     def sources(self, dim: int) -> list[int | None] | None:
         """For each operand, the dimension that runs along `dim`. None if the op does not act alike at each index."""
@@ -124,6 +129,8 @@ def _known(node: Node, result: Value, operands: tuple[Term, ...]) -> Term | None
     if node.op in ("broadcast_in_dim", "expand") and len(node.kwargs) < 2:
         placed = list(rest[1] if node.op == "broadcast_in_dim" else range(rank))
         return align(operand, [placed.index(dim) if dim in placed else None for dim in range(rank)], shape)
+    if node.op == "permute":
+        return align(operand, [dim % rank for dim in rest[0]])
     if node.op in ("sum", "max", "min") and len(rest) == 1 and isinstance(rest[0], (list, tuple)) and rest[0]:
         gone = tuple(sorted(dim % len(operand.shape) for dim in rest[0]))
         return Term("reduce", shape, result.dtype, operands, (node.op, gone))
@@ -165,9 +172,13 @@ def _emit(term: Term, operands: list[Any], fd: Any) -> Any:
         return fd.ops.reshape(operand, list(term.shape))
     if term.kind == "slice":
         starts = [term.detail[1] if dim == term.detail[0] else 0 for dim in range(len(term.shape))]
-        return fd.ops.slice(operand, starts, [start + size for start, size in zip(starts, term.shape)])
+        sliced = fd.ops.slice(operand, starts, [start + size for start, size in zip(starts, term.shape)])
+        return fd.ops.segment_set(sliced) if term.is_thin_slice else sliced
     if dropped := [dim for dim in range(len(term.operands[0].shape)) if dim not in term.detail]:
         operand = fd.ops.squeeze(operand, dropped)
+    kept = [source for source in term.detail if source is not None]
+    if kept != sorted(kept):
+        operand = fd.ops.permute(operand, [sorted(kept).index(source) for source in kept])
     placed = [dim for dim, source in enumerate(term.detail) if source is not None]
     is_complete = len(placed) == len(term.shape) and term.shape == tuple(term.operands[0].shape[d] for d in term.detail)
     return operand if is_complete else fd.ops.broadcast_in_dim(operand, list(term.shape), placed)
