@@ -418,3 +418,57 @@ class TestFusedBackward:
         op = define(BINARY, scaled_exp)
         thunder_ext.register(op, reference=scaled_exp, backward="fused")
         assert_like_eager(jit(lambda x, y: op(x, y)), scaled_exp, randn(3, grad=True), randn(3, grad=True))
+
+
+class TestInsideAFunctionThatThunderTraces:
+    square = define("(Tensor x) -> Tensor", torch.square)
+    square_into = define("(Tensor(a!) out, Tensor x) -> ()", lambda out, x: (out.copy_(x * x), None)[1])
+
+    def model(self, way, compute):
+        way.register(self.square, lambda x: x * x)
+        way.register(self.square_into, lambda out, x: x * x)
+        square = self.square
+
+        class Wrapper(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return compute(x)
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * square(ctx.saved_tensors[0])
+
+        return lambda x: Wrapper.apply(x.sin()) + Wrapper.apply(x)
+
+    @pytest.mark.parametrize("grad", [False, True])
+    def test_a_call_keeps_the_functions_backward(self, way, grad):
+        square = self.square
+        fn = self.model(way, lambda x: square(x))
+        jitted = jit(fn)
+        assert_like_eager(jitted, fn, randn(3, grad=grad))
+        way.verify(jitted)
+
+    def test_a_built_in_write_does_not_replace_the_functions_backward(self, way):
+        square = self.square
+        fn = self.model(way, lambda x: square(x).mul_(3))
+        jitted = jit(fn)
+        assert_like_eager(jitted, fn, randn(3))
+        # Thunder itself cannot differentiate this one. Opening it up would give the gradient of its forward.
+        with pytest.raises(ValueError, match="being overwritten"):
+            jitted(randn(3, grad=True))
+
+    def test_an_out_argument_is_written_or_refused(self, way):
+        square_into = self.square_into
+
+        def compute(x):
+            out = torch.empty_like(x)
+            square_into(out, x)
+            return out
+
+        fn = self.model(way, compute)
+        jitted = jit(fn)
+        assert_like_eager(jitted, fn, randn(3))
+        way.verify(jitted)
+        with pytest.raises(thunder_ext.UnsupportedCallError, match="inside an autograd.Function.*Register that"):
+            jitted(randn(3, grad=True))

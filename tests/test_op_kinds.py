@@ -274,3 +274,19 @@ def test_thunderfx_keeps_a_registered_op_in_one_graph(way):
     (graph,) = compiled._backend.subgraph_infos
     assert graph.split_reasons == []
     assert launches(op) == (0 if way.fused and DEVICE.type == "cuda" else 1)
+
+
+def test_one_number_for_a_list_and_a_complex_scalar(way):
+    kernel = lambda x, sizes, by: x * sizes[1] * by
+    op = define("(Tensor x, int[2] sizes, Scalar by) -> Tensor", kernel)
+    way.register(op, kernel)
+    check(way, lambda x, by: op(x, 3, by).abs(), (randn(3), 1j), (randn(3), True))
+
+
+def test_a_tensor_passed_for_a_number():
+    op = define("(Tensor x, float by) -> Tensor", lambda x, by: x * by)
+    thunder_ext.register(op)
+    fn = lambda x, by: op(x, by)
+    jitted = jit(fn)
+    for _ in range(2):
+        assert_like_eager(jitted, fn, randn(3), randn())

@@ -105,6 +105,8 @@ def _elementwise(op: str, args: Sequence[Any], dtype: torch.dtype | None, device
         deciding = typed if any(t.is_floating_point() for t in typed) else operands
         dtype = functools.reduce(torch.promote_types, (t.dtype for t in deciding))
         dtype = torch.float64 if op in ("truediv", "reciprocal") and not dtype.is_floating_point else dtype
+    if op == "abs":
+        dtype = operands[0].dtype  # Of a complex number, the result is real.
     fn = _RENAMED.get(op) or getattr(torch, op)
     return fn(*condition, *(t.to(_wide(dtype)) for t in operands))
 

@@ -41,6 +41,8 @@ class Schema:
         for parameter in self.parameters:
             if given.setdefault(parameter.name, parameter.default) is REQUIRED:
                 raise self._misuse(f"no value for {parameter.name!r}")
+            if parameter.length and isinstance(given[parameter.name], (int, float)):
+                given[parameter.name] = [given[parameter.name]] * parameter.length
         return tuple(_convert(given[parameter.name], parameter.type) for parameter in self.parameters)
 
     def _misuse(self, what: str) -> UnsupportedCallError:

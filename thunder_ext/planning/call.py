@@ -45,6 +45,8 @@ class Call(Step):
         self.treatment, self.invocation, self.grad_enabled = treatment, invocation, grad_enabled
         self.description = invocation.op.full_name
         self.lowered: Lowered | None = None
+        # Only a translation says that an op is pure.
+        self.effect = True
         self.reason: str | None = "it has not been planned"
         self.source: str | None = None
         # The mutated tensor inputs that the line returns new values for, and leaves as they are.
@@ -59,7 +61,10 @@ class Call(Step):
         return self.lowered is not None
 
     def decline(self, reason: str) -> None:
-        self.lowered, self.reason = None, reason
+        self.lowered, self.reason, self.effect = None, reason, True
+
+    def accept(self, lowered: Lowered) -> None:
+        self.lowered, self.reason, self.effect = lowered, None, False
 
     def tensor_arguments(self, args: Sequence[Any]) -> list[Any]:
         """The values in the places of the tensor inputs. One that is only written may be None."""
@@ -95,10 +100,8 @@ class Call(Step):
             for number, copy in zip(self.renewed, new_values):
                 ready[number] = copy
             args = self.with_tensors(args, ready)
-        records = self.gradient is not None and self.gradient.records
-        return pack(
-            new_values + (self.gradient.record(args) if self.gradient and records else self.invocation.run(args))
-        )
+        run = self.gradient.record if self.gradient is not None and self.gradient.records else self.invocation.run
+        return pack(new_values + run(args))
 
     def _writable_copy(self, number: int, tensor: torch.Tensor | None) -> torch.Tensor:
         spec, layout = self.invocation.inputs[number], self.layouts[number]

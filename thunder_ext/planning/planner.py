@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..errors import UnsupportedCallError
 from ..lowering.lowering import Lowered
 from ..lowering.translation import Decline
 from ..ops.operator import FunctionOperator
@@ -29,12 +30,13 @@ class Planner(compilation.Transform):
             return prologue, computation, epilogue
         trace = compilation.trace_before_alias_updates()
         executor = next(filter(nvfuser.is_nvfuser, compilation.executors()), None)
-        lines = writes.separate_writes(trace.bound_symbols)
-        calls = [(line, call) for line in lines if (call := call_of(line)) is not None]
-        for line, call in calls:
-            call.source = traces.location(line)
-            _judge(call, executor, tracing.memo)
         trains = compilation.builds_backward() and any(t.requires_grad for t in proxies.tensors(trace.args))
+        lines = writes.separate_writes(trace.bound_symbols, trains)
+        calls = [(line, call) for line in lines if (call := call_of(line)) is not None]
+        for line in tracing.call_lines:
+            _judge(line, executor, tracing.memo)
+        if trains and any(map(traces.has_own_backward, lines)):
+            _refuse_hidden_effects({*map(steps.step_of, tracing.call_lines)} - {call for _, call in calls})
         has_writes = any(map(writes.destinations, lines))
         runs_originals = (trains and compilation.is_grad_enabled()) or not all(call.fuses for _, call in calls)
         needs_layouts = executor is not None and runs_originals
@@ -68,13 +70,26 @@ class Planner(compilation.Transform):
 PLANNER = Planner()
 
 
-def _judge(call: Call, executor: Any, memo: dict[Any, Any]) -> None:
+def _refuse_hidden_effects(calls: Iterable[Any]) -> None:
+    """For calls inside a Function that Thunder differentiates, where this pass cannot keep them in order."""
+    for call in calls:
+        if call.invocation.mutated or call.invocation.op.has_effect:
+            raise UnsupportedCallError(
+                f"{call.description} writes in place or has a side effect, and is called inside an autograd.Function "
+                "that needs a gradient. Register that Function class itself, or run under torch.no_grad()."
+            )
+
+
+def _judge(line: BoundSymbol, executor: Any, memo: dict[Any, Any]) -> None:
+    call = call_of(line)
+    assert call is not None
+    call.source = traces.location(line)
     if (key := ("verdict", call.invocation)) not in memo:
         memo[key] = _verdict(call, executor)
     if isinstance(verdict := memo[key], Decline):
         call.decline(verdict.reason)
     else:
-        call.lowered, call.reason = verdict, None
+        call.accept(verdict)
         nvfuser.claim(call.symbol, nvfuser_translator, nvfuser_checker)
 
 
@@ -99,16 +114,17 @@ def _note_layouts(line: BoundSymbol, call: Call, memory: Memory) -> None:
 
 
 def _protect(lines: list[BoundSymbol], trace: TraceCtx, trains: bool) -> None:
-    """Make every original op run once, in order and in the forward. Only a translation says that an op is pure."""
+    """Make every original op run once, in order and in the forward."""
     reorders = compilation.option("fusion_type", "Choose the type of fusion to use") not in (None, "consecutive")
-    for line in lines:
+    for index, line in enumerate(lines):
         if (call := call_of(line)) is None:
             continue
+        # Binding it anew gives it the tags of its verdict.
+        lines[index] = line = line.from_bsym()
         if call.lowered is not None:
             if call.lowered.is_costly:
                 steps.mark_costly(line)
             continue
-        steps.mark_effect(line)
         # A Function may overwrite an input without saying so.
         call.barrier |= reorders or isinstance(call.invocation.op, FunctionOperator)
     effects: Sequence[BoundSymbol] = [line for line in lines if steps.is_effect(line)]

@@ -79,12 +79,14 @@ class Rewriter:
         return self._current.get(tensor.name, tensor)
 
     def _reading(self, line: BoundSymbol, *, fusible: bool) -> BoundSymbol:
-        """The line with its inputs up to date."""
-        inputs = traces.tensor_inputs(line)
+        return traces.swap_inputs(line, self._values(traces.tensor_inputs(line), fusible=fusible))
+
+    def _values(self, inputs: Sequence[Proxy], *, fusible: bool) -> dict[str, Proxy]:
+        """By name, for the next line to read. Writes are done first unless it can share their kernel."""
         waiting = {self._memory[destination].storage for _, destination in self._pending.values()}
         if not fusible or any(self._memory[t].storage in waiting and t.name not in self._pending for t in inputs):
             self._flush()
-        return traces.swap_inputs(line, {tensor.name: self._read(tensor) for tensor in inputs})
+        return {tensor.name: self._read(tensor) for tensor in inputs}
 
     def _flush(self) -> None:
         pending, self._pending = self._pending, {}
@@ -137,7 +139,7 @@ class Rewriter:
             self._flush()
             self.lines.append(store(self._read(source), self._in_memory(destination)))
             return
-        value = self._reading(prims.clone.bind(source, output=source), fusible=True).args[0]
+        value = self._values([source], fusible=True)[source.name]
         if not self._is_real(destination):
             # The destination must not become another name for the source.
             value = ltorch.clone(value)

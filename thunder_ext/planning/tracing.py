@@ -10,7 +10,7 @@ from ..lowering.lowering import Lowering
 from ..ops.invocation import Invocation, replace_tensors
 from ..ops.operator import FunctionOperator, Operator
 from ..upstream import compilation, interpreter, proxies, steps, traces
-from ..upstream.proxies import Proxy, TensorSpec, describe, leaves, tensors
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, describe, leaves, tensors
 from .call import Call, Treatment
 from .guards import structure
 from .planner import PLANNER
@@ -34,9 +34,15 @@ def _invocation(treatment: Treatment, values: tuple[Any, ...], autocast: dict[st
 def trace_call(treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not compilation.is_interpreting():
         raise UnsupportedCallError(f"The symbol of {treatment.op.full_name} can only be called under thunder.jit.")
-    memo = compilation.join(PLANNER).memo
+    tracing = compilation.join(PLANNER)
+    memo = tracing.memo
     interpreter.reserve_name(treatment.symbol.name)
-    values = treatment.op.schema.bind(args, kwargs)
+    schema = treatment.op.schema
+    values = tuple(
+        # The dispatcher takes a tensor of one element for a number.
+        traces.ltorch.item(value) if parameter.takes_number and isinstance(value, TensorProxy) else value
+        for parameter, value in zip(schema.parameters, schema.bind(args, kwargs))
+    )
     autocast = compilation.autocast_dtypes()
     key = treatment, repr([structure(values), describe(values), autocast])
     if key not in memo:
@@ -48,6 +54,7 @@ def trace_call(treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, An
     ]
     values = replace_tensors(describe(values), cast)
     output = Call(treatment, invocation, compilation.is_grad_enabled()).emit(*values)
+    tracing.call_lines.append(steps.last_line())
     return invocation.result_from(leaves(output), values)
 
 

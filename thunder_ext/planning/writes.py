@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..errors import UnsupportedCallError
-from ..upstream import steps, traces
+from ..upstream import proxies, steps, traces
 from ..upstream.proxies import Proxy, TensorProxy
 from ..upstream.steps import BoundSymbol
 from .call import call_of
@@ -21,8 +21,8 @@ from .memory import Memory
 _RESHAPES = frozenset({"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"})
 
 
-def separate_writes(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
-    """Open each built-in in-place op into pure lines and `copy_`, whose result is its destination again."""
+def separate_writes(lines: Sequence[BoundSymbol], trains: bool) -> list[BoundSymbol]:
+    """Open each line that hides a call or a write. The result of a `copy_` becomes its destination again."""
     result: list[BoundSymbol] = []
     same: dict[str, Proxy] = {}
 
@@ -32,7 +32,12 @@ def separate_writes(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
         elif traces.is_copy(line):
             result.append(line := traces.swap_inputs(line, same))
             same[line.output.name] = line.args[1]
-        elif any(map(traces.is_copy, traces.primitives(line))):
+        elif trains and traces.has_own_backward(line) and not any(map(proxies.is_detached, line.flat_proxy_outs)):
+            inputs = {proxy.name for proxy in line.flat_proxy_args}
+            if any(traces.is_copy(leaf) and leaf.args[1].name in inputs for leaf in traces.primitives(line)):
+                raise _unsupported(line, f"in {line.sym.name} writes to that Function's input", "Write to a clone")
+            result.append(traces.swap_inputs(line, same))
+        elif line.subsymbols and any(traces.is_copy(leaf) or call_of(leaf) for leaf in traces.primitives(line)):
             for sub in line.subsymbols:
                 add(sub)
         else:

@@ -31,6 +31,8 @@ class Tracing:
     _wrapped: set[Any]
     # Work that equal calls share. It lasts for one compilation, because user code may read mutable state.
     memo: dict[Any, Any] = field(default_factory=dict)
+    # Each call's line as it was traced, also inside an autograd.Function.
+    call_lines: list[Any] = field(default_factory=list)
 
     def real_inputs(self, trace: TraceCtx) -> dict[str, torch.Tensor]:
         """The tensors behind the trace's inputs, by proxy name."""

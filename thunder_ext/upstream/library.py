@@ -26,6 +26,12 @@ class Parameter:
     default: Any = REQUIRED
     keyword_only: bool = False
     mutated: bool = False
+    # The N of `int[N]`, for which one number stands for N equal ones.
+    length: int | None = None
+
+    @property
+    def takes_number(self) -> bool:
+        return self.type.removeprefix("Optional[").rstrip("]") in ("float", "int", "SymInt", "number")
 
 
 def overload_of(op: CustomOpDef) -> OpOverload:
@@ -57,7 +63,7 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
             # A schema stores a default dtype as its number.
             default = torch.ops.aten.empty.memory_format([], dtype=default, device="meta").dtype
         mutated = argument.alias_info is not None and argument.alias_info.is_write
-        return Parameter(argument.name, kind, default, argument.kwarg_only, mutated)
+        return Parameter(argument.name, kind, default, argument.kwarg_only, mutated, argument.N)
 
     return tuple(map(read, op._schema.arguments))
 

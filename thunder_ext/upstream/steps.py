@@ -28,6 +28,8 @@ class Step:
 
     # Nothing is moved across a barrier, nor merged with anything on its other side.
     barrier = False
+    # The line is kept although nothing reads its outputs.
+    effect = False
 
     def __init__(self, symbol: Symbol) -> None:
         self.symbol = symbol
@@ -120,6 +122,7 @@ def make_symbol(name: str, identity: str, trace_call: Callable[..., Any] | None 
 
     def attach(bsym: BoundSymbol) -> None:
         bsym._call_ctx = {name: _run}
+        (bsym.tags.add if bsym.kwargs["step"].effect else bsym.tags.discard)(OpTags.DONT_DCE)
 
     symbol = _Symbol(
         name,
@@ -141,13 +144,13 @@ def helper_symbol(name: str) -> Symbol:
 
 
 def mark_effect(bsym: BoundSymbol) -> BoundSymbol:
-    """Keep the line although nothing reads its outputs."""
+    bsym.kwargs["step"].effect = True
     bsym.tags.add(OpTags.DONT_DCE)
     return bsym
 
 
 def is_effect(bsym: BoundSymbol) -> bool:
-    return OpTags.DONT_DCE in bsym.tags and step_of(bsym) is not None
+    return (step := step_of(bsym)) is not None and step.effect
 
 
 def mark_costly(bsym: BoundSymbol) -> None:

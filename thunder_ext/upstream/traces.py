@@ -20,7 +20,7 @@ from thunder.core.symbol import BoundSymbol, BoundSymbolTag, has_tags
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, get_tracectx, tracectx
 from thunder.core.update_aliases import _is_view_creation_op
 from thunder.executors import passes
-from thunder.extend import get_always_executors
+from thunder.extend import TemporaryExecutor, get_always_executors
 from thunder.transforms.autocast import disable_autocast
 from thunder.transforms.autodiff import grad_transform_on_trace
 
@@ -100,6 +100,11 @@ def primitives(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
         yield bsym
     for sub in bsym.subsymbols:
         yield from primitives(sub)
+
+
+def has_own_backward(bsym: BoundSymbol) -> bool:
+    """Whether this is an autograd.Function that Thunder has traced, whose gradient is not that of its lines."""
+    return isinstance(bsym.sym.executor, TemporaryExecutor) and bool(bsym.subsymbols)
 
 
 def is_input(bsym: BoundSymbol) -> bool:
