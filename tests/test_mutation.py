@@ -382,3 +382,51 @@ def test_a_returned_destination_keeps_the_layout_that_it_was_given(way):
     jitted = jit(fn)
     assert assert_like_eager(jitted, fn, randn(4, 8), randn(8)).stride() == (1, 4)
     way.verify(jitted)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda p, x: double_add_(p, x),
+        lambda p, x: double_add_(p[1], x[0]),
+        lambda p, x: double_add_(p.detach(), x),
+        lambda p, x: p.add_(x),
+        lambda p, x: p.copy_(square(x)),
+    ],
+    ids=["op", "op on a view", "op on a detached alias", "add_", "copy_"],
+)
+def test_a_parameter_that_was_stepped_under_no_grad_still_gets_its_gradient(way, step):
+    way.register(double_add_, REFERENCES[double_add_])
+    way.register(square, REFERENCES[square])
+
+    def fn(p, x):
+        with torch.no_grad():
+            step(p, x)
+        return p.sin() * square(x)
+
+    assert_like_eager(jit(fn), fn, randn(2, 3, grad=True), randn(2, 3))
+
+
+@pytest.mark.parametrize(
+    "track",
+    [
+        lambda buffer, w: buffer.copy_(w),
+        lambda buffer, w: buffer[1].copy_(w[0]),
+        lambda buffer, w: buffer.__setitem__(1, w[0]),
+        lambda buffer, w: buffer.add_(w),
+        lambda buffer, w: double_add_(buffer, w),
+    ],
+    ids=["copy_", "copy_ to a view", "setitem", "add_", "op"],
+)
+@pytest.mark.parametrize("made", ["outside", "inside", "from w"])
+def test_no_gradient_flows_through_a_write_under_no_grad(way, track, made):
+    way.register(double_add_, REFERENCES[double_add_])
+    way.register(square, REFERENCES[square])
+
+    def fn(buffer, w, x):
+        buffer = buffer if made == "outside" else buffer + (1 if made == "inside" else w)
+        with torch.no_grad():
+            track(buffer, w)
+        return (buffer + square(x)).sin() + w
+
+    assert_like_eager(jit(fn), fn, randn(2, 3), randn(2, 3, grad=True), randn(2, 3))

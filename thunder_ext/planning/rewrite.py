@@ -140,6 +140,8 @@ class Rewriter:
             self.lines.append(store(self._read(source), self._in_memory(destination)))
             return
         value = self._values([source], fusible=True)[source.name]
+        if not is_tracked(line, destination, self._memory) and self._needs_gradient(value):
+            value = traces.detached(value)
         if not self._is_real(destination):
             # The destination must not become another name for the source.
             value = ltorch.clone(value)
@@ -202,6 +204,9 @@ class Rewriter:
             if any(self._memory[rival].may_overlap(self._memory[destination]) for rival in rivals):
                 self._flush()
             self._pending[destination.name] = value, destination
+            if self._needs_gradient(destination):
+                # Later readers take the destination itself, since no gradient gets to it through the value.
+                self._flush()
             return
         top = widest_equal(destination, self._memory)
         value = _reshaped(value, top)
