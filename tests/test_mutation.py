@@ -430,3 +430,29 @@ def test_no_gradient_flows_through_a_write_under_no_grad(way, track, made):
         return (buffer + square(x)).sin() + w
 
     assert_like_eager(jit(fn), fn, randn(2, 3), randn(2, 3, grad=True), randn(2, 3))
+
+
+@pytest.mark.parametrize("use", [lambda d: d, lambda d: d[1].sin()], ids=["returned", "read through a view"])
+def test_a_gradient_written_into_a_detached_tensor_is_an_error_until_it_is_cloned(way, use):
+    way.register(square, REFERENCES[square])
+
+    def fn(x, w, clone):
+        d = (square(x) * w).detach()
+        d = d.clone() if clone else d
+        d += w
+        return use(d)
+
+    x, w = randn(2, 3), randn(3, grad=True)
+    with pytest.raises(thunder_ext.UnsupportedCallError, match=r"into a detached tensor.*Write to a clone"):
+        jit(fn)(x, w, False)
+    assert_like_eager(jit(fn), fn, x, w, True)
+
+
+def test_a_detached_alias_that_is_only_written_takes_any_value(way):
+    way.register(square, REFERENCES[square])
+
+    def fn(buffer, x, w):
+        buffer.detach().copy_(square(x) * w)
+        return buffer * w
+
+    assert_like_eager(jit(fn), fn, randn(3), randn(3), randn(3, grad=True))

@@ -58,9 +58,13 @@ def destinations(line: BoundSymbol) -> list[TensorProxy]:
 def is_tracked(line: BoundSymbol, destination: TensorProxy, memory: Memory) -> bool:
     """Whether autograd sees this write."""
     call = call_of(line)
-    makers = [memory[tensor].line for tensor in memory.ancestors(destination)]
-    through_detach = any(maker is not None and traces.stops_gradient(maker) for maker in makers)
-    return (call.grad_enabled if call else line.kwargs["grad_enabled"]) and not through_detach
+    return (call.grad_enabled if call else line.kwargs["grad_enabled"]) and _detach_of(destination, memory) is None
+
+
+def _detach_of(tensor: TensorProxy, memory: Memory) -> str | None:
+    """The name of the nearest `detach()` result that the tensor is, or is a view of."""
+    makers = ((ancestor.name, memory[ancestor].line) for ancestor in memory.ancestors(tensor))
+    return next((name for name, maker in makers if maker is not None and traces.stops_gradient(maker)), None)
 
 
 def is_same_elements(view: TensorProxy, memory: Memory) -> bool:
@@ -129,7 +133,9 @@ def _mark_differentiated(
 ) -> None:
     flow = Flow(builds_backward)
     maybe_saved: set[int] = set()
-    for line in lines:
+    for index, line in enumerate(lines):
+        if traces.is_copy(line) and line.kwargs["grad_enabled"] and flow.needs(line.args[0]):
+            _refuse_if_detached_and_read(line, lines[index + 1 :], memory)
         for destination in destinations(line):
             storage = storages[memory[destination].storage]
             storage.differentiated |= memory[destination].storage in maybe_saved
@@ -147,6 +153,20 @@ def _mark_differentiated(
             maybe_saved.update(memory[tensor].storage for tensor in traces.tensor_inputs(line))
             for tensor in needing:
                 storages[memory[tensor].storage].differentiated = True
+
+
+def _refuse_if_detached_and_read(write: BoundSymbol, later: Sequence[BoundSymbol], memory: Memory) -> None:
+    """In eager the detached tensor gets a history of its own, and a storage here has only one."""
+    if (detached := _detach_of(write.args[1], memory)) is None:
+        return
+    for line in later:
+        read = proxies.tensors(traces.returned(line)) if traces.is_return(line) else traces.tensor_inputs(line)
+        if any(_detach_of(tensor, memory) == detached for tensor in read):
+            raise _unsupported(
+                write,
+                "puts a value that requires a gradient into a detached tensor, which is then used",
+                "Write to a clone, or detach the value too",
+            )
 
 
 def _must_be_real(storage: Storage, lines: Sequence[BoundSymbol], memory: Memory) -> bool:
