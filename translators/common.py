@@ -20,6 +20,8 @@ Samples = Iterator[dict[str, Any]]
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
+UNQUANTIZED = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def wide(x: Value) -> Value:
     """`x` in float32, or as it is in float64."""
@@ -85,6 +87,18 @@ def one_of(choices: Sequence[str], **values: Any) -> bool | Decline:
         if value not in choices:
             return Decline(f"`{name}` is {value!r}, not one of {', '.join(map(repr, choices))}")
     return True
+
+
+def typed(allowed: Sequence[torch.dtype], **given: Tensor | torch.dtype | None) -> bool | Decline:
+    for name, value in given.items():
+        dtype = value.dtype if isinstance(value, Tensor) else value
+        if dtype is not None and dtype not in allowed:
+            return Decline(f"`{name}` is {dtype}, not {' or '.join(map(str, allowed))}")
+    return True
+
+
+def has_elements(**tensors: Tensor) -> bool | Decline:
+    return next((Decline(f"`{name}` is empty") for name, tensor in tensors.items() if not tensor.numel()), True)
 
 
 def has_rows(**tensors: Tensor) -> bool | Decline:

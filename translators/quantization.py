@@ -16,6 +16,7 @@ from torch import Tensor
 from thunder_ext import Decline
 
 from .common import (
+    UNQUANTIZED,
     Gradients,
     Sampler,
     Samples,
@@ -23,11 +24,13 @@ from .common import (
     Value,
     broadcast_to,
     floats,
+    has_elements,
     has_rows,
     need,
     numbers,
     shaped,
     sum_to,
+    typed,
     wide,
 )
 from .family import Family
@@ -44,24 +47,11 @@ __all__ = [
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 QUANTIZED = (*FP8, torch.int8, torch.uint8)
-UNQUANTIZED = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def limits(dtype: torch.dtype) -> tuple[float, float]:
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return float(info.min), float(info.max)
-
-
-def typed(allowed: Sequence[torch.dtype], **given: Tensor | torch.dtype | None) -> bool | Decline:
-    for name, value in given.items():
-        dtype = value.dtype if isinstance(value, Tensor) else value
-        if dtype is not None and dtype not in allowed:
-            return Decline(f"`{name}` is {dtype}, not {' or '.join(map(str, allowed))}")
-    return True
-
-
-def has_elements(**tensors: Tensor) -> bool | Decline:
-    return next((Decline(f"`{name}` is empty") for name, tensor in tensors.items() if not tensor.numel()), True)
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,10 @@ from torch import Tensor
 from thunder_ext import Binding, Decline
 
 from ..activations import geglu, swiglu
-from ..common import Gradients, Sampler, Samples, Tensors, need, shaped, wide
+from ..common import UNQUANTIZED, Gradients, Sampler, Samples, Tensors, has_elements, need, shaped, typed, wide
 from ..family import Family
 from ..formula import Expr, formula
 from ..norms import add_rms_norm, layer_norm, rms_norm
-from ..quantization import UNQUANTIZED, has_elements, typed
 from ..rope import rope, rotate, rotate_gradients, rotate_reference
 from ..softmax import cross_entropy, cross_entropy_formula, softmax
 

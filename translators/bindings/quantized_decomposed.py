@@ -11,8 +11,8 @@ from torch import Tensor
 
 from thunder_ext import Decline
 
-from ..common import Sampler, Samples, floats, has_rows, need, shaped, wide
-from ..quantization import UNQUANTIZED, Blocks, check_groups, has_elements, limits, typed
+from ..common import UNQUANTIZED, Sampler, Samples, floats, has_elements, has_rows, need, shaped, typed, wide
+from ..quantization import Blocks, check_groups, limits
 from .stepwise import (
     INTEGERS,
     STORED,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from thunder_ext import Decline
 
-from ..common import Sampler, Samples, broadcast_to, floats, need
-from ..quantization import FP8, UNQUANTIZED, Blocks, has_elements, limits, typed
+from ..common import UNQUANTIZED, Sampler, Samples, broadcast_to, floats, has_elements, need, typed
+from ..quantization import FP8, Blocks, limits
 from .stepwise import (
     STORED,
     ZERO_POINTS,

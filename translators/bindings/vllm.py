@@ -15,10 +15,10 @@ from torch import Tensor
 from thunder_ext import Binding, Decline
 
 from ..activations import packed_formula
-from ..common import Sampler, Samples, has_rows, need, shaped, wide
+from ..common import UNQUANTIZED, Sampler, Samples, has_elements, has_rows, need, shaped, typed, wide
 from ..formula import Expr, where
 from ..norms import add_rms_norm_formula, rms_norm_formula
-from ..quantization import UNQUANTIZED, Blocks, check_groups, has_elements, typed
+from ..quantization import Blocks, check_groups
 from ..rope import cached_rope, look_up, rotate, rotate_reference
 from .stepwise import bind, scales
 
