@@ -55,6 +55,10 @@ def destinations(line: BoundSymbol) -> list[TensorProxy]:
     return [line.args[1]] if traces.is_copy(line) else []
 
 
+def _read_by(line: BoundSymbol) -> list[TensorProxy]:
+    return proxies.tensors(traces.returned(line)) if traces.is_return(line) else traces.tensor_inputs(line)
+
+
 def is_tracked(line: BoundSymbol, destination: TensorProxy, memory: Memory) -> bool:
     """Whether autograd sees this write."""
     call = call_of(line)
@@ -98,7 +102,7 @@ def plan_storages(lines: Sequence[BoundSymbol], memory: Memory, builds_backward:
     born: dict[str, int] = {}
     last_use: dict[str, int] = {}
     for index, line in enumerate(lines):
-        for tensor in traces.returned(line) if traces.is_return(line) else traces.tensor_inputs(line):
+        for tensor in _read_by(line):
             last_use[tensor.name] = index
         for tensor in [] if traces.is_copy(line) else traces.tensor_outputs(line):
             born[tensor.name] = index
@@ -160,8 +164,7 @@ def _refuse_if_detached_and_read(write: BoundSymbol, later: Sequence[BoundSymbol
     if (detached := _detach_of(write.args[1], memory)) is None:
         return
     for line in later:
-        read = proxies.tensors(traces.returned(line)) if traces.is_return(line) else traces.tensor_inputs(line)
-        if any(_detach_of(tensor, memory) == detached for tensor in read):
+        if any(_detach_of(tensor, memory) == detached for tensor in _read_by(line)):
             raise _unsupported(
                 write,
                 "puts a value that requires a gradient into a detached tensor, which is then used",
