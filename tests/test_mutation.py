@@ -404,7 +404,9 @@ def test_a_parameter_that_was_stepped_under_no_grad_still_gets_its_gradient(way,
             step(p, x)
         return p.sin() * square(x)
 
-    assert_like_eager(jit(fn), fn, randn(2, 3, grad=True), randn(2, 3))
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, randn(2, 3, grad=True), randn(2, 3))
+    way.verify(jitted)
 
 
 @pytest.mark.parametrize(
@@ -429,7 +431,9 @@ def test_no_gradient_flows_through_a_write_under_no_grad(way, track, made):
             track(buffer, w)
         return (buffer + square(x)).sin() + w
 
-    assert_like_eager(jit(fn), fn, randn(2, 3), randn(2, 3, grad=True), randn(2, 3))
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, randn(2, 3), randn(2, 3, grad=True), randn(2, 3))
+    way.verify(jitted)
 
 
 @pytest.mark.parametrize("use", [lambda d: d, lambda d: d[1].sin()], ids=["returned", "read through a view"])
@@ -445,7 +449,9 @@ def test_a_gradient_written_into_a_detached_tensor_is_an_error_until_it_is_clone
     x, w = randn(2, 3), randn(3, grad=True)
     with pytest.raises(thunder_ext.UnsupportedCallError, match=r"into a detached tensor.*Write to a clone"):
         jit(fn)(x, w, False)
-    assert_like_eager(jit(fn), fn, x, w, True)
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, x, w, True)
+    way.verify(jitted)
 
 
 def test_a_detached_alias_that_is_only_written_takes_any_value(way):
@@ -455,4 +461,6 @@ def test_a_detached_alias_that_is_only_written_takes_any_value(way):
         buffer.detach().copy_(square(x) * w)
         return buffer * w
 
-    assert_like_eager(jit(fn), fn, randn(3), randn(3), randn(3, grad=True))
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, randn(3), randn(3), randn(3, grad=True))
+    way.verify(jitted)
