@@ -9,6 +9,7 @@ import thunder
 from . import bindings, registry, routing
 from .errors import RegistrationError
 from .planning.call import Treatment
+from .planning.planner import PLANNER
 from .upstream import compilation, interpreter, versions
 
 
@@ -20,13 +21,22 @@ class Plugin(thunder.Plugin):
     Args:
         backward: For ops fused through a binding, "original" or "fused". A registration keeps its own setting.
         strict: Raise when nvFuser fails on a region, where the default is to run it unfused with a warning.
+        tune: Time several ways to run each region, and keep the fastest.
+        fast_math: Use approximate math in the regions.
     """
 
-    def __init__(self, *, backward: registry.Backward = "original", strict: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        backward: registry.Backward = "original",
+        strict: bool = False,
+        tune: bool = False,
+        fast_math: bool = False,
+    ) -> None:
         if (problem := versions.problem()) is not None:
             raise RegistrationError(problem)
         self._fuse_backward = registry.wants_fused_backward(backward, "Plugin")
-        self._strict = strict
+        self._strict, self._tune, self._fast_math = strict, tune, fast_math
         self._treatments: dict[Any, Treatment] = {}
 
     def setup_executors(self) -> list[Any]:
@@ -39,12 +49,16 @@ class Plugin(thunder.Plugin):
         return [self._executor(), *thunder.get_default_executors()]
 
     def _executor(self) -> Any:
-        lookasides = routing.every_op(self._find)
+        lookasides = routing.every_op(self._find) | interpreter.at_start(self._start)
         apply = interpreter.FUNCTION_APPLY
         lookasides[apply] = routing.shared_lookaside(apply, self._find, _is_known_function)
         executor = interpreter.lookaside_executor("thunder_ext.Plugin", lookasides)
-        executor.strict = self._strict
+        executor.strict, executor.tune, executor.fast_math = self._strict, self._tune, self._fast_math
         return executor
+
+    def _start(self) -> None:
+        # Also with no custom op, since built-in writes and nvFuser's failures need the planner too.
+        compilation.join(PLANNER)
 
     def _find(self, target: Any) -> Treatment:
         if (treatment := registry.registered(target)) is not None:

@@ -1,4 +1,4 @@
-"""The transform that runs, before all others, on each trace that calls a registered op."""
+"""The transform that runs, before all others, on each trace that calls a registered op or is under `Plugin`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Planner(compilation.Transform):
             _refuse_hidden_effects({*map(steps.step_of, tracing.call_lines)} - {call for _, call in calls})
         has_writes = any(map(writes.destinations, lines))
         runs_originals = (trains and compilation.is_grad_enabled()) or not all(call.fuses for _, call in calls)
-        needs_layouts = executor is not None and runs_originals
+        needs_layouts = executor is not None and bool(calls) and runs_originals
         if needs_layouts or has_writes:
             memory = Memory(lines, tracing.real_inputs(trace))
             for line, call in calls:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from thunder.core import jit_ext
-from thunder.core.interpreter import ProvenanceRecord, PseudoInst, WrappedValue, unwrap
+from thunder.core.interpreter import ProvenanceRecord, PseudoInst, WrappedValue, _interpret_call, unwrap
 from thunder.core.symbol import Symbol
 from thunder.extend import OperatorExecutor
 from thunder.torch import _torch_to_thunder_function_map
@@ -100,6 +100,20 @@ def lookaside_executor(name: str, lookasides: dict[Any, Callable[..., Any]]) -> 
     executor = OperatorExecutor(name)
     executor._lookasides.update(lookasides)
     return executor
+
+
+def at_start(hook: Callable[[], None]) -> dict[Any, Callable[..., Any]]:
+    """Lookasides that call `hook` once in each trace, before the first line of the user's function."""
+
+    def start(*_: Any, **__: Any) -> Any:
+        args, kwargs = _wrapped_arguments()
+        # This table is made anew for each trace.
+        del jit_ext.get_jit_ctx()._executor_lookasides[dict.update]
+        hook()
+        return _interpret_call(dict.update, *args, **kwargs)
+
+    # The interpreter's own `fn(*args, **kwargs)` copies the keywords with it.
+    return {dict.update: start}
 
 
 def unguarded_arguments() -> Iterator[tuple[AnyProxy, Any]]:
