@@ -2,23 +2,75 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from thunder_ext import translators
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+# Each op, size and way is another compilation of the same few functions.
+torch._dynamo.config.recompile_limit = 256
 
 
 @dataclass(frozen=True)
 class Op:
     formula: Callable[..., Any]
     family: translators.Family
+
+
+def _kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(fn, dynamic=False, fullgraph=True) if torch.cuda.is_available() else fn
+
+
+@functools.cache
+def custom_op(op: Op) -> Any:
+    """The op as a user has it: compiled kernels for the forward and the backward, behind the dispatcher."""
+    name = f"benchmark::{op.formula.__name__}"
+
+    def gradients(inputs: list[Tensor], grads: list[Tensor], needed: list[bool]) -> list[Tensor]:
+        def of_needed(*given: Tensor) -> list[Tensor]:
+            rest = iter(given)
+            result = op.formula(*(next(rest) if need else tensor for tensor, need in zip(inputs, needed)))
+            return [*result] if isinstance(result, tuple) else [result]
+
+        _, pull_back = torch.func.vjp(of_needed, *(tensor for tensor, need in zip(inputs, needed) if need))
+        return [grad.contiguous() for grad in pull_back(grads)]
+
+    def traced(inputs: list[Tensor], grads: list[Tensor], needed: list[bool]) -> Callable[..., Any]:
+        """Autograd is switched off inside an op, so the gradient is traced to plain operations beforehand."""
+        key = (*needed, *((tensor.shape, tensor.stride(), tensor.dtype) for tensor in (*inputs, *grads)))
+        if key not in backward_kernels:
+            trace = make_fx(lambda inputs, grads: gradients(inputs, grads, needed), tracing_mode="fake")
+            with ThreadPoolExecutor(1) as clean_thread:
+                graph = clean_thread.submit(trace, [tensor.detach() for tensor in inputs], grads).result()
+            backward_kernels[key] = _kernel(graph)
+        return backward_kernels[key]
+
+    forward_kernel, backward_kernels = _kernel(op.formula), {}
+    schema = torch.library.infer_schema(op.formula, mutates_args=())
+    forward = torch.library.custom_op(name, lambda *args: forward_kernel(*args), mutates_args=(), schema=schema)
+    forward.register_fake(op.formula)
+
+    @torch.library.custom_op(f"{name}_grad", mutates_args=())
+    def backward(inputs: list[Tensor], grads: list[Tensor], needed: list[bool]) -> list[Tensor]:
+        return traced(inputs, grads, needed)(inputs, grads)
+
+    backward.register_fake(lambda inputs, _, needed: [x.new_empty(x.shape) for x, need in zip(inputs, needed) if need])
+
+    def differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        found = iter(backward([*ctx.saved_tensors], [*grads], [*ctx.needs_input_grad]))
+        return tuple(next(found) if need else None for need in ctx.needs_input_grad)
+
+    forward.register_autograd(differentiate, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+    return forward
 
 
 def translated_by(family: translators.Family) -> Callable[[Callable[..., Any]], Op]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,25 +11,13 @@ import torch
 import thunder_ext
 
 from .chains import Chain
-from .ops import Op
-
-
-@functools.cache
-def _custom_op(op: Op) -> Any:
-    """The op as a user has it: one compiled kernel behind the dispatcher."""
-    kernel = torch.compile(op.formula, dynamic=False) if torch.cuda.is_available() else op.formula
-    schema = torch.library.infer_schema(op.formula, mutates_args=())
-    defined = torch.library.custom_op(
-        f"benchmark::{op.formula.__name__}", lambda *args: kernel(*args), mutates_args=(), schema=schema
-    )
-    defined.register_fake(op.formula)
-    return defined
+from .ops import Op, custom_op
 
 
 def _registered(op: Op) -> Any:
-    thunder_ext.unregister(_custom_op(op))
-    thunder_ext.register(_custom_op(op), op.family)
-    return _custom_op(op)
+    thunder_ext.unregister(custom_op(op))
+    thunder_ext.register(custom_op(op), op.family)
+    return custom_op(op)
 
 
 def eager(chain: Chain) -> Callable[..., Any]:
@@ -40,7 +27,7 @@ def eager(chain: Chain) -> Callable[..., Any]:
 
 def opaque(chain: Chain) -> Callable[..., Any]:
     """Each op is a kernel of its own, and its neighbours run eagerly."""
-    return chain.build(_custom_op)
+    return chain.build(custom_op)
 
 
 def inductor(chain: Chain) -> Callable[..., Any]:
