@@ -14,6 +14,7 @@ from .base import Gradient, Problem, Refused
 from .formula import Direct
 from .fused import Derived, Traced
 from .probe import Probe, floating_outputs, probe
+from .recompute import recompute_cheaply
 from .tape import Recomputed, Recorded, Replayed
 
 
@@ -44,6 +45,7 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
     if fuse_backward:
         fused = _fused(problem, lowering, found) if fuses else "the forward is not fused"
         if isinstance(fused, Gradient):
+            recompute_cheaply()
             return Choice(fused)
         reason = fused
     if found.formula is not None and found.formula.backward is None:

@@ -56,6 +56,15 @@ class Node:
     def operands(self) -> list[Value]:
         return [leaf for leaf in leaves((self.args, [*self.kwargs.values()])) if isinstance(leaf, Value)]
 
+    def add_to(self, fd: Any, operands: Iterable[Any]) -> Any:
+        """Make the same call in another definition, on its values."""
+        remaining = iter(operands)
+        args, values = map_leaves(
+            lambda leaf: next(remaining) if isinstance(leaf, Value) else leaf, (self.args, [*self.kwargs.values()])
+        )
+        fn = fd.define_scalar if self.op == "define_scalar" else getattr(fd.ops, self.op)
+        return fn(*args, **dict(zip(self.kwargs, values)))
+
 
 @dataclass
 class Graph:
@@ -72,6 +81,9 @@ class Graph:
             if node in wanted:
                 wanted.update(value.node for value in node.operands)
         return [node for node in self.nodes if node in wanted]
+
+    def values(self) -> list[Value]:
+        return [*self.inputs, *(value for node in self.needed() for value in (*node.operands, *leaves(node.results)))]
 
     def uses(self, ops: Iterable[str]) -> bool:
         return not {node.op for node in self.needed()}.isdisjoint(ops)
@@ -98,6 +110,31 @@ def view_source(value: Value) -> Value:
             break
         value = node.operands[0]
     return value
+
+
+_BOUNDED = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def largest_magnitude(value: Any, fd: Any) -> float:
+    """A bound on the elements of one of a translator's nvFuser tensors, NaN aside, or infinity if none is known.
+
+    It follows from what the region has done before the op, such as `30 * tanh(x)`, and holds to within a rounding.
+    """
+    return _bound(fd.ops.value_of(value), 16) if isinstance(fd.ops, Recorder) else math.inf
+
+
+def _bound(value: Any, depth: int) -> float:
+    if not isinstance(value, Value):
+        return abs(value) if isinstance(value, (int, float)) else math.inf
+    node = value.node
+    if node is None or not node.args or not depth or value.dtype not in _BOUNDED:
+        return math.inf
+    if node.op in ("tanh", "sigmoid", "erf", "sin", "cos"):
+        return 1.0
+    if node.op in VIEWS | {"cast", "neg", "define_scalar"}:
+        return _bound(node.args[0], depth - 1)
+    bounds = [_bound(operand, depth - 1) for operand in node.args] if node.op == "mul" and not node.kwargs else []
+    return math.prod(bounds) if bounds and all(map(math.isfinite, bounds)) else math.inf
 
 
 class Recorder:

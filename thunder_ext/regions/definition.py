@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,17 @@ from typing import Any
 
 import torch
 
-from ..lowering.evaluate import evaluate
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM, Graph, Recorder
 from ..ops.layout import Layout
 from ..upstream import nvfuser, steps
-from ..upstream.proxies import Proxy, TensorSpec, leaves
+from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.steps import BoundSymbol
 from . import terms
+from .columns import in_stages
 from .hoisting import hoist
+from .program import Input, Program, TensorInput, define_inputs
+
+Runner = Callable[[Sequence[Any]], list[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -31,118 +35,155 @@ class Body:
     # Thunder's own wrapper of the region, which holds the user's nvFuser options.
     stock: Any
 
+    @property
+    def ops(self) -> list[str]:
+        found = (step.description for line in self.lines if (step := steps.step_of(line)) is not None)
+        return list(dict.fromkeys(found))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A program, and its arguments: each a position among the values so far, and the view to take of it."""
+
+    program: Program
+    picks: Sequence[tuple[int, Layout | None]]
+
+    def arguments(self, values: Sequence[Any]) -> list[Any]:
+        return [values[i] if view is None else _view(values[i], view) for i, view in self.picks]
+
 
 @dataclass(frozen=True)
 class Definition:
-    fd: Any
-    graph: Graph
-    run: Callable[[Sequence[Any]], list[torch.Tensor]]
+    """The values are the region's arguments, then each stage's outputs. A result is one of them, with its shape."""
 
+    stages: Sequence[Stage]
+    results: Sequence[tuple[int, tuple[int, ...] | None]]
 
-def _define_input(body: Body, fd: Any, recorder: Recorder, proxy: Proxy, arg: Any) -> Any:
-    if not isinstance(arg, torch.Tensor):
-        return recorder.add_number_input(proxy.python_type)
-    is_cpu = arg.is_cpu and not body.simulated
-    return recorder.add_input(nvfuser.define_tensor(fd, TensorSpec.of(arg), arg.stride(), is_cpu=is_cpu))
+    @classmethod
+    def of(cls, program: Program) -> Definition:
+        count = len(program.inputs)
+        results = [(count + i, None) for i in range(len(program.graph.outputs))]
+        return cls([Stage(program, [(i, None) for i in range(count)])], results)
 
+    @property
+    def fd(self) -> Any:
+        return self.stages[0].program.fd
 
-def _translate(body: Body, args: Sequence[Any], fd: Any) -> tuple[Graph, list[Any], list[Any]]:
-    """The graph that is being recorded, and nvFuser's values for the inputs and the results."""
-    recorder, values = Recorder(fd), nvfuser.value_map()
-    for proxy, arg in zip(body.inputs, args):
-        nvfuser.bind_input(proxy, _define_input(body, fd, recorder, proxy, arg), values)
-    for line in body.lines:
-        nvfuser.translate(nvfuser.line_on_cuda(line) if body.simulated else line, fd, values)
-    return recorder.graph, [values[proxy] for proxy in body.inputs], [values[proxy] for proxy in body.results]
+    def examples(self, args: Sequence[Any], device: torch.device) -> list[list[Any]]:
+        """Arguments to compile each stage with."""
+        values, found = [*args], []
+        for stage in self.stages:
+            found.append(stage.arguments(values))
+            if stage is not self.stages[-1]:
+                values += [torch.empty(v.shape, dtype=v.dtype, device=device) for v in stage.program.graph.outputs]
+        return found
 
+    def runner(self, runs: Sequence[Runner], argument_count: int) -> Runner:
+        """The whole, given what runs each stage."""
+        first = self.stages[0].program
+        if len(first.inputs) == argument_count and self == Definition.of(first) and not first.graph.writes:
+            return runs[0]
+        *earlier, (last, run_last) = zip(self.stages, runs)
 
-def define(body: Body, args: Sequence[Any]) -> Definition:
-    """A definition that returns the results in new memory. nvFuser may split it into several kernels."""
-    with nvfuser.defining() as fd:
-        graph, _, results = _translate(body, args, fd)
-        for result in results:
-            fd.add_output(result)
-    has_op = any(map(steps.step_of, body.lines))
-    # A fused backward has slices and no op. Thunder's own reshapes alone are left as nvFuser knows them.
-    hoists = graph.uses(["slice", "reshape"] if has_op else ["slice"])
-    return (hoists and _with_views_hoisted(body, args, graph)) or _runnable(body, fd, graph, has_op)
+        def run(args: Sequence[Any]) -> list[torch.Tensor]:
+            values = [*args]
+            for stage, run_stage in earlier:
+                values += [output.contiguous() for output in run_stage(stage.arguments(values))]
+            values += run_last(last.arguments(values))
+            return [values[i] if shape is None else values[i].reshape(shape) for i, shape in self.results]
 
-
-def _runnable(body: Body, fd: Any, graph: Graph, has_op: bool) -> Definition:
-    if body.simulated:
-        return Definition(fd, graph, lambda values: evaluate(graph, values, body.device))
-    # A translator that writes out a matrix product wants its epilogue in the same kernel.
-    generates_products = has_op and graph.uses(["linear"])
-    return Definition(fd, graph, nvfuser.launcher(fd, body.device.index, body.stock, generates_products))
-
-
-def _with_views_hoisted(body: Body, args: Sequence[Any], graph: Graph) -> Definition | None:
-    values = [*graph.inputs, *(value for node in graph.needed() for value in (*node.operands, *leaves(node.results)))]
-    is_plain = all(0 < value.numel < math.inf and (value.node or value in graph.inputs) for value in values)
-    if not is_plain or graph.writes or graph.uses(RANDOM | MATRIX_PRODUCTS):
-        return None
-    original = terms.from_graph(graph, args)
-    outputs = hoist(original)
-    needed = terms.in_order(outputs)
-    if outputs == original and not any(term.is_thin_slice for term in needed):
-        return None
-    inputs = [term for term in needed if term.kind == "input"]
-    with nvfuser.defining() as fd:
-        recorder, defined = Recorder(fd), {}
-        for term in inputs:
-            position, layout = term.detail
-            view = args[position] if layout is None else _view(args[position], layout)
-            defined[term] = _define_input(body, fd, recorder, body.inputs[position], view)
-        for result in terms.emit(outputs, fd, defined):
-            fd.add_output(fd.ops.set(result) if result in defined.values() else result)
-    run = _runnable(body, fd, recorder.graph, True).run
-    views = [
-        (position, layout if layout is not None and layout.shape != tuple(args[position].shape) else None)
-        for position, layout in (term.detail for term in inputs)
-    ]
-    shapes = [None if new.shape == old.shape else old.shape for new, old in zip(outputs, original)]
-
-    def run_on_views(given: Sequence[Any]) -> list[torch.Tensor]:
-        results = run([given[i] if layout is None else _view(given[i], layout) for i, layout in views])
-        return [result if shape is None else result.reshape(shape) for result, shape in zip(results, shapes)]
-
-    return Definition(fd, recorder.graph, run_on_views)
+        return run
 
 
 def _view(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     return tensor.as_strided(layout.shape, layout.strides, tensor.storage_offset() + layout.offset)
 
 
+def _input(body: Body, proxy: Proxy, arg: Any) -> Input:
+    if not isinstance(arg, torch.Tensor):
+        return proxy.python_type
+    return TensorInput(TensorSpec.of(arg), arg.stride(), arg.is_cpu and not body.simulated)
+
+
+def _translate(body: Body, args: Sequence[Any], fd: Any) -> tuple[Program, list[Any], list[Any]]:
+    """The program that is being recorded, and nvFuser's values for the inputs and the results."""
+    recorder, values = Recorder(fd), nvfuser.value_map()
+    inputs = [_input(body, proxy, arg) for proxy, arg in zip(body.inputs, args)]
+    defined = define_inputs(fd, recorder, inputs)
+    for proxy, value in zip(body.inputs, defined):
+        nvfuser.bind_input(proxy, value, values)
+    for line in body.lines:
+        nvfuser.translate(nvfuser.line_on_cuda(line) if body.simulated else line, fd, values)
+    return Program(fd, recorder.graph, inputs), defined, [values[proxy] for proxy in body.results]
+
+
+def define(body: Body, args: Sequence[Any]) -> Definition:
+    """A definition that returns the results in new memory. nvFuser may split it into several kernels."""
+    with nvfuser.defining() as fd:
+        program, _, results = _translate(body, args, fd)
+        for result in results:
+            fd.add_output(result)
+    return _rearranged(body, args, program) or Definition.of(program)
+
+
+def _can_rearrange(graph: Graph) -> bool:
+    is_plain = all(0 < value.numel < math.inf and (value.node or value in graph.inputs) for value in graph.values())
+    return is_plain and not graph.uses(RANDOM | MATRIX_PRODUCTS)
+
+
+def _rearranged(body: Body, args: Sequence[Any], program: Program) -> Definition | None:
+    graph = program.graph
+    # A fused backward has slices and no op. Thunder's own reshapes alone are left as nvFuser knows them.
+    hoists = graph.uses(["slice", "reshape"] if body.ops else ["slice"])
+    if not (hoists or graph.uses(["sum"])) or not _can_rearrange(graph):
+        return None
+    original = terms.from_graph(graph, args)
+    outputs = hoist(original) if hoists else original
+    parts, places = in_stages(outputs, len(args))
+    if parts == [original] and not any(term.is_thin_slice for term in terms.in_order(outputs)):
+        return None
+    known, stages = [*program.inputs], []
+    for part in parts:
+        stages.append(_stage(part, known))
+        known += [
+            TensorInput(TensorSpec(term.shape, term.dtype, body.device), (), False) for term in part if term.dtype
+        ]
+    shapes = [None if new.shape == old.shape else old.shape for new, old in zip(outputs, original)]
+    return Definition(stages, [(len(args) + place, shape) for place, shape in zip(places, shapes)])
+
+
+def _stage(outputs: Sequence[terms.Term], known: Sequence[Input]) -> Stage:
+    leaves = [term for term in terms.in_order(outputs) if term.kind == "input"]
+    inputs: list[Input] = []
+    picks: list[tuple[int, Layout | None]] = []
+    for position, layout in (term.detail for term in leaves):
+        whole = given = known[position]
+        if isinstance(whole, TensorInput):
+            given = TensorInput(dataclasses.replace(whole.spec, shape=layout.shape), layout.strides, whole.on_host)
+            layout = None if layout.shape == whole.spec.shape else layout
+        inputs.append(given)
+        picks.append((position, layout))
+    with nvfuser.defining() as fd:
+        recorder = Recorder(fd)
+        defined = define_inputs(fd, recorder, inputs)
+        for result in terms.emit(outputs, fd, dict(zip(leaves, defined))):
+            fd.add_output(fd.ops.set(result) if result in defined else result)
+    return Stage(Program(fd, recorder.graph, inputs), picks)
+
+
 def define_in_place(
     body: Body, args: Sequence[Any], returned: int, stores: Sequence[tuple[int, int]]
 ) -> Definition | None:
-    """One kernel that returns the first `returned` results, and writes each (result, input) of `stores`.
+    """A definition that returns the first `returned` results, and writes each (result, input) of `stores`.
 
-    It is scheduled whole, because `execute` moves any write near a broadcast into a copy kernel of its own, and
-    does not order a write after the reads of other kernels. None if it cannot be one safe kernel.
+    It has to be scheduled whole, because `execute` moves any write near a broadcast into a copy kernel of its own, and
+    does not order a write after the reads of other kernels. None if one kernel could not do the writes safely.
     """
     with nvfuser.defining() as fd:
-        graph, inputs, results = _translate(body, args, fd)
+        program, inputs, results = _translate(body, args, fd)
         for result in results[:returned]:
             fd.add_output(fd.ops.set(result))
         for source, target in stores:
             fd.add_output(fd.ops.set(results[source]), alias_input=inputs[target])
-        if not all(graph.can_overwrite(target) for _, target in graph.writes):
-            return None
-        if body.simulated:
-            return _runnable(body, fd, graph, True)
-        try:
-            kernel = nvfuser.compile_whole(fd, args)
-        except RuntimeError:
-            # The automatic path rewrites a definition before scheduling it, and so takes more.
-            kernel = None
-    if kernel is None:
-        return None
-
-    def launch(values: Sequence[Any]) -> list[torch.Tensor]:
-        outputs = kernel(values)[:returned]
-        # So that autograd notices if a tensor that it saved was written.
-        torch.autograd.graph.increment_version([values[target] for _, target in stores])
-        return outputs
-
-    return Definition(fd, graph, launch)
+    graph = program.graph
+    return Definition.of(program) if all(graph.can_overwrite(target) for _, target in graph.writes) else None

@@ -3,45 +3,62 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..errors import CompilationError, FallbackWarning, ThunderExtError, brief
 from ..ops.layout import Layout
-from ..upstream import compilation, fakes, nvfuser, proxies, steps, traces
+from ..upstream import compilation, fakes, nvfuser, proxies, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol
-from .definition import Body, define, define_in_place
+from . import ways
+from .definition import Body, Definition, Runner, define, define_in_place
+from .tuning import tuned
+from .ways import Way
 
-Runner = Callable[[Sequence[Any]], list[torch.Tensor]]
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NOT_RUN = Way(list)
 
 
-def is_strict() -> bool:
-    """While compiling: whether a failure of nvFuser is to be an error."""
-    option = compilation.option("thunder_ext_strict", "Raise when nvFuser fails on a region; do not run it unfused.")
-    if option is not None:
-        return bool(option)
-    asked = any(getattr(executor, "strict", False) for executor in compilation.executors())
-    return asked or os.environ.get("THUNDER_EXT_STRICT", "0") not in ("", "0")
+@dataclass(frozen=True)
+class Settings:
+    strict: bool
+    tune: bool
+    fast_math: bool
+
+    @classmethod
+    def current(cls) -> Settings:
+        """While compiling. An option of `thunder.jit` comes before the `Plugin`."""
+
+        def setting(name: str, description: str, default: bool = False) -> bool:
+            option = compilation.option(f"thunder_ext_{name}", description)
+            asked = any(getattr(executor, name, False) for executor in compilation.executors())
+            return asked or default if option is None else bool(option)
+
+        always_strict = os.environ.get("THUNDER_EXT_STRICT", "0") not in ("", "0")
+        return cls(
+            setting("strict", "Raise when nvFuser fails on a region; do not run it unfused.", always_strict),
+            setting("tune", "Time several ways to run each region, and keep the fastest."),
+            setting("fast_math", "Use approximate math in the regions."),
+        )
 
 
 class Region:
     """Runs `body`, returns its first `returned` results, and writes each (result, input) of `stores`."""
 
-    def __init__(self, body: Body, returned: int, stores: Sequence[tuple[int, int]], strict: bool) -> None:
-        self.body, self._returned, self._stores, self._strict = body, returned, stores, strict
-        # Why the last call ran unfused.
-        self.failure: str | None = None
-        # The definition of the last call, under the name that Thunder's tools read.
-        self.last_used: Any = None
-        self._ways: dict[Any, tuple[Runner, Any, str | None]] = {}
+    def __init__(self, body: Body, returned: int, stores: Sequence[tuple[int, int]], settings: Settings) -> None:
+        self.body, self._returned, self._stores, self._settings = body, returned, stores, settings
+        self._ways: dict[Any, Way] = {}
+        self._last = _NOT_RUN
         self._tensors = [i for i, proxy in enumerate(body.inputs) if isinstance(proxy, TensorProxy)]
         self._sizes_vary = compilation.using_symbolic_values()
-        self._unfused: Runner | None = None
+        self._has_warned = False
         everything = [*body.inputs, *body.results]
         written = [proxies.is_written(proxy) for proxy in everything]
         # nvFuser may return a view where eager makes a copy. That shows once either side is written in place.
@@ -57,35 +74,84 @@ class Region:
         """Thunder's tools read more of its own wrapper's attributes."""
         return getattr(object.__getattribute__(self, "body").stock, name)
 
+    @property
+    def failure(self) -> str | None:
+        """Why the last call ran unfused."""
+        return self._last.failure
+
+    @property
+    def choice(self) -> str | None:
+        """What tuning chose for the last call."""
+        return self._last.choice
+
+    @property
+    def last_used(self) -> Any:
+        """The definition of the last call, under the name that Thunder's tools read."""
+        return self._last.fd
+
+    def kernels(self) -> list[str] | None:
+        """The CUDA source of each kernel of the last call; None unless nvFuser ran it on a GPU."""
+        if self._last.kernels is None:
+            return None
+        return [source for kernel in self._last.kernels for source in kernel.sources()]
+
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         if self.body.stock.store_inputs:
             self.body.stock.last_inputs = args
-        key: Any = tuple([(type(args[i]), args[i].stride()) for i in self._tensors])
+        tensors = [args[i] for i in self._tensors]
+        # A kernel that is scheduled whole is for one alignment. A tensor subclass may have no memory of its own.
+        key: Any = tuple([(t.stride(), t.data_ptr() % 16 if type(t) in _PLAIN else type(t)) for t in tensors])
         if self._sizes_vary:
-            key = (key, *(args[i].shape for i in self._tensors))
+            key = (key, *(tensor.shape for tensor in tensors))
         if self._stores:
             key = (key, self._can_write_in_place(args))
-        if key not in self._ways or self._ways[key][2] is None:
+        way = self._ways.get(key)
+        if way is None or way.failure is None:
             try:
-                run, self.last_used, self.failure = self._ways.get(key) or self._build(key, args)
-                return run(args)
+                if way is None:
+                    way = self._ways[key] = self._build(args, in_place=bool(self._stores) and key[-1])
+                self._last = way
+                return way.run(args)
             except (torch.OutOfMemoryError, ThunderExtError):
                 raise
             except Exception as error:
                 failure = brief(error)
-            self._give_up(key, failure)
-        run, self.last_used, self.failure = self._ways[key]
-        return run(args)
+            way = self._ways[key] = self._give_up(failure)
+        self._last = way
+        return way.run(args)
 
-    def _build(self, key: Any, args: Sequence[Any]) -> tuple[Runner, Any, None]:
+    def _build(self, args: Sequence[Any], in_place: bool) -> Way:
         plain = [*map(nvfuser.waited_for, args)]
-        in_place = self._stores and key[-1] and define_in_place(self.body, plain, self._returned, self._stores)
-        definition = in_place or define(self.body, plain)
-        run = definition.run if in_place else self._finishing(definition.run)
-        waits = any(a is not b for a, b in zip(plain, args))
-        way = (lambda values: run([*map(nvfuser.waited_for, values)])) if waits else run
-        self._ways[key] = way, definition.fd, None
-        return way, definition.fd, None
+        is_plain = all(type(args[i]) in _PLAIN for i in self._tensors)
+        definition = define_in_place(self.body, plain, self._returned, self._stores) if in_place else None
+        way = None if definition is None else self._way(definition, plain, is_plain, lambda: self._unfused)
+        if way is None:
+            way = self._way(define(self.body, plain), plain, is_plain, lambda: self._lines)
+            assert way is not None
+            way = dataclasses.replace(way, run=self._finishing(way.run))
+        if all(a is b for a, b in zip(plain, args)):
+            return way
+        run = way.run
+        return dataclasses.replace(way, run=lambda values: run([*map(nvfuser.waited_for, values)]))
+
+    def _way(
+        self, definition: Definition, args: Sequence[Any], is_plain: bool, unfused: Callable[[], Runner]
+    ) -> Way | None:
+        if self.body.simulated:
+            return ways.simulated(definition, self.body)
+        aligned = is_plain and all(args[i].data_ptr() % 16 == 0 for i in self._tensors)
+        builder = ways.Builder(definition, self.body, args, fast_math=self._settings.fast_math, aligned=aligned)
+        way = builder.untuned()
+        return tuned(builder, args, way, unfused) if way is not None and self._settings.tune else way
+
+    @functools.cached_property
+    def _lines(self) -> Runner:
+        run = traces.unfused(self.body.lines, self.body.inputs, self.body.results)
+        return lambda args: list(run(*args))
+
+    @property
+    def _unfused(self) -> Runner:
+        return self._finishing(self._lines)
 
     def _can_write_in_place(self, args: Sequence[Any]) -> bool:
         """nvFuser writes a destination as if it were contiguous, and knows nothing of inputs that overlap."""
@@ -117,19 +183,17 @@ class Region:
 
         return finish
 
-    def _give_up(self, key: Any, failure: str) -> None:
-        ops = [step.description for line in self.body.lines if (step := steps.step_of(line)) is not None]
-        subject = f"the region that holds {', '.join(dict.fromkeys(ops))}" if ops else "a region of built-in ops"
-        if self._strict:
+    def _give_up(self, failure: str) -> Way:
+        subject = f"the region that holds {', '.join(self.body.ops)}" if self.body.ops else "a region of built-in ops"
+        if self._settings.strict:
             raise CompilationError(
                 f"nvFuser failed to compile {subject}: {failure}. Have a checker decline the call, or turn the "
                 "strict setting off to run the region unfused."
             )
-        if self._unfused is None:
-            lines = traces.unfused(self.body.lines, self.body.inputs, self.body.results)
-            self._unfused = self._finishing(lambda args: list(lines(*args)))
+        if not self._has_warned:
+            self._has_warned = True
             warnings.warn(f"nvFuser failed to compile {subject}, so it runs unfused: {failure}", FallbackWarning, 3)
-        self._ways[key] = self._unfused, None, f"nvFuser failed to compile its region: {failure}"
+        return Way(self._unfused, failure=f"nvFuser failed to compile its region: {failure}")
 
 
 def region_of(line: BoundSymbol) -> Region | None:
@@ -143,7 +207,7 @@ def take_over(line: BoundSymbol) -> BoundSymbol:
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     simulated = nvfuser.is_simulated(line.sym.executor)
     body = Body(line.args, line.subsymbols, line.output, device, simulated, nvfuser.runner_of(line))
-    region = Region(body, len(line.output), (), is_strict())
+    region = Region(body, len(line.output), (), Settings.current())
     return nvfuser.region_line(line, region, line.args, line.output, line.subsymbols)
 
 
@@ -156,5 +220,5 @@ def with_stores(line: BoundSymbol, stores: Sequence[BoundSymbol], outputs: Seque
     input_names, result_names = [p.name for p in inputs], [p.name for p in results]
     pairs = [(result_names.index(store.args[0].name), input_names.index(store.args[1].name)) for store in stores]
     body = dataclasses.replace(region.body, inputs=inputs, lines=line.subsymbols, results=results)
-    merged = Region(body, len(outputs), pairs, is_strict())
+    merged = Region(body, len(outputs), pairs, Settings.current())
     return nvfuser.region_line(line, merged, inputs, outputs, [*line.subsymbols, *stores])

@@ -11,7 +11,7 @@ import torch
 
 from ..lowering.graph import ELEMENTWISE, Graph, Node, Value
 from ..ops.layout import Layout
-from ..upstream.proxies import leaves, map_leaves
+from ..upstream.proxies import leaves
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,12 +155,7 @@ def emit(outputs: Sequence[Term], fd: Any, inputs: dict[Term, Any]) -> list[Any]
 
 def _emit(term: Term, operands: list[Any], fd: Any) -> Any:
     if term.kind in ("elementwise", "call"):
-        node, remaining = term.detail, iter(operands)
-        args, values = map_leaves(
-            lambda leaf: next(remaining) if isinstance(leaf, Value) else leaf, (node.args, [*node.kwargs.values()])
-        )
-        fn = fd.define_scalar if node.op == "define_scalar" else getattr(fd.ops, node.op)
-        return fn(*args, **dict(zip(node.kwargs, values)))
+        return term.detail.add_to(fd, operands)
     if term.kind == "result":
         return list(leaves(operands[0]))[term.detail]
     if term.kind == "lookup":

@@ -19,8 +19,9 @@ from looseversion import LooseVersion
 from thunder.core import prims, utils
 from thunder.core.compile_data import get_compile_data
 from thunder.core.pytree import tree_map
-from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.symbol import BoundSymbol, Symbol, has_tags
 from thunder.core.trace import TraceCtx, tracectx
+from thunder.executors import passes
 from thunder.extend import FusionExecutor
 
 from ..errors import ThunderExtError, brief
@@ -190,37 +191,22 @@ def static_shape(value: Any) -> tuple[int | None, ...]:
     return tuple(int(text) if text.isdigit() else None for text in map(str, value.shape()))
 
 
-def launcher(fd: Any, device: int | None, stock: Any, generate_products: bool) -> Callable[..., list[torch.Tensor]]:
-    """What runs a definition, with the options given to `thunder.jit`, which Thunder's own wrapper `stock` holds.
-
-    Unless `generate_products`, nvFuser leaves matrix products to cuBLAS.
-    """
+def launcher(
+    fd: Any, device: int | None, enable: Sequence[str], disable: Sequence[str], keeps_inputs: bool
+) -> Callable[..., list[torch.Tensor]]:
+    """What runs a definition. `keeps_inputs` is for Thunder's scripts that reproduce a region."""
     return functools.partial(
         fd.execute,
         device=device,
-        save_repro_inputs=stock.save_fake_inputs,
-        _enable_options=[*stock.enable_options, *["fuse_matmul"] * generate_products],
-        _disable_options=[*stock.disable_options, *["matmul_expr_eval"] * generate_products],
+        save_repro_inputs=keeps_inputs,
+        _enable_options=[*enable],
+        _disable_options=[*disable],
     )
 
 
 def waited_for(tensor: Any) -> Any:
     """The result of a collective that may still be under way; anything else as it is."""
     return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
-
-
-def compile_whole(fd: Any, args: Sequence[Any]) -> Callable[[Sequence[Any]], list[torch.Tensor]] | None:
-    """Inside `defining`: what runs the definition as one kernel, or None if no scheduler takes all of it."""
-    nv = api()
-    generating = (nv.SchedulerType.pointwise, nv.SchedulerType.reduction, nv.SchedulerType.inner_persistent)
-    kind = next((k for k in nv.schedule.find_compatible_schedulers(fd.fusion, args) if k in generating), None)
-    if kind is None:
-        return None
-    chosen = nv.schedule.compute_heuristics(fd.fusion, kind, args)
-    nv.schedule.schedule(fd.fusion, kind, chosen)
-    kernel = nv.KernelExecutor()
-    kernel.compile(fd.fusion, args, chosen.lparams, chosen.cparams, kind)
-    return lambda values: kernel.run(values, chosen.lparams, chosen.cparams)
 
 
 def runner_of(bsym: BoundSymbol) -> Any:
@@ -244,6 +230,19 @@ def region_line(
     return old.sym.executor.register_temporary_operation(
         old.sym.name, runner, inputs=list(inputs), outputs=list(outputs), bsyms=list(lines)
     )
+
+
+def fused_again(
+    old: BoundSymbol, inputs: Sequence[Proxy], lines: Sequence[BoundSymbol], outputs: Sequence[Proxy]
+) -> BoundSymbol:
+    """During fusion: a region of the same name with other contents."""
+    return passes._update_fusion_call_ctx(old.from_bsym(args=tuple(inputs), subsymbols=lines, output=list(outputs)))
+
+
+def is_cheap(bsym: BoundSymbol) -> bool:
+    """Whether a built-in line of a region is elementwise or a view, and gives the same result each time."""
+    costly = {prims.OpTags.REDUCTION_OP, prims.OpTags.RANDOM_OP, prims.OpTags.MATMUL_OP, prims.OpTags.IN_PLACE}
+    return not has_tags(bsym, costly) and all(map(is_cheap, bsym.subsymbols))
 
 
 def renumbered(bsym: BoundSymbol, number: int) -> BoundSymbol:

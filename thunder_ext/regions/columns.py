@@ -1,0 +1,66 @@
+"""Giving column sums a kernel of their own, where they would slow the row reductions beside them.
+
+A norm's backward reduces along rows for the input's gradient, and down columns for the weight's. nvFuser's kernel for
+both takes one row per block, and only sums that run over the same dimensions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..ops.layout import Layout
+from .terms import Term, in_order, rebuilt
+
+# A shorter row leaves most of a block's threads idle.
+_SHORT_ROW = 512
+
+
+def _is_along_rows(term: Term) -> bool:
+    sizes = term.operands[0].shape
+    return max((dim for dim, size in enumerate(sizes) if size > 1), default=None) in term.detail[1]
+
+
+def _length(term: Term) -> int:
+    return math.prod(term.operands[0].shape) // math.prod(term.shape)
+
+
+def in_stages(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Term]], list[int]]:
+    """The outputs of each stage, and where each of `outputs` is among them all.
+
+    The first stage's outputs are further inputs of the second, numbered from `input_count`.
+    """
+    reductions = [term for term in in_order(outputs) if term.kind == "reduce"]
+    rows = [term for term in reductions if _is_along_rows(term)]
+    columns = [term for term in reductions if term not in rows]
+    whole = [[*outputs]], [*range(len(outputs))]
+    if not rows or not columns or not set(columns).isdisjoint(in_order(rows)):
+        return whole
+    kinds = {(term.operands[0].shape, term.detail[1]) for term in columns}
+    if len(kinds) == 1 and max(map(_length, rows)) >= _SHORT_ROW:
+        return whole
+    late = [output for output in outputs if not set(columns).isdisjoint(in_order([output]))]
+    first = [output for output in outputs if output not in late]
+    first += [term for term in in_order(late) if term in rows and term not in first]
+
+    def rule(term: Term, operands: tuple[Term, ...]) -> Term:
+        if term in rows:
+            detail = input_count + first.index(term), Layout.contiguous(term.shape)
+            return Term("input", term.shape, term.dtype, (), detail)
+        term = term.but(operands=operands) if operands else term
+        return _in_two_steps(term, kinds) if term.kind == "reduce" else term
+
+    places = [first.index(output) if output in first else len(first) + late.index(output) for output in outputs]
+    return [first, rebuilt(late, rule)], places
+
+
+def _in_two_steps(term: Term, kinds: set[tuple[tuple[int, ...], tuple[int, ...]]]) -> Term:
+    """First over the dimensions of another sum, so that the two read their inputs together."""
+    op, dims = term.detail
+    (operand,) = term.operands
+    for shape, fewer in sorted(kinds):
+        if shape == operand.shape and set(fewer) < set(dims):
+            kept = [dim for dim in range(len(shape)) if dim not in fewer]
+            partial = term.but(shape=tuple(shape[dim] for dim in kept), detail=(op, fewer))
+            return term.but(operands=(partial,), detail=(op, tuple(kept.index(d) for d in dims if d not in fewer)))
+    return term

@@ -1,0 +1,105 @@
+"""Compiling a program, once for all the regions that are equal."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..upstream import nvfuser, scheduling
+from .definition import Runner
+from .program import Program
+from .schedules import KINDS, Schedule, schedule_of
+
+# Below this many elements a kernel takes less time than its launch, and nvFuser's own schedule launches soonest.
+LARGE = 2**23
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to compile a program. With `knobs` it is one kernel; without, nvFuser splits and schedules it."""
+
+    enable: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
+    knobs: tuple[tuple[str, int], ...] | None = None
+
+
+class Kernel:
+    """`run` launches it, and `sources` gives the CUDA text once it has run."""
+
+    run: Runner
+    sources: Callable[[], list[str]]
+    fd: Any
+
+
+class _Automatic(Kernel):
+    def __init__(self, program: Program, plan: Plan, device: torch.device, keeps_inputs: bool) -> None:
+        self.fd = program.fd
+        if program.fingerprint is not None:
+            with program.defined_again() as self.fd:
+                pass
+        self._execute = nvfuser.launcher(self.fd, device.index, plan.enable, plan.disable, keeps_inputs)
+        self._device = device
+        self._sources: list[str] | None = None
+
+    def run(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        results = self._execute(args)
+        if self._sources is None:
+            self._sources = scheduling.executed_sources(self.fd, args, self._device.index)
+        return results
+
+    def sources(self) -> list[str]:
+        return self._sources or []
+
+
+class _Whole(Kernel):
+    def __init__(self, program: Program, plan: Plan, args: Sequence[Any]) -> None:
+        def build() -> None:
+            with program.defined_again() as fd:
+                if (schedule := _schedule(program, fd, args)) is None:
+                    raise RuntimeError("no scheduler takes the whole definition")
+                if plan.knobs:
+                    schedule.turn(dict(plan.knobs))
+                self.run = scheduling.compile_scheduled(fd, args, schedule.parameters)
+            self.sources = functools.cache(lambda: [scheduling.scheduled_source(fd, schedule.parameters)])
+
+        self.fd = program.fd
+        scheduling.with_options(plan.enable, plan.disable, build)
+
+
+def _schedule(program: Program, fd: Any, args: Sequence[Any]) -> Schedule | None:
+    found = scheduling.heuristics(fd, args, KINDS)
+    return None if found is None else schedule_of(program, *found)
+
+
+def whole_schedule(program: Program, args: Sequence[Any]) -> Schedule | None:
+    """nvFuser's schedule for the program as one kernel, if it has one."""
+    if program.fingerprint is None or not all(0 < value.numel < math.inf for value in program.graph.values()):
+        return None
+    try:
+        with program.defined_again() as fd:
+            return _schedule(program, fd, args)
+    except RuntimeError:
+        # The automatic path rewrites a definition before scheduling it, and so takes more.
+        return None
+
+
+_compiled: weakref.WeakValueDictionary[Any, Kernel] = weakref.WeakValueDictionary()
+
+
+def kernel_for(program: Program, plan: Plan, args: Sequence[Any], device: torch.device, keeps_inputs: bool) -> Kernel:
+    """A whole kernel is only for arguments that are aligned as `args` are."""
+    alignment = None if plan.knobs is None else [a.data_ptr() % 16 for a in args if isinstance(a, torch.Tensor)]
+    key = (program.fingerprint or program, plan, device, keeps_inputs, repr(alignment))
+    if (kernel := _compiled.get(key)) is None:
+        with torch.cuda.device(device):
+            kernel = (
+                _Automatic(program, plan, device, keeps_inputs) if plan.knobs is None else _Whole(program, plan, args)
+            )
+        _compiled[key] = kernel
+    return kernel

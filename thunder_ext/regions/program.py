@@ -1,0 +1,85 @@
+"""A recorded definition that can be told from others, and defined again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..lowering.graph import REDUCTIONS, Graph, Recorder, Value
+from ..upstream import nvfuser
+from ..upstream.proxies import TensorSpec, leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class TensorInput:
+    spec: TensorSpec
+    strides: tuple[int, ...]
+    # A 0-d CPU tensor among CUDA ones.
+    on_host: bool
+
+
+# A tensor, or the Python type of a number.
+Input = TensorInput | type
+
+
+def define_inputs(fd: Any, recorder: Recorder, inputs: Sequence[Input]) -> list[Any]:
+    return [
+        recorder.add_input(nvfuser.define_tensor(fd, given.spec, given.strides, is_cpu=given.on_host))
+        if isinstance(given, TensorInput)
+        else recorder.add_number_input(given)
+        for given in inputs
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    fd: Any
+    graph: Graph
+    inputs: Sequence[Input]
+
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        """Equal for equal programs. None if the record is not whole, as when a translator bypassed `fd.ops`."""
+        graph = self.graph
+        numbers = {value: number for number, value in enumerate(graph.inputs)}
+
+        def spell(tree: Any) -> str:
+            return repr(map_leaves(lambda leaf: f"%{numbers[leaf]}" if isinstance(leaf, Value) else leaf, tree))
+
+        lines = [repr(self.inputs)]
+        try:
+            for node in graph.needed():
+                lines.append(spell((node.op, node.args, [*node.kwargs.items()])))
+                numbers.update((value, number) for number, value in enumerate(leaves(node.results), len(numbers)))
+            lines.append(spell((graph.outputs, graph.writes)))
+        except KeyError:
+            return None
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+    @contextlib.contextmanager
+    def defined_again(self) -> Iterator[Any]:
+        """A new definition, still open. Scheduling rewrites a definition, and executing takes it away."""
+        with nvfuser.defining() as fd:
+            values = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
+            for node in self.graph.needed():
+                results = node.add_to(fd, [values[operand] for operand in node.operands])
+                values.update(zip(leaves(node.results), leaves(results)))
+            for value in self.graph.outputs:
+                fd.add_output(values[value])
+            for value, target in self.graph.writes:
+                fd.add_output(values[value], alias_input=values[target])
+            yield fd
+
+    @functools.cached_property
+    def size(self) -> float:
+        """The elements of its largest input or output."""
+        return max((value.numel for value in (*self.graph.inputs, *self.graph.outputs)), default=0)
+
+    def reductions(self) -> list[tuple[int, int]]:
+        """For each reduction, how many results it has and how many elements go into each."""
+        pairs = [(n.operands[0], next(leaves(n.results))) for n in self.graph.needed() if n.op in REDUCTIONS]
+        return [(int(result.numel), int(operand.numel // result.numel)) for operand, result in pairs]

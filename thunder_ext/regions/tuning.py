@@ -1,0 +1,178 @@
+"""Trying ways to run a region, and keeping the fastest whose results agree."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.metadata
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.text import Text
+
+from ..errors import brief
+from ..lowering.graph import RANDOM
+from ..upstream import nvfuser
+from . import choices
+from .choices import Choice
+from .definition import Runner
+from .kernels import Plan, whole_schedule
+from .schedules import Knobs, Pointwise, Rows, RowsAndColumns, RowSums
+from .timing import Stopwatch, agree
+from .ways import Builder, Way
+
+_log = logging.getLogger("thunder_ext.tuning")
+
+# A candidate has to win by more than the timer's noise.
+_MARGIN = 0.99
+_OPTIONS = {
+    Pointwise: "tma_pointwise",
+    Rows: "tma_inner_persistent",
+    RowSums: "tma_reduction",
+    RowsAndColumns: "ws_normalization",
+}
+
+Plans = tuple[Plan, ...]
+
+
+def descend(start: Knobs, values: Mapping[str, Sequence[int]], time_of: Callable[[Knobs], float]) -> Knobs:
+    """Turn one knob at a time, in at most two rounds."""
+    best, best_time = start, time_of(start)
+    for _ in range(2):
+        before = best
+        for name in values:
+            for knobs in [{**best, name: value} for value in values[name]]:
+                if (time := time_of(knobs)) < _MARGIN * best_time:
+                    best, best_time = knobs, time
+        if best == before:
+            break
+    return best
+
+
+def search(builder: Builder, time_of: Callable[[Plans | None], float]) -> Choice:
+    """`time_of` is infinite for plans that fail or disagree. None stands for the unfused ops."""
+    time_of = functools.cache(time_of)
+    best = stock = tuple(map(builder.stock_plan, builder.programs))
+
+    def changed(index: int, **changes: Any) -> Plans:
+        return (*best[:index], dataclasses.replace(stock[index], **changes), *best[index + 1 :])
+
+    for index, program in enumerate(builder.programs):
+        schedule = whole_schedule(program, builder.examples[index]) if builder.may_schedule(program) else None
+        candidates = []
+        if schedule is not None and (values := schedule.choices()):
+
+            def turned(knobs: Knobs, index: int = index) -> Plans:
+                return changed(index, knobs=tuple(knobs.items()))
+
+            start = schedule.untried() or schedule.start()
+            candidates.append(turned(descend(start, values, lambda knobs: time_of(turned(knobs)))))
+        if schedule is not None and type(schedule) in _OPTIONS and not builder.written:
+            candidates.append(changed(index, enable=(*stock[index].enable, _OPTIONS[type(schedule)])))
+        for plans in candidates:
+            best = plans if time_of(plans) < _MARGIN * time_of(best) else best
+    if builder.fast_math:
+        exact = tuple(dataclasses.replace(p, enable=tuple(o for o in p.enable if o != "fast_math")) for p in best)
+        best = best if time_of(best) < _MARGIN * time_of(exact) else exact
+    chosen = None if time_of(None) < _MARGIN**3 * time_of(best) else best
+    return Choice(chosen, time_of(chosen), time_of(stock))
+
+
+def tuned(builder: Builder, args: Sequence[Any], untuned: Way, unfused: Callable[[], Runner]) -> Way:
+    """The way that was chosen before, or else the one that wins now. `args` are left as they are."""
+    if any(program.fingerprint is None or program.graph.uses(RANDOM) for program in builder.programs):
+        return dataclasses.replace(untuned, choice="not tuned: it cannot be run twice alike")
+
+    def way_of(choice: Choice) -> Way:
+        if choice.plans is None:
+            return Way(unfused(), failure=f"tuning found it faster {choice}", choice=str(choice))
+        if len(choice.plans) != len(builder.programs):
+            raise ValueError("a plan is missing")
+        return dataclasses.replace(builder.build(choice.plans), choice=str(choice))
+
+    with torch.cuda.device(builder.body.device):
+        key, capturing = _key(builder), torch.cuda.is_current_stream_capturing()
+        if (choice := choices.load(key)) is not None:
+            try:
+                way = way_of(choice)
+                # A file may have been changed and still be well formed.
+                if capturing or _judge(builder, args)(way.run):
+                    return way
+            except Exception as error:
+                _log.debug("The stored choice fails: %s", brief(error))
+        if capturing:
+            return dataclasses.replace(untuned, choice="not tuned: its first call was inside a CUDA graph capture")
+        # While these live, neither another stage's candidates nor the winner are compiled again.
+        tried: list[Way] = []
+        try:
+            choice = _measure(builder, args, unfused, tried)
+        except torch.OutOfMemoryError:
+            return dataclasses.replace(untuned, choice="not tuned: there was too little GPU memory")
+        if math.isinf(choice.us):
+            return dataclasses.replace(untuned, choice="not tuned: no candidate repeated its results")
+        choices.save(key, choice)
+        return way_of(choice)
+
+
+def _key(builder: Builder) -> dict[str, Any]:
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "thunder_ext": importlib.metadata.version("thunder_ext"),
+        "torch": str(torch.__version__),
+        "nvfuser": str(nvfuser.api().version()),
+        "programs": [program.fingerprint for program in builder.programs],
+        "options": [repr(builder.stock_plan(program)) for program in builder.programs],
+        # Equal formulas may stand for different original kernels.
+        "ops": builder.body.ops,
+        "aligned": [*map(builder.may_schedule, builder.programs)],
+    }
+
+
+def _on_copies(builder: Builder, args: Sequence[Any]) -> list[Any]:
+    return [arg.clone() if position in builder.written else arg for position, arg in enumerate(args)]
+
+
+def _judge(builder: Builder, args: Sequence[Any]) -> Callable[[Runner], bool]:
+    """Tells whether a candidate returns and writes what nvFuser's own choices do."""
+
+    def outcome(run: Runner) -> list[torch.Tensor]:
+        copies = _on_copies(builder, args)
+        return [*run(copies), *(copies[position] for position in builder.written)]
+
+    dtypes = {value.dtype for program in builder.programs for value in program.graph.values()}
+    precision = max(
+        (torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16) if dtype in dtypes), default=0.0
+    )
+    expected = outcome(builder.build([*map(builder.stock_plan, builder.programs)]).run)
+    return lambda run: agree(outcome(run), expected, precision)
+
+
+def _measure(builder: Builder, args: Sequence[Any], unfused: Callable[[], Runner], tried: list[Way]) -> Choice:
+    agrees, scratch_args, stopwatch = _judge(builder, args), _on_copies(builder, args), Stopwatch()
+    subject = ", ".join(builder.body.ops) or f"a region of {len(builder.body.lines)} built-in ops"
+    times: list[float] = []
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+    def time_of(plans: Plans | None) -> float:
+        try:
+            tried.append(Way(unfused()) if plans is None else builder.build(plans))
+            run = tried[-1].run
+            if not agrees(run):
+                raise ValueError("its results differ")
+            time = stopwatch.microseconds(lambda: run(scratch_args))
+            _log.debug("%s: %s: %.1f µs", subject, plans, time)
+        except Exception as error:
+            _log.debug("%s: %s: %s", subject, plans, brief(error))
+            time = math.inf
+        times.append(time)
+        status.update(Text(f"Tuning {subject}: {len(times)} tried, {min(times):.1f} µs at best"))
+        return time
+
+    with console.status(Text(f"Tuning {subject}")) as status:
+        choice = search(builder, time_of)
+    console.print(f"Tuned {subject} in {len(times)} tries: {choice}")
+    return choice

@@ -1,0 +1,102 @@
+"""From a definition to something that runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..lowering.evaluate import evaluate
+from ..lowering.graph import MATRIX_PRODUCTS, RANDOM
+from .definition import Body, Definition, Runner
+from .kernels import LARGE, Kernel, Plan, kernel_for, whole_schedule
+from .program import Program
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a region runs for one layout of its inputs."""
+
+    run: Runner
+    fd: Any = None
+    # None unless nvFuser runs it on a GPU.
+    kernels: Sequence[Kernel] | None = None
+    # Why it runs unfused.
+    failure: str | None = None
+    # What tuning chose.
+    choice: str | None = None
+
+
+def simulated(definition: Definition, body: Body) -> Way:
+    runs = [functools.partial(evaluate, stage.program.graph, device=body.device) for stage in definition.stages]
+    return Way(definition.runner(runs, len(body.inputs)), definition.fd)
+
+
+class Builder:
+    """Compiles one definition, for arguments like `args`, by any plans."""
+
+    def __init__(
+        self, definition: Definition, body: Body, args: Sequence[Any], *, fast_math: bool, aligned: bool
+    ) -> None:
+        self.definition, self.body, self.fast_math = definition, body, fast_math
+        self.programs = [stage.program for stage in definition.stages]
+        self.examples = definition.examples(args, body.device)
+        graph = self.programs[0].graph
+        self.written = [graph.inputs.index(target) for _, target in graph.writes]
+        self._aligned = aligned
+
+    def may_schedule(self, program: Program) -> bool:
+        # Another schedule draws other random numbers.
+        return self._aligned and not program.graph.uses(RANDOM | MATRIX_PRODUCTS)
+
+    def stock_plan(self, program: Program) -> Plan:
+        """nvFuser's own choices, with the options given to `thunder.jit`."""
+        # A translator that writes out a matrix product wants its epilogue in the same kernel.
+        products = bool(self.body.ops) and program.graph.uses(["linear"])
+        return Plan(
+            (*self.body.stock.enable_options, *["fuse_matmul"] * products, *["fast_math"] * self.fast_math),
+            (*self.body.stock.disable_options, *["matmul_expr_eval"] * products),
+            () if self.written else None,
+        )
+
+    def untried_plan(self, index: int) -> Plan:
+        program = self.programs[index]
+        plan = self.stock_plan(program)
+        if program.size < LARGE or not self.may_schedule(program):
+            return plan
+        schedule = whole_schedule(program, self.examples[index])
+        knobs = None if schedule is None else schedule.untried()
+        return plan if knobs is None else dataclasses.replace(plan, knobs=tuple(knobs.items()))
+
+    def build(self, plans: Sequence[Plan]) -> Way:
+        body, written = self.body, self.written
+        kernels = [
+            kernel_for(program, plan, args, body.device, body.stock.save_fake_inputs)
+            for program, plan, args in zip(self.programs, plans, self.examples)
+        ]
+        run = self.definition.runner([kernel.run for kernel in kernels], len(body.inputs))
+
+        def run_and_count(args: Sequence[Any]) -> list[torch.Tensor]:
+            results = run(args)
+            # So that autograd notices if a tensor that it saved was written.
+            torch.autograd.graph.increment_version([args[position] for position in written])
+            return results
+
+        return Way(run_and_count if written else run, kernels[0].fd, kernels)
+
+    def untuned(self) -> Way | None:
+        """None if it writes in place and cannot be one kernel."""
+        stock = [*map(self.stock_plan, self.programs)]
+        if self.written and whole_schedule(self.programs[0], self.examples[0]) is None:
+            return None
+        for plans in dict.fromkeys([tuple(map(self.untried_plan, range(len(stock)))), tuple(stock)]):
+            try:
+                return self.build(plans)
+            except (RuntimeError, ValueError):
+                if not self.written and all(plan.knobs is None for plan in plans):
+                    raise
+        return None
