@@ -9,7 +9,7 @@ from ..errors import UnsupportedCallError
 from ..lowering.lowering import Lowering
 from ..ops.invocation import Invocation, replace_tensors
 from ..ops.operator import FunctionOperator, Operator
-from ..upstream import compilation, interpreter, proxies, steps, traces
+from ..upstream import compilation, interpreter, origins, proxies, steps, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, describe, leaves, tensors
 from .call import Call, Treatment
 from .guards import structure
@@ -35,6 +35,7 @@ def trace_call(treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, An
     if not compilation.is_interpreting():
         raise UnsupportedCallError(f"The symbol of {treatment.op.full_name} can only be called under thunder.jit.")
     tracing = compilation.join(PLANNER)
+    origins.follow(is_late=True)
     memo = tracing.memo
     interpreter.reserve_name(treatment.symbol.name)
     schema = treatment.op.schema
