@@ -1,6 +1,7 @@
 """What fused, what did not, and why."""
 
 from .explain import explain
-from .model import CallReport, RegionReport, Report
+from .model import AddedReport, CallReport, InputReport, OpReport, RegionReport, ValueReport
+from .report import Report
 
-__all__ = ["CallReport", "RegionReport", "Report", "explain"]
+__all__ = ["AddedReport", "CallReport", "InputReport", "OpReport", "RegionReport", "Report", "ValueReport", "explain"]

@@ -13,7 +13,7 @@ from ..errors import ThunderExtError
 from ..lowering.translation import Decline
 from ..planning.call import Treatment
 from ..regions.simulation import simulating_jit, with_executor
-from ..upstream import compilation, fakes, interpreter, nvfuser, traces
+from ..upstream import compilation, fakes, interpreter, nvfuser, origins, traces
 from ..upstream.proxies import TensorSpec, tensors
 
 
@@ -21,7 +21,9 @@ def plan(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A new jitted function whose last traces are the plan."""
     fn, options = compilation.jit_settings(fn) if compilation.is_jitted(fn) else (fn, {})
     # Of two lookasides for one call the later wins, so a Plugin among the executors keeps its say.
-    catcher = interpreter.lookaside_executor("thunder_ext.explain", routing.every_op(_registered_or_declined))
+    lookasides = routing.every_op(_registered_or_declined) | interpreter.at_start(origins.follow)
+    lookasides[origins.MODULE_ENTRY] = origins.at_module_entry
+    catcher = interpreter.lookaside_executor("thunder_ext.explain", lookasides)
     options["executors"] = [catcher, *options.get("executors", thunder.get_default_executors())]
     if nvfuser.why_missing() is not None:
         return _compiled(thunder.jit(fn, **options), args, kwargs)

@@ -1,0 +1,142 @@
+"""A report in a terminal. Users' text goes into `Text` only, so that it is never taken for markup."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from . import wording
+from .folding import Fold, Folded, Twins, joined, rows
+from .model import Account, RegionReport
+
+# With more rows of ops than this, each region gets one line.
+_ROOMY = 24
+
+
+def plain(renderable: RenderableType, width: int) -> str:
+    file = io.StringIO()
+    Console(file=file, width=width, height=25, color_system=None, force_jupyter=False).print(renderable)
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def renderable(account: Account, *, full: bool) -> Group:
+    return Group(*_Writer(account, full).sections())
+
+
+def _text(words: str, style: str = "") -> Text:
+    # A control character in a name or a reason would be a command to the terminal.
+    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], words), style, overflow="fold")
+
+
+def _indented(words: str | Text, depth: int, style: str = "") -> Padding:
+    return Padding(_text(words, style) if isinstance(words, str) else words, (0, 0, 0, depth), expand=False)
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=None, padding=(0, 0, 0, 2), header_style="bold", pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    return table
+
+
+class _Writer:
+    def __init__(self, account: Account, full: bool) -> None:
+        self._account, self._folded, self._full = account, Folded(account, fold=not full), full
+        self._regions = wording.region_names(account)
+        self._trains = any(op.backward for op in account.ops)
+        self._is_brief = not full and len(list(rows(self._folded.items))) > _ROOMY
+        self._limit = None if full else 1 if self._is_brief else 2
+
+    def sections(self) -> Iterator[RenderableType]:
+        account = self._account
+        yield _text(wording.headline(account), "bold")
+        yield from self._calls()
+        if account.inputs:
+            yield from ("", self._inputs())
+        if account.ops:
+            table = _table("ops", "module", "source", "forward", *["backward"] * self._trains)
+            self._add_ops(table, self._folded.items, 1, "")
+            yield from ("", table)
+        if account.added:
+            yield _indented(f"Thunder added {wording.added(account)}", 2, "dim")
+        for title, groups in (("forward", self._folded.regions), ("backward", self._folded.backward_regions)):
+            if groups and self._is_brief:
+                yield from ("", self._region_table(f"{title} regions", groups))
+            elif groups:
+                yield from ("", _text(f"{title} regions", "bold"))
+                yield from (line for group in groups for line in self._region(group))
+        notes = [*account.notes, *["to_text(full=True) and to_html() have more on each region."] * self._is_brief]
+        yield from [""] * bool(notes)
+        yield from (_text(note, "dim") for note in notes)
+
+    def _calls(self) -> Iterator[RenderableType]:
+        for group in self._folded.calls:
+            call, module = group[0], joined(call.module for call in group)
+            line = _text(f"{call.full_name}{wording.times(group)}  ")
+            line.append(_text(wording.outcome(group), "green" if call.fused else "bold red"))
+            details = [f"at {call.source}" + f" in {module}" * bool(module)] * (call.source is not None)
+            details += [f"backward: {wording.backward_of(call)}"] * (call.backward is not None)
+            if self._is_brief and call.fused:
+                # The table of ops has its line.
+                line.append(_text("".join(f", {detail}" for detail in details[call.source is not None :])))
+                details = []
+            yield _indented(line, 2)
+            yield from (_indented(detail, 6, "dim") for detail in details)
+            if call.remedy is not None:
+                yield _indented(f"remedy: {call.remedy}", 6, "yellow")
+
+    def _inputs(self) -> Table:
+        table = _table("inputs", "kind", "type", "goes to")
+        for group in self._folded.inputs:
+            given = group[0]
+            cells = given.kind, given.type, wording.fate(given, self._account, self._limit)
+            style = "yellow" if given.used is False else ""
+            table.add_row(_indented(wording.input_name(group), 2, style), *(_text(cell, style) for cell in cells))
+        return table
+
+    def _add_ops(self, table: Table, items: Sequence[Twins | Fold], depth: int, around: str) -> None:
+        """Neighbours from one source line that went to the same places share a row."""
+
+        def cells(item: Twins | Fold) -> tuple[str, ...] | Fold:
+            if isinstance(item, Fold):
+                return item
+            module = joined(op.module for op in item)
+            module = module.removeprefix(around) if (module + ".").startswith(around + ".") else module
+            source = item[0].source or "" if self._full else wording.short_source(item[0].source)
+            directions = ("forward", "backward")[: 1 + self._trains]
+            return module, source, *(wording.places(item, direction, self._regions) for direction in directions)
+
+        for key, run in itertools.groupby(items, cells):
+            if isinstance(key, Fold):
+                table.add_row(_indented(f"×{key.count}, the first shown", 2 * depth, "cyan"), _text(key.label, "cyan"))
+                self._add_ops(table, key.items, depth + 1, key.label)
+                continue
+            ops = [op for twins in run if not isinstance(twins, Fold) for op in twins[:1]]
+            for part in [[op] for op in ops] if self._full else [ops]:
+                style = "yellow" if part[0].removed else "green" if self._regions.issuperset(part[0].forward) else ""
+                name = _indented(" ".join(op.label for op in part), 2 * depth)
+                table.add_row(name, _text(key[0]), _text(key[1], "dim"), _text(key[2], style), *map(_text, key[3:]))
+
+    def _region(self, group: Sequence[RegionReport]) -> Iterator[RenderableType]:
+        region = group[0]
+        line = _text(f"{region.name}{wording.times(group)}", "green")
+        yield _indented(line.append(_text(f": {wording.listed(region.ops, None if self._full else 12)}", "default")), 2)
+        for title, values in (("takes", region.inputs), ("gives", region.outputs)):
+            names = [f"{value.name} {value.type}" if self._full else value.name for value in values]
+            yield _indented(f"{title} {wording.listed(names, None if self._full else 8) or 'nothing'}", 6)
+        yield _indented("; ".join(wording.facts(region)), 6)
+
+    def _region_table(self, title: str, groups: Sequence[Sequence[RegionReport]]) -> Table:
+        table = _table(title, "in", "out", "")
+        for group in groups:
+            region = group[0]
+            cells = str(len(region.inputs)), str(len(region.outputs)), "; ".join(wording.facts(region))
+            table.add_row(_indented(f"{region.name}{wording.times(group)}", 2, "green"), *map(_text, cells))
+        return table

@@ -1,0 +1,69 @@
+"""How much memory traffic a region saves."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from ..upstream import lines, traces
+from ..upstream.proxies import TensorSpec, tensors
+from ..upstream.steps import BoundSymbol
+from .program import Node
+
+
+def size_of(tensor: Any) -> int:
+    spec = TensorSpec.of(tensor)
+    return math.prod(spec.shape) * spec.dtype.itemsize
+
+
+def bytes_saved(region: BoundSymbol, node_of: Callable[[BoundSymbol], Node | None]) -> int:
+    """The traffic of one kernel per op, less that of one kernel for the region.
+
+    Unfused, each op reads its tensors once and writes its results. Views and casts count as free, and so do the
+    temporaries inside an op.
+    """
+    # For each value: the tensor that it is a view or cast of, and how many of that one's elements it covers.
+    roots: dict[str, tuple[str, int]] = {}
+    counts: dict[str, int] = {}
+    widths: dict[str, int] = {}
+    makers: dict[str, Any] = {}
+    reads: dict[str, dict[Any, int]] = defaultdict(dict)
+
+    def add_root(tensor: Any, width: int) -> None:
+        counts[tensor.name], widths[tensor.name] = math.prod(TensorSpec.of(tensor).shape), width
+        roots[tensor.name] = tensor.name, counts[tensor.name]
+
+    for tensor in tensors(region.args):
+        add_root(tensor, TensorSpec.of(tensor).dtype.itemsize)
+    for line in region.subsymbols:
+        given = [roots[tensor.name] for tensor in traces.tensor_inputs(line) if tensor.name in roots]
+        if given and lines.only_relabels(line):
+            roots[line.output.name] = given[0][0], min(given[0][1], math.prod(TensorSpec.of(line.output).shape))
+            continue
+        # A line that Thunder added, such as a sum of gradients, would be a kernel of its own.
+        node = node_of(line)
+        owner = node or id(line)
+        for root, count in given:
+            if makers.get(root) != owner:
+                reads[root][owner] = min(counts[root], max(count, reads[root].get(owner, 0)))
+        for tensor in traces.tensor_outputs(line):
+            narrowest = min((widths[root] for root, _ in given), default=16) if node is None else 16
+            add_root(tensor, min(_width_in_eager(tensor, node), narrowest))
+            makers[tensor.name] = owner
+    kept = {roots[tensor.name][0] for tensor in tensors(region.output) if tensor.name in roots}
+    saved = 0
+    for root, readers in reads.items():
+        read = sum(readers.values())
+        elements = read + counts[root] * (root not in kept) if root in makers else max(0, read - counts[root])
+        saved += elements * widths[root] * bool(readers)
+    return saved
+
+
+def _width_in_eager(tensor: Any, node: Node | None) -> int:
+    """A kernel holds in float32 what eager would store in the op's own dtype."""
+    spec = TensorSpec.of(tensor)
+    own = [] if node is None else [*traces.tensor_outputs(node.line), *traces.tensor_inputs(node.line)]
+    floats = [other.dtype.itemsize for other in map(TensorSpec.of, own) if other.dtype.is_floating_point]
+    return min(spec.dtype.itemsize, floats[0]) if floats and spec.dtype.is_floating_point else spec.dtype.itemsize
