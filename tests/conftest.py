@@ -6,6 +6,9 @@ import torch
 from thunder_ext import explain, registry
 from thunder_ext.upstream import nvfuser
 
+# Named here too, so that a checkout that is not installed has it.
+pytest_plugins = ["pytest_thunder_ext"]
+
 # A region that silently ran unfused would let a test pass for the wrong reason.
 os.environ["THUNDER_EXT_STRICT"] = "1"
 
@@ -19,23 +22,24 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"The tests that need nvFuser were skipped: {MISSING}.")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker("thunder_gpu")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if MISSING and (item.get_closest_marker("nvfuser") or item.get_closest_marker("gpu")):
         if os.environ.get("THUNDER_EXT_REQUIRE_NVFUSER"):
             pytest.fail(MISSING)
         pytest.skip("needs nvFuser")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)
-def _isolated():
-    """Seed torch, and remove whatever the test registers."""
+def _isolated(isolated_registrations):
     torch.manual_seed(0)
-    before = set(registry._registrations.values())
-    yield
-    for registration in set(registry._registrations.values()) - before:
-        registration.remove()
 
 
 class Way:

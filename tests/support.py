@@ -8,10 +8,11 @@ import torch
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only, tree_structure
 
 from thunder_ext import explain
+from thunder_ext.testing import kernel_names as kernel_names
 from thunder_ext.testing import simulate
-from thunder_ext.upstream import nvfuser
+from thunder_ext.testing.kernels import why_no_gpu
 
-ON_GPU = torch.cuda.is_available() and nvfuser.why_missing() is None
+ON_GPU = why_no_gpu() is None
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 jit = thunder.jit if ON_GPU else simulate
 
@@ -29,16 +30,6 @@ def unique_name(stem="op"):
 def regions(jitted):
     """The names inside each nvFusion of the last call's forward."""
     return [list(region.ops) for region in explain(jitted).regions]
-
-
-def kernel_names(call):
-    """The GPU kernels, copies and fills that `call()` launches once it is warm."""
-    call()
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 _library = torch.library.Library("scratch", "FRAGMENT")

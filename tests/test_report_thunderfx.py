@@ -1,0 +1,101 @@
+"""`explain` on a function compiled by `thunderfx`."""
+
+import pytest
+import thunder
+import torch
+from thunder.dynamo import thunderfx
+
+import thunder_ext
+from tests import report_models
+from tests.report_models import DOUBLE, Net, arguments, double, expected_ops, source
+from tests.support import DEVICE, ON_GPU, define, randn
+from thunder_ext import explain
+from thunder_ext.regions.region import take_over
+from thunder_ext.regions.simulation import with_executor
+from thunder_ext.testing import assert_fused, assert_fused_with, assert_not_fused
+from thunder_ext.upstream import nvfuser
+
+pytestmark = pytest.mark.nvfuser
+
+
+@pytest.fixture(autouse=True)
+def _registered(_isolated):
+    report_models.register()
+    torch.compiler.reset()
+
+
+def compiled(fn):
+    executors = None if ON_GPU else with_executor(None, nvfuser.simulated_executor(take_over))
+    return thunderfx(fn, executors=executors or thunder.get_default_executors(), dynamic=False)
+
+
+def test_ops_and_inputs_have_the_users_names():
+    fn = compiled(Net().to(DEVICE))
+    with pytest.raises(thunder_ext.ThunderExtError, match="has not been called yet"):
+        explain(fn)
+    fn(*arguments(DEVICE)).sum().backward()
+    report = explain(fn)
+    assert_fused_with(fn, double, "mul", "tanh")
+    assert [(op.name, op.module, op.source) for op in report.ops] == expected_ops()
+    assert [op.id for op in report.ops if op.removed] == [0]
+    assert [op.id for op in report.ops if op.is_output] == [14]
+    assert all(op.has_gradient for op in report.ops[1:])
+    assert [call.source for call in report.calls] == [op.source for op in report.ops if "::" in op.name]
+    assert {given.name: (given.kind, given.used) for given in report.inputs} == {
+        "tokens": ("argument", True),
+        "extras['gate']": ("argument", True),
+        "spare": ("argument", None),
+        "layers.0.proj.weight": ("parameter", True),
+        "layers.1.proj.weight": ("parameter", True),
+        "idle": ("parameter", False),
+        "offset": ("buffer", True),
+    }
+    assert "extras['gate']" in [value.name for value in report.regions[0].inputs]
+    assert (report.name, report.notes) == ("Net", [])
+    assert "l_self" not in report.to_html() + report.to_text(full=True)
+    with pytest.raises(TypeError, match="cannot be planned"):
+        explain(fn, *arguments(DEVICE))
+
+
+def test_only_the_graphs_of_the_last_call_count():
+    def fn(x):
+        y = double(x.sin())
+        torch._dynamo.graph_break()
+        return double(y).exp()
+
+    fn = compiled(fn)
+    for rows in (4, 6, 4):
+        fn(randn(rows))
+        report = explain(fn)
+        assert_fused(report, double)
+        assert [op.results for op in report.ops] == [(f"float32[{rows}]",)] * 4
+    assert [region.name for region in report.regions] == ["part0.nvFusion0", "part1.nvFusion0"]
+    assert "Dynamo made 2 graphs" in str(report)
+
+
+def test_what_is_left_to_inductor_is_listed(monkeypatch):
+    # Compiling that piece would take most of a minute, and change nothing here.
+    monkeypatch.setattr(torch._inductor, "compile", lambda module, *args, **kwargs: module)
+    unknown = define("(Tensor x, Tensor y) -> (Tensor, Tensor)", lambda x, y: (x + y, x - y))
+
+    def fn(x, y):
+        first, second = unknown(double(x), y)
+        return double(first * second)
+
+    traced = compiled(fn)
+    traced(randn(4), randn(4))
+    report = explain(traced)
+    assert [(op.name, op.forward, op.reads, op.inputs) for op in report.ops] == [
+        (DOUBLE, ("part0.nvFusion0",), (), ("x",)),
+        (unknown.name(), ("inductor",), (0,), ("y",)),
+        ("mul", ("part1.nvFusion0",), (1,), ()),
+        (DOUBLE, ("part1.nvFusion0",), (2,), ()),
+    ]
+    assert_not_fused(report, unknown, "ThunderFX left it to Inductor")
+    assert report.calls[1].source == source(fn, "unknown")
+    assert "thunder_ext.register" in report.calls[1].remedy
+    assert {value.name for value in report.regions[1].inputs} == {f"{unknown.name()}#1"}
+    assert [(given.name, given.forward) for given in report.inputs] == [
+        ("x", ("part0.nvFusion0",)),
+        ("y", ("inductor",)),
+    ]
