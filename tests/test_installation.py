@@ -52,7 +52,7 @@ def test_a_wheel_holds_everything_and_works_outside_the_checkout(tmp_path):
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
     modules = {str(path.relative_to(ROOT)) for path in (ROOT / "thunder_ext").rglob("*.py")}
     modules |= {f"thunder_ext/{path.relative_to(ROOT)}" for path in (ROOT / "translators").rglob("*.py")}
-    assert packed == modules | {"thunder_ext/py.typed"}
+    assert packed == modules | {"thunder_ext/py.typed", "pytest_thunder_ext.py"}
     script = "import thunder_ext.translators as t, thunder_ext.__main__ as m; print(t.__file__); exit(m.main())"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=site, text=True)
     assert printed.startswith(str(site))
