@@ -8,7 +8,8 @@ import pytest
 ROOT = pathlib.Path(__file__).parent.parent
 # Each may import only those before it.
 LAYERS = "errors upstream ops lowering gradients regions planning bindings routing registry plugin report testing"
-LAYERS = [*LAYERS.split(), "__init__", "__main__"]
+EXPORT = "export_parity export_calls export_graph exporting"
+LAYERS = [*LAYERS.split(), *EXPORT.split(), "__init__", "__main__"]
 CORE = sorted((ROOT / "thunder_ext").rglob("*.py"))
 LIBRARY = sorted((ROOT / "translators").rglob("*.py"))
 

@@ -7,12 +7,14 @@ from . import testing
 from .bindings import Binding
 from .errors import (
     CompilationError,
+    ExportError,
     FallbackWarning,
     RegistrationError,
     ThunderExtError,
     TranslationError,
     UnsupportedCallError,
 )
+from .exporting import export
 from .lowering.translation import Decline, Translation
 from .ops.schema import Schema
 from .plugin import Plugin
@@ -27,6 +29,7 @@ __all__ = [
     "Binding",
     "CompilationError",
     "Decline",
+    "ExportError",
     "FallbackWarning",
     "Plugin",
     "Registration",
@@ -38,6 +41,7 @@ __all__ = [
     "TranslationError",
     "UnsupportedCallError",
     "explain",
+    "export",
     "getnv",
     "lcdtype_to_nvdtype",
     "register",

@@ -21,6 +21,10 @@ class CompilationError(ThunderExtError):
     """nvFuser failed on a region, and the strict setting forbids running it unfused."""
 
 
+class ExportError(ThunderExtError):
+    """A model cannot become a package that C++ can run, or the package differs from eager. No file was written."""
+
+
 class FallbackWarning(UserWarning):
     """Something that was meant to fuse runs unfused."""
 
