@@ -266,6 +266,18 @@ def test_kinds_of_call(inlined, schema, kernel, reference, call):
     assert_same(exported, model, randn(6, 8), randn(6, 8))
 
 
+@pytest.mark.parametrize("spelling", ["tuple", "dict", "collection"])
+def test_dynamic_shapes_of_nested_and_variadic_arguments(inlined, spelling):
+    register(op := doubling(), reference=lambda x: x * 2)
+    model = lambda batch, scale, *rest: op(batch["x"]) * scale + rest[0] + rest[1]
+    args = {"x": randn(4, 8)}, 3.0, randn(4, 8), randn(8)
+    shapes = {"rest": ({0: ROWS}, None), "batch": {"x": {0: ROWS}}, "scale": None}
+    collection = torch.export.ShapesCollection()
+    collection[args[0]["x"]] = collection[args[2]] = {0: ROWS}
+    given = {"tuple": (shapes["batch"], None, shapes["rest"]), "dict": shapes, "collection": collection}[spelling]
+    assert_same(inlined(model, *args, dynamic_shapes=given), model, {"x": randn(6, 8)}, 3.0, randn(6, 8), randn(8))
+
+
 def test_an_output_whose_shape_depends_on_the_data(inlined):
     fake = lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size())
     register(op := define("(Tensor x) -> Tensor", lambda x: x[x > 0], fake=fake), reference=lambda x: x[x > 0])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from . import bindings, registry
 from . import export_parity as parity
@@ -38,16 +39,17 @@ class Inliner:
     A table of decompositions would be one pass less, but it leaves an op that writes in place where it is.
     """
 
-    def __init__(
-        self, args: tuple[Any, ...], dynamic_shapes: Any, keep: Collection[Any], tolerance: float | None
-    ) -> None:
-        self._args, self._dynamic_shapes, self._keep, self._tolerance = args, dynamic_shapes, keep, tolerance
+    def __init__(self, args: tuple[Any, ...], keep: Collection[Any], tolerance: float | None) -> None:
+        self._args, self._keep, self._tolerance = args, keep, tolerance
         # Of the ops and Functions that the model has called.
         self._replacements: dict[Any, Replacement] = {}
 
-    def inline(self, model: torch.nn.Module) -> tuple[ExportedProgram, parity.Sandbox]:
+    def inline(self, model: torch.nn.Module, dynamic_shapes: Any) -> tuple[ExportedProgram, parity.Sandbox]:
         """Each replaced call has been compared with its op, on the tensors that the example inputs lead to."""
-        program = self._export(model)
+        if isinstance(dynamic_shapes, (ShapesCollection, AdditionalInputs)):
+            # These know tensors by identity, and only copies are exported.
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, self._args)
+        program = self._export(model, dynamic_shapes)
         sandbox = parity.Sandbox(program, self._args)
         if self._replacements:
             self._compare(model, sandbox)
@@ -60,18 +62,18 @@ class Inliner:
                     f"{replaced[0]} is still there after {MAX_DEPTH} rounds of replacing ops by their references. "
                     "Write its reference in plain PyTorch, without calling the op itself."
                 )
-            program = self._export(module)
+            program = self._export(module, _by_position(model, self._args, dynamic_shapes))
             self._compare(module, sandbox)
         for replacement in self._replacements.values():
             replacement.check_binding()
         return program, sandbox
 
-    def _export(self, module: torch.nn.Module) -> ExportedProgram:
+    def _export(self, module: torch.nn.Module, dynamic_shapes: Any) -> ExportedProgram:
         try:
             with self._replacing_functions():
                 # Given one tensor twice, torch.export would read both inputs from one of them.
                 args = parity.copies(self._args)
-                return torch.export.export(module, args, dynamic_shapes=self._dynamic_shapes, strict=False)
+                return torch.export.export(module, args, dynamic_shapes=dynamic_shapes, strict=False)
         except ThunderExtError:
             raise
         except Exception as error:
@@ -187,6 +189,20 @@ def running_eagerly() -> Iterator[None]:
             f"The model fails in eager on the example inputs, so there is nothing to compare a package with: "
             f"{brief(error)}. Give it inputs on a device for which its ops have kernels."
         ) from error
+
+
+def _by_position(model: torch.nn.Module, args: tuple[Any, ...], dynamic_shapes: Any) -> tuple[Any, ...] | None:
+    """An entry for each argument. An exported module has a parameter for each, where the model may have `*args`."""
+    if not dynamic_shapes:
+        return None
+    signature = inspect.signature(model.forward)
+    given = signature.bind(*args).arguments
+    by_name = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(given, dynamic_shapes))
+    entries = []
+    for name in given:
+        is_rest = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        entries += by_name[name] if is_rest else [by_name[name]]
+    return tuple(entries)
 
 
 def _is_foreign(target: Any) -> bool:

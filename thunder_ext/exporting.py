@@ -52,7 +52,7 @@ def export(
     if not isinstance(model, torch.nn.Module):
         model = _as_module(model)
     with _lock, torch.inference_mode(False), torch.no_grad():
-        program, sandbox = Inliner(args, dynamic_shapes, kept, tolerance).inline(model)
+        program, sandbox = Inliner(args, kept, tolerance).inline(model, dynamic_shapes)
         with running_eagerly():
             expected = sandbox.observe(model)
         # Beside the destination, so that putting it in place is one rename.
