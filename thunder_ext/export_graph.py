@@ -198,7 +198,7 @@ def _by_position(model: torch.nn.Module, args: tuple[Any, ...], dynamic_shapes: 
     signature = inspect.signature(model.forward)
     given = signature.bind(*args).arguments
     by_name = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(given, dynamic_shapes))
-    entries = []
+    entries: list[Any] = []
     for name in given:
         is_rest = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
         entries += by_name[name] if is_rest else [by_name[name]]

@@ -15,6 +15,8 @@ from .upstream.proxies import describe
 
 # Inductor adds in another order than eager, and has its own exp and tanh.
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-9}
+# Among millions of elements, rounding alone takes a few this many times as far as it takes the average one.
+_OUTLIER = 5
 
 
 def copies(tree: Any) -> Any:
@@ -102,13 +104,16 @@ def _difference(got: torch.Tensor, expected: torch.Tensor, tolerance: float) -> 
     good = (got == expected) | (got.isnan() & expected.isnan())
     if good.all():
         return None
-    error = (got.double() - expected.double()).abs()
+    size = expected.double().abs().nan_to_num(nan=0.0, posinf=0.0)
+    errors = (got.double() - expected.double()).abs().nan_to_num(nan=torch.inf)
     if tolerance:
-        size = expected.double().abs().nan_to_num(nan=0.0, posinf=0.0)
-        good |= error <= tolerance * (size + _typical(size)) + smallest_step
-    if good.all():
-        return None
-    errors = error.nan_to_num(nan=torch.inf).masked_fill(good, -1)
+        errors = (
+            ((errors - smallest_step).clamp(min=0) / (size + _typical(size))).nan_to_num(nan=0.0).masked_fill(good, 0)
+        )
+        if errors.square().mean().sqrt() <= tolerance and errors.max() <= _OUTLIER * tolerance:
+            return None
+        good = errors <= tolerance
+    errors = errors.masked_fill(good, -1)
     worst = tuple(int(i) for i in torch.unravel_index(errors.argmax(), errors.shape))
     return (
         f"differs at {int((~good).sum())} of {good.numel()} elements, with a tolerance of {tolerance:g}; at "
