@@ -64,6 +64,20 @@ def test_each_op_comes_once_with_its_line_module_and_places():
     assert [op.id for op in report.ops if op.is_output] == [14]
 
 
+def test_operators_have_their_own_lines():
+    def fn(x):
+        y = double(x)
+        less = y < x
+        other = y != 1
+        minus = -y
+        flipped = ~less
+        turned = minus.T
+        return flipped & other, turned[0]
+
+    report = explain(fn, torch.randn(4, 4))
+    assert " ".join(op.code.split()[0] for op in report.ops) == "y less other minus flipped turned return return"
+
+
 def test_the_backward_is_accounted_to_the_forwards_ops(jit):
     def fn(x, w):
         h = double(x.sin())

@@ -86,6 +86,26 @@ def test_32_layers_fit_on_a_screen():
     assert Page(report.to_html()).count("op") < 20
 
 
+def test_a_long_program_is_brief_and_still_counts_every_op():
+    def fn(x, spare):
+        x = layer(x.sin().cos().tanh().exp().abs().sqrt().erf().neg().sigmoid().log(), x).flip(0)
+        return x.sin().sin().sinh().cosh().atan().floor().ceil().round()
+
+    layer = Layer(8).requires_grad_(False)
+    report = explain(fn, torch.randn(4, 8), torch.randn(4))
+    rows = [" ".join(row.split()) for row in str(report).splitlines()]
+    for expected in (
+        "#0-9 sin cos tanh exp abs sqrt erf neg sigmoid log nvFusion0",
+        "#10 linear layer.proj torch",
+        "#17-24 sin×2 sinh cosh atan floor ceil round nvFusion3",
+        "spare argument float32[4] unused",
+        "1 weight in use",
+        "nvFusion3 1 1 saves 1.8 KiB; ended by the end of the forward",
+    ):
+        assert expected in rows
+    assert "layer.proj.weight" in report.to_text(full=True)
+
+
 def test_equal_layers_are_folded_and_one_that_differs_is_not():
     def fn(h, gate):
         for layer in layers:

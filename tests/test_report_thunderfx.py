@@ -1,5 +1,7 @@
 """`explain` on a function compiled by `thunderfx`."""
 
+import functools
+
 import pytest
 import thunder
 import torch
@@ -7,7 +9,7 @@ from thunder.dynamo import thunderfx
 
 import thunder_ext
 from tests import report_models
-from tests.report_models import DOUBLE, Net, arguments, double, expected_ops, source
+from tests.report_models import DOUBLE, Layer, Net, arguments, double, expected_ops, source
 from tests.support import DEVICE, ON_GPU, define, randn
 from thunder_ext import explain
 from thunder_ext.regions.region import take_over
@@ -55,6 +57,32 @@ def test_ops_and_inputs_have_the_users_names():
     assert "l_self" not in report.to_html() + report.to_text(full=True)
     with pytest.raises(TypeError, match="cannot be planned"):
         explain(fn, *arguments(DEVICE))
+
+
+def test_names_reach_through_a_decorator():
+    def decorated(fn):
+        @functools.wraps(fn)
+        def wrapper(*args, **kwargs):
+            return fn(*args, **kwargs)
+
+        return wrapper
+
+    class Outer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Layer(8)
+
+        @decorated
+        def forward(self, hidden, gate=None):
+            return self.inner(hidden, gate)
+
+    fn = compiled(Outer().to(DEVICE))
+    fn(randn(4, 8), gate=randn(8))
+    assert_fused(report := explain(fn), double)
+    assert {(given.name, given.used) for given in report.inputs} == {
+        (name, True) for name in ("hidden", "gate", "inner.proj.weight")
+    }
+    assert [op.module for op in report.ops[:2]] == ["inner.proj", "inner"]
 
 
 def test_only_the_graphs_of_the_last_call_count():

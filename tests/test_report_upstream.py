@@ -17,6 +17,7 @@ from thunder_ext.upstream import graphs, interpreter, origins
         "torch:_C._get_tracing_state",
         "torch:nn.Module._wrapped_call_impl",
         "thunder.core.trace:TraceCtx.set_current_source_location",
+        "thunder.core.trace:TraceCtx.push_scope",
         "thunder.core.trace:TraceCtx.tags",
         "thunder.core.jit_ext:JitCtx.computation_trace",
         "thunder.extend:OperatorExecutor.can_execute",
@@ -47,7 +48,7 @@ def interpreting(hook, fn=None):
         "0.computation_trace._current_source_filename",
         "0.computation_trace._current_source_positions",
         "1._proxied_values",
-        *(f"1.frame_stack.0.{name}" for name in ("code", "globals", "positions", "localsplus")),
+        *(f"1.frame_stack.0.{name}" for name in ("code", "globals", "positions", "inst", "localsplus")),
     ],
 )
 def test_name_exists_while_a_module_is_interpreted(path):

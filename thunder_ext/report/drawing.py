@@ -90,7 +90,7 @@ def _folds_above(drawing: Drawing, node: Node) -> int:
 
 
 def _is_drawn(twins: Twins, direction: str) -> bool:
-    return direction == "forward" or any(op.has_gradient for op in twins)
+    return direction == "forward" or any(op.has_gradient or op.backward for op in twins)
 
 
 def _add_rows(drawing: Drawing, items: Sequence[Twins | Fold], depth: int, account: Account) -> None:

@@ -61,7 +61,7 @@ class Folded:
                 start += 1
                 continue
             merged = [[op for twins in columns[start + i : end : period] for op in twins] for i in range(period)]
-            items.append(Fold(count, _common_module(merged), self._fold(merged)))
+            items.append(Fold(count, common_module(merged), self._fold(merged)))
             start = end
         return items
 
@@ -135,7 +135,7 @@ def _longest_repeat(kinds: list[int], start: int) -> tuple[int, int]:
             best = period, count
 
 
-def _common_module(columns: list[Twins]) -> str:
+def common_module(columns: list[Twins]) -> str:
     """The innermost module that holds all of the ops that are in one."""
     modules = [op.module.split(".") for twins in columns for op in twins if op.module]
     shared = itertools.takewhile(lambda parts: len({*map(pattern, parts)}) == 1, zip(*modules))

@@ -125,6 +125,8 @@ class Reading:
         self._ids = {node: index for index, node in enumerate(nodes, len(self._account.ops))}
         self._helpers = self._owners_of_helpers(nodes)
         differentiated = with_gradients(program, nodes) if self._backward else set()
+        # Otherwise an op that is in the backward with no gradient is only computed again there.
+        is_hidden = self._record is None or any(node.writes for node in nodes)
         forward, backward = self._places_by_node(self._forward), self._places_by_node(self._backward)
         removed = why_removed(nodes, {*forward, *backward})
         # Before `relocate`, by op id.
@@ -144,7 +146,7 @@ class Reading:
                     is_output=node.is_output,
                     forward=distinct(forward.get(node, ())),
                     backward=distinct(backward.get(node, ())),
-                    has_gradient=node in backward or node in differentiated,
+                    has_gradient=node in differentiated or (node in backward and is_hidden),
                     removed=removed.get(node),
                 )
             )

@@ -148,6 +148,9 @@ def _left_out(fn: Any, inputs: dict[str, InputReport], is_whole: bool) -> list[I
             found.append(InputReport(name, "argument", "unknown", None, (), (), ()))
     if isinstance(module := getattr(fn, "__self__", fn), torch.nn.Module):
         state = names.state_of(module, "")
+        # A weight that Dynamo reached by another path may be any of those that seem to be left out.
+        known = {name for name, _, _ in state}
+        is_whole &= all(name in known for name, given in inputs.items() if given.kind in ("parameter", "buffer"))
         tied = {id(tensor): inputs[name] for name, _, tensor in state if name in inputs}
         for name, kind, tensor in state:
             unused = InputReport(name, kind, _type(tensor), False if is_whole else None, (), (), ())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console, Group, RenderableType
@@ -13,11 +14,12 @@ from rich.table import Table
 from rich.text import Text
 
 from . import wording
-from .folding import Fold, Folded, Twins, joined, rows
-from .model import Account, RegionReport
+from .folding import Fold, Folded, Twins, common_module, joined, rows
+from .model import Account, OpReport, RegionReport
 
-# With more rows of ops than this, each region gets one line.
+# With more ops than this left after folding, the text is brief.
 _ROOMY = 24
+_MORE = "to_text(full=True) and to_html() have each op's source line, each weight, and more on each region."
 
 
 def plain(renderable: RenderableType, width: int) -> str:
@@ -46,6 +48,10 @@ def _table(*headers: str) -> Table:
     return table
 
 
+def _relative(module: str, around: str) -> str:
+    return module.removeprefix(around) if f"{module}.".startswith(f"{around}.") else module
+
+
 class _Writer:
     def __init__(self, account: Account, full: bool) -> None:
         self._account, self._folded, self._full = account, Folded(account, fold=not full), full
@@ -61,8 +67,9 @@ class _Writer:
         if account.inputs:
             yield from ("", self._inputs())
         if account.ops:
-            table = _table("ops", "module", "source", "forward", *["backward"] * self._trains)
-            self._add_ops(table, self._folded.items, 1, "")
+            headers = ("ops", "", "module") if self._is_brief else ("ops", "module", "source")
+            table = _table(*headers, "forward", *["backward"] * self._trains)
+            (self._add_runs if self._is_brief else self._add_ops)(table, self._folded.items, 1, "")
             yield from ("", table)
         if account.added:
             yield _indented(f"Thunder added {wording.added(account)}", 2, "dim")
@@ -72,7 +79,7 @@ class _Writer:
             elif groups:
                 yield from ("", _text(f"{title} regions", "bold"))
                 yield from (line for group in groups for line in self._region(group))
-        notes = [*account.notes, *["to_text(full=True) and to_html() have more on each region."] * self._is_brief]
+        notes = [*account.notes, *[_MORE] * self._is_brief]
         yield from [""] * bool(notes)
         yield from (_text(note, "dim") for note in notes)
 
@@ -94,12 +101,46 @@ class _Writer:
 
     def _inputs(self) -> Table:
         table = _table("inputs", "kind", "type", "goes to")
+        held = [given for given in self._account.inputs if given.used and given.kind in ("parameter", "buffer")]
         for group in self._folded.inputs:
             given = group[0]
+            if self._is_brief and given in held:
+                continue
             cells = given.kind, given.type, wording.fate(given, self._account, self._limit)
             style = "yellow" if given.used is False else ""
             table.add_row(_indented(wording.input_name(group), 2, style), *(_text(cell, style) for cell in cells))
+        if self._is_brief and held:
+            table.add_row(_indented(f"{wording.counted(len(held), 'weight')} in use", 2))
         return table
+
+    def _add_runs(self, table: Table, items: Sequence[Twins | Fold], depth: int, around: str) -> None:
+        """Neighbours that went to the same place share a row."""
+
+        def place(item: Twins | Fold) -> str | Fold:
+            return item if isinstance(item, Fold) else wording.places(item, "forward", self._regions)
+
+        for key, run in itertools.groupby(items, place):
+            if isinstance(key, Fold):
+                cells = "the first is shown", key.label
+                table.add_row(_indented(f"×{key.count}", 2 * depth, "cyan"), *(_text(cell, "cyan") for cell in cells))
+                self._add_runs(table, key.items, depth + 1, key.label)
+                continue
+            columns = [twins for twins in run if not isinstance(twins, Fold)]
+            ops = [twins[0] for twins in columns]
+            numbers = f"#{ops[0].id}" + f"-{ops[-1].id}" * (len(ops) > 1)
+            counts = Counter(op.name.rpartition("::")[2] for op in ops)
+            names = " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
+            backward = dict.fromkeys(place for op in ops for place in op.backward)
+            table.add_row(
+                _indented(numbers, 2 * depth),
+                _text(names),
+                _text(_relative(common_module(columns), around)),
+                _text(key, self._style(ops[0])),
+                *[_text(", ".join(backward))] * self._trains,
+            )
+
+    def _style(self, op: OpReport) -> str:
+        return "yellow" if op.removed else "green" if self._regions.issuperset(op.forward) else ""
 
     def _add_ops(self, table: Table, items: Sequence[Twins | Fold], depth: int, around: str) -> None:
         """Neighbours from one source line that went to the same places share a row."""
@@ -107,8 +148,7 @@ class _Writer:
         def cells(item: Twins | Fold) -> tuple[str, ...] | Fold:
             if isinstance(item, Fold):
                 return item
-            module = joined(op.module for op in item)
-            module = module.removeprefix(around) if (module + ".").startswith(around + ".") else module
+            module = _relative(joined(op.module for op in item), around)
             source = item[0].source or "" if self._full else wording.short_source(item[0].source)
             directions = ("forward", "backward")[: 1 + self._trains]
             return module, source, *(wording.places(item, direction, self._regions) for direction in directions)
@@ -120,7 +160,7 @@ class _Writer:
                 continue
             ops = [op for twins in run if not isinstance(twins, Fold) for op in twins[:1]]
             for part in [[op] for op in ops] if self._full else [ops]:
-                style = "yellow" if part[0].removed else "green" if self._regions.issuperset(part[0].forward) else ""
+                style = self._style(part[0])
                 name = _indented(" ".join(op.label for op in part), 2 * depth)
                 table.add_row(name, _text(key[0]), _text(key[1], "dim"), _text(key[2], style), *map(_text, key[3:]))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from .origins import Origin
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _BUILT_IN = ("aten", "prims", "higher_order")
-_KINDS = {r"\._parameters\[": "parameter", r"\._buffers\[": "buffer", r"^(L\['self'\]|G\[)": "captured"}
+_KINDS = {"._parameters[": "parameter", "._buffers[": "buffer"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,9 @@ class Graph:
             if isinstance(value_of(node), torch.Tensor):
                 source: Any = getattr(getattr(node, "_dynamo_source", None), "name", node.name)
                 source = source() if callable(source) else source
-                kind = next((kind for mark, kind in _KINDS.items() if re.search(mark, source)), "argument")
-                yield node, self._spelled(source), kind
+                is_held = source.startswith(("G[", *(root for root, name in self.roots.items() if not name)))
+                kinds = (kind for mark, kind in _KINDS.items() if mark in source)
+                yield node, self._spelled(source), next(kinds, "captured" if is_held else "argument")
 
     def origin_of(self, node: Node) -> Origin:
         frames = re.findall(r'^\s*File "(.*)", line (\d+)', node.meta.get("stack_trace") or "", re.MULTILINE)
@@ -89,11 +91,22 @@ def last_graphs(compiled: Any) -> list[Graph]:
 
 
 def _roots(fn: Any) -> dict[str, str]:
-    roots = {"L['self']": ""}
-    if isinstance(fn, torch.nn.Module) and fn.forward.__module__.startswith("torch."):
-        # Dynamo calls one of torch's own modules through a wrapper, as `fn(*args)`.
-        roots |= {"L['fn']": ""} | {f"L['args'][{n}]": name for n, name in enumerate(signature_of(fn).parameters)}
-    return roots
+    """Dynamo names a value after the locals of the first frame, which is often a decorator's `*args, **kwargs`."""
+    entry = fn.forward if isinstance(fn, torch.nn.Module) else fn
+    roots, passed = {}, list(signature_of(fn).parameters)
+    rest: str | None = "args"
+    keywords: str | None = "kwargs"
+    if isinstance(fn, torch.nn.Module) and str(getattr(entry, "__module__", "")).startswith("torch."):
+        # One of torch's own modules is called through such a wrapper of Dynamo's.
+        roots["L['fn']"] = ""
+    elif (code := getattr(entry, "__code__", None)) is not None:
+        named, rest, keywords = inspect.getargs(code)
+        if hasattr(entry, "__self__"):
+            roots[f"L[{named[0]!r}]" if code.co_argcount else f"L[{rest!r}][0]"] = ""
+            passed.insert(0, "")
+        passed = passed[code.co_argcount :] if hasattr(entry, "__wrapped__") else []
+    # `L['kwargs']['mask']` becomes `L['mask']`.
+    return roots | {f"L[{rest!r}][{n}]": name for n, name in enumerate(passed)} | {f"L[{keywords!r}]": "L"}
 
 
 def _graph(info: Any, roots: dict[str, str]) -> Graph:

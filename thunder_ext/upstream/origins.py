@@ -71,12 +71,9 @@ class Record:
 def follow(*, is_late: bool = False) -> None:
     """While interpreting: note the origins of this trace's lines. `is_late` if a module may have run unseen."""
     context = jit_ext._jit_ctx.get(None)
-    if context is not None and "set_current_source_location" not in vars(context.computation_trace):
-        trace = context.computation_trace
-        trace.set_current_source_location = _Follower(trace, is_late).locate
-        if bytecode.get_interpreterruntimectx().frame_stack:
-            # The op that is being traced has been located already.
-            trace.set_current_source_location(trace._current_source_filename, trace._current_source_positions)
+    if context is not None and "push_scope" not in vars(trace := context.computation_trace):
+        follower = _Follower(trace, is_late)
+        trace.push_scope, trace.set_current_source_location = follower.push_scope, follower.set_location
         _carry_through_passes(context.ad_hoc_executor)
 
 
@@ -143,6 +140,9 @@ class _Follower:
         self._paths: dict[int, str] = {}
         if isinstance(owner := getattr(call["fn"], "__self__", call["fn"]), torch.nn.Module):
             self._add_root("", owner)
+        # Where the interpreter was at the last line.
+        self._frame: Any = None
+        self._instruction: Any = None
         self._is_late = is_late and bool(trace.bound_symbols)
 
     def _add_root(self, name: str, root: torch.nn.Module) -> None:
@@ -150,13 +150,21 @@ class _Follower:
         for path, module in root.named_modules(prefix=name):
             self._paths.setdefault(id(module), path)
 
-    def locate(self, filename: str | None, positions: Any) -> None:
-        """Thunder calls this before each op, and with None once the function has returned."""
-        if self._runtime.frame_stack:
-            lineno = getattr(positions, "lineno", None)
-            positions = _Position(lineno, self._here(filename, lineno))
-        else:
-            del self._trace.set_current_source_location
+    def push_scope(self, scope: Any) -> None:
+        """Every symbol calls this before it makes its line. Thunder itself locates only some, and no comparison."""
+        trace, frame = self._trace, self._runtime.peek_frame_stack()
+        positions = trace._current_source_positions
+        if frame is not None and not (
+            isinstance(positions, _Position) and frame is self._frame and frame.inst is self._instruction
+        ):
+            self._frame, self._instruction, lineno = frame, frame.inst, getattr(positions, "lineno", None)
+            trace._current_source_positions = _Position(lineno, self._here(trace._current_source_filename, lineno))
+        TraceCtx.push_scope(trace, scope)
+
+    def set_location(self, filename: str | None, positions: Any) -> None:
+        """Thunder calls this one last time when the function has returned."""
+        if not self._runtime.frame_stack:
+            del self._trace.push_scope, self._trace.set_current_source_location
             self._finish()
         TraceCtx.set_current_source_location(self._trace, filename, positions)
 
