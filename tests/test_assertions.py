@@ -63,6 +63,15 @@ def test_fused_with_holds_for_every_call(run):
         assert_fused_with(run(lambda x: double(negate(double(x.sin())))), double, "sin")
 
 
+def test_a_neighbour_that_runs_partly_outside_does_not_count():
+    report_models.register()
+    jitted = testing.simulate(lambda q: torch.nn.functional.scaled_dot_product_attention(double(q), q, q))
+    jitted(torch.randn(1, 2, 4, 8, requires_grad=True))
+    assert explain(jitted).regions[0].op_ids == (0, 1)
+    with pytest.raises(AssertionError, match="did not fuse with scaled_dot"):
+        assert_fused_with(jitted, double, "scaled_dot_product_attention")
+
+
 def test_region_count(run):
     report_models.register()
     jitted = run(lambda x: negate(double(x + 1)).sin(), grad=True)

@@ -22,6 +22,7 @@ from tests import report_models
 from tests.report_models import DOUBLE, NEGATE, Layer, Net, arguments, double, negate
 from tests.support import ON_GPU, define
 from thunder_ext import explain
+from thunder_ext.report.drawing import draw
 from thunder_ext.report.folding import Fold, Folded, joined, rows
 
 pytestmark = pytest.mark.nvfuser
@@ -184,6 +185,12 @@ def test_the_page_draws_the_dataflow_and_loads_nothing():
 def test_the_page_draws_the_backward():
     report = explain(Net(1), *arguments())
     assert Page(report.to_html()).count("op") == len(report.ops) + sum(op.has_gradient for op in report.ops) == 17
+
+
+def test_a_product_is_not_drawn_in_the_region_that_holds_only_its_reshape():
+    report = explain(Net(1), *arguments())
+    assert report.ops[1].backward[0].startswith("nvFusion")
+    assert [node.place for node in draw(report, Folded(report), "backward").nodes if node.twins[0].id == 1] == ["torch"]
 
 
 def test_a_function_with_no_op_has_a_report():

@@ -116,10 +116,13 @@ def _add_rows(drawing: Drawing, items: Sequence[Twins | Fold], depth: int, accou
 
 def _node(twins: Twins, direction: str, account: Account) -> Node:
     op = twins[0]
-    place = next(iter(getattr(op, direction)), "removed" if op.removed and direction == "forward" else "no work")
+    regions = wording.region_names(account)
+    # A product whose reshape is in a region is not fused, and must not look it.
+    ranked = sorted(getattr(op, direction), key=regions.__contains__)
+    place = next(iter(ranked), "removed" if op.removed and direction == "forward" else "no work")
     where = [joined(twin.module for twin in twins), wording.short_source(op.source), "→ output" * op.is_output]
     where = where if direction == "forward" else where[:2]
-    everywhere = wording.places(twins, direction, wording.region_names(account))
+    everywhere = wording.places(twins, direction, regions)
     where.append(everywhere * (everywhere != place))
     names = [x for twin in twins for x in twin.inputs] if direction == "forward" else []
     pills = [joined([name, *(x for x in names if pattern(x) == pattern(name))]) for name in op.inputs if names]

@@ -214,15 +214,18 @@ class Reading:
 
     def _name_values(self) -> dict[str, str]:
         """The user's name for each value of the final traces."""
-        labels: dict[str, str] = {}
-        for places, prefix in ((self._backward, "grad via "), (self._forward, "")):
-            for line in (line for place in reversed(places) for line in place.members):
-                op = self._op_of(line)
-                label = prefix + op.label if op is not None else "sum of grads" if prefix else line.sym.name
-                labels.update((proxy.name, label) for proxy in line.flat_proxy_outs)
-        for proxy in self._names:
-            outer = self._outer_of(proxy)
-            labels[proxy] = outer if isinstance(outer, str) else self._account.ops[outer].label
+        outer = {proxy: self._outer_of(proxy) for proxy in self._names}
+        labels = {proxy: x if isinstance(x, str) else self._account.ops[x].label for proxy, x in outer.items()}
+        for places, prefix in ((self._forward, ""), (self._backward, "grad via ")):
+            for line in (line for place in places for line in place.members):
+                if (op := self._op_of(line)) is not None:
+                    label = prefix + op.label
+                else:
+                    # In the forward, such a line is a copy or a view.
+                    read = (labels.get(tensor.name) for tensor in traces.tensor_inputs(line))
+                    label = "sum of grads" if prefix else next(filter(None, read), line.sym.name)
+                for proxy in line.flat_proxy_outs:
+                    labels.setdefault(proxy.name, label)
         if self._last_backward is not None:
             taken, given = lines.gradients(self._last, self._last_backward)
             for value, grad in (*given, *taken):
@@ -263,7 +266,7 @@ class Reading:
         if ender is None:
             return f"the end of the {direction}" if self._outer is None else "the end of its piece of the graph"
         if ender.is_region:
-            return f"a line that Thunder then moved or removed, before {ender.name}"
+            return f"a line before {ender.name} that computes no tensor, or that Thunder then moved or removed"
         line, op = ender.line, self._op_of(ender.members[0])
         label = line.sym.name if op is None else op.label
         if (call := call_of(line)) is not None and call in self._calls:

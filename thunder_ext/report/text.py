@@ -140,7 +140,7 @@ class _Writer:
             )
 
     def _style(self, op: OpReport) -> str:
-        return "yellow" if op.removed else "green" if self._regions.issuperset(op.forward) else ""
+        return "yellow" if op.removed else "green" if op.forward and self._regions.issuperset(op.forward) else ""
 
     def _add_ops(self, table: Table, items: Sequence[Twins | Fold], depth: int, around: str) -> None:
         """Neighbours from one source line that went to the same places share a row."""

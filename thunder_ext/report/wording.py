@@ -56,7 +56,7 @@ def backward_of(call: CallReport) -> str:
 def place(op: OpReport, direction: str) -> str:
     if direction == "backward":
         return ", ".join(op.backward) or "no work" * op.has_gradient
-    return _REMOVED[op.removed] if op.removed else ", ".join(op.forward)
+    return _REMOVED[op.removed] if op.removed else ", ".join(op.forward) or "no work"
 
 
 def places(twins: Twins, direction: str, regions: set[str]) -> str:

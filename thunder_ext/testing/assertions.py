@@ -45,7 +45,9 @@ def assert_fused_with(report_or_jitted: Any, op: Any, *neighbours: Any) -> None:
     assert_fused(report, op)
     regions = {region.name: region for region in report.regions}
     for call in calls:
-        held = [report.ops[index].name for index in regions[call.region or ""].op_ids if index != call.op_id]
+        others = [report.ops[index] for index in regions[call.region or ""].op_ids if index != call.op_id]
+        # An attention whose products run outside is not fused, though its scaling is.
+        held = [other.name for other in others if regions.keys() >= set(other.forward)]
         left = held.copy()
         for names in wanted:
             if (found := next((other for other in left if other in names), None)) is None:
