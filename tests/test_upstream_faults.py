@@ -3,13 +3,18 @@
 A failure here is good news: the fault is gone, and the code named in the test's docstring may go too.
 """
 
+import sys
+from unittest import mock
+
 import pytest
 import thunder
 import torch
 from thunder.torch import custom_op
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from tests.support import jit, randn, unique_name
-from thunder_ext.upstream import nvfuser
+from thunder_ext.upstream import huggingface, liger, nvfuser
 
 
 @pytest.mark.nvfuser
@@ -67,7 +72,7 @@ def test_a_trace_is_reused_for_another_argument(fn, first, second):
 
 
 def test_a_dtype_never_equals_torchs():
-    """lowering/mirror.py"""
+    """lowering/mirror.py, and the lookaside for `dtype` in upstream/repairs.py"""
     assert thunder.jit(lambda x: x.dtype == torch.float32)(torch.ones(1)) is False
 
 
@@ -131,7 +136,7 @@ def test_a_string_in_a_list_loses_its_escapes():
 
 
 def test_autocast_outlives_its_call():
-    """autocast_dtypes in upstream/compilation.py"""
+    """autocast_dtypes in upstream/compilation.py, and `apply` in upstream/repairs.py"""
     jitted = thunder.jit(lambda x: x + 1)
     with torch.autocast("cpu"):
         jitted(torch.ones(1))
@@ -155,3 +160,139 @@ def test_nvfusers_narrow_integers_have_no_python_names(dtype, printed):
     assert number not in nvfuser.api().DataType.__members__.values()
     with nvfuser.defining() as fd:
         assert f"_{printed}[" in str(fd.define_tensor([2], dtype=number))
+
+
+def test_an_empty_vector_cannot_be_concatenated():
+    """_cat in upstream/repairs.py"""
+    with pytest.raises(Exception, match="dim"):
+        thunder.jit(lambda empty, x: torch.cat([empty, x], -2))(torch.ones(0), torch.ones(2, 3))
+
+
+def test_attention_does_not_know_enable_gqa():
+    """_attention in upstream/repairs.py"""
+    with pytest.raises(TypeError, match="enable_gqa"):
+        thunder.jit(lambda q: functional.scaled_dot_product_attention(q, q, q, enable_gqa=True))(torch.ones(1, 2, 2, 2))
+
+
+def test_a_query_that_sees_no_key_gets_nan_on_a_cpu():
+    """_attention in upstream/repairs.py"""
+    attend = lambda q, mask: functional.scaled_dot_product_attention(q, q, q, attn_mask=mask)
+    q, mask = torch.ones(1, 1, 2, 2, requires_grad=True), torch.tensor([[False, False], [True, True]])
+    assert thunder.jit(attend)(q, mask).isnan().any()
+    assert not attend(q, mask).isnan().any()
+
+
+def test_an_attribute_that_is_set_through_super_keeps_its_old_value():
+    """_set_attribute in upstream/repairs.py"""
+
+    class Box:
+        def put(self, value):
+            super().__setattr__("value", value)
+
+    def fn(x):
+        box = Box()
+        box.value = x
+        box.put(x * 2)
+        return box.value
+
+    assert thunder.jit(fn)(torch.ones(1)).item() == 1
+
+
+def test_only_the_first_attribute_that_is_set_is_kept():
+    """_set_attribute in upstream/repairs.py"""
+
+    class Box:
+        def __init__(self):
+            self.first = self.second = torch.zeros(1)
+
+    def fn(box, x):
+        box.first, box.second = x + 1, x + 2
+
+    thunder.jit(fn)(box := Box(), torch.zeros(1))
+    assert (box.first.item(), box.second.item()) == (1, 0)
+
+
+def test_changes_to_python_objects_are_lost():
+    """The warning from upstream/state.py"""
+
+    class Counter(torch.nn.Module):
+        def forward(self, x, seen):
+            self.total = self.total + x
+            seen.append(x * 2)
+            return x + 1
+
+    model, seen = Counter(), []
+    model.total = torch.zeros(1)
+    thunder.jit(model)(torch.ones(1), seen)
+    assert model.total.item() == 0
+    assert not isinstance(seen[0], torch.Tensor)
+
+
+@pytest.mark.skipif(torch.__version__.startswith("2.10"), reason="torch 2.10 does not have this fault")
+def test_thunderfx_takes_a_row_of_a_functions_result():
+    """function_in_fx in upstream/repairs.py"""
+    from thunder.dynamo import thunderfx
+
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    torch.compiler.reset()
+    assert thunderfx(lambda x: Twice.apply(x.sin()))(torch.ones(4, 8, requires_grad=True)).shape == (8,)
+
+
+def test_thunderfx_runs_its_trial_of_an_op_inside_a_checkpoint(hooked):
+    """fx_trial in routing.py"""
+    from thunder.dynamo import thunderfx
+
+    op, packet = hooked(lambda x: x * 5)
+    op.register_autograd(lambda ctx, grad: grad * 5)
+    custom_op._register_custom_op(op)
+    torch.compiler.reset()
+    with mock.patch.dict(thunder.torch._torch_to_thunder_function_map, {packet: lambda x: x * 7}):
+        compiled = thunderfx(lambda x: checkpoint(lambda x: packet(x), x, use_reentrant=False))
+        assert compiled(torch.ones(1, requires_grad=True)).item() == 7
+
+
+@pytest.mark.slow
+def test_thunder_cannot_trace_a_hugging_face_model():
+    """_kept_in_the_trace in upstream/huggingface.py"""
+    from tests.tiny_models import batch, build
+
+    with pytest.raises(AssertionError, match="global_var"):
+        thunder.jit(build("llama"))(**batch("padded"))
+
+
+def test_thunder_cannot_return_an_object():
+    """return_new_caches in upstream/huggingface.py"""
+
+    class Cache:
+        pass
+
+    with pytest.raises(NotImplementedError, match="unhandled value"):
+        thunder.jit(lambda x: (x + 1, Cache()))(torch.ones(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_nvfuser_fails_on_a_hugging_face_model_with_no_padding_mask():
+    """_outside_nvfuser and _counts_up in upstream/huggingface.py"""
+    from tests.tiny_models import batch, build
+
+    model, executor = build("llama").bfloat16(), thunder.extend.OperatorExecutor("traces_transformers")
+    for module in (huggingface.CAPTURING, huggingface.HUB_KERNELS):
+        if variable := getattr(sys.modules.get(module), "CompileableContextVar", None):
+            executor._lookasides.update(dict.fromkeys((variable.set, variable.reset), lambda *_: None))
+    with pytest.raises(RuntimeError, match="loop_promotion"):
+        thunder.jit(model, executors=[executor, *thunder.get_default_executors()])(**batch()).loss.backward()
+
+
+def test_dynamo_is_told_to_skip_ligers_dispatcher():
+    """_call_skipped in upstream/dynamo.py"""
+    pytest.importorskip(liger.DISPATCH)
+    assert liger.dispatcher()._torchdynamo_disable

@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import inspect
 import pathlib
 
 import pytest
@@ -10,7 +11,7 @@ import thunder
 import torch
 
 import thunder_ext
-from thunder_ext.upstream import interpreter, nvfuser
+from thunder_ext.upstream import huggingface, interpreter, liger, nvfuser, repairs, traces
 
 ADAPTER = pathlib.Path(thunder_ext.upstream.__file__).parent
 TREES = [ast.parse(path.read_text()) for path in sorted(ADAPTER.glob("*.py"))]
@@ -35,6 +36,14 @@ REACHED = [
     "thunder.core.jit_ext:recursively_proxy",
     "thunder.core.jit_ext:should_register_for_prologue",
     "thunder.core.jit_ext:JitCtx.add_constraint",
+    "thunder.core.jit_ext:EXT_FLAG_IS_MODULE_MEMBER_DICT",
+    "thunder.core.proxies:TensorProxy.dtype.fget",
+    "thunder.torch:checkpoint",
+    "torch:ops.higher_order.autograd_function_apply",
+    "torch._dynamo.variables:SkipFunctionVariable.call_function",
+    "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
+    "torch._dynamo.variables.misc:AutogradFunctionVariable.call_obj_hasattr",
+    "torch._dynamo.variables.misc:AutogradFunctionVariable.var_getattr",
     "thunder.core.interpreter:get_interpreterruntimectx",
     "thunder.core.symbol:Symbol._bind_postprocess",
     "thunder.core.symbol:BoundSymbol._call_ctx",
@@ -100,7 +109,9 @@ def test_the_interpreter_holds_args_and_kwargs(code):
     assert {"args", "kwargs"} <= {*code.co_varnames, *code.co_cellvars}
 
 
-@pytest.mark.parametrize("key", [interpreter.FUNCTION_APPLY, interpreter.PACKET_CALL], ids=["apply", "packet"])
+@pytest.mark.parametrize(
+    "key", [interpreter.FUNCTION_APPLY, interpreter.PACKET_CALL, repairs.FUNCTION_IN_FX], ids=["apply", "packet", "fx"]
+)
 def test_thunder_has_a_lookaside_to_fall_back_on(key):
     assert key in thunder.core.jit_ext._general_jit_lookaside_map
 
@@ -116,3 +127,55 @@ def test_name_exists_on_a_custom_op(name):
 
 def test_fake_mode_can_forbid_data_pointers():
     assert hasattr(torch._subclasses.fake_tensor.FakeTensorMode(), "_allow_unsafe_data_ptr_access")
+
+
+def test_the_interpreter_calls_dict_update_before_the_function_and_reads_its_changes_after():
+    """`at_start` and `at_end` in upstream/interpreter.py"""
+    events = []
+
+    def start():
+        events.append(("start", traces.line_count()))
+        interpreter.at_end(lambda result: events.append(("end", result.value.shape)))
+
+    executor = interpreter.lookaside_executor("hooks", interpreter.at_start(start))
+    thunder.jit(lambda x: x.sum(0, **{"keepdim": False}), executors=[executor])(torch.ones(2, 3))
+    assert events == [("start", 0), ("end", (3,))]
+
+
+def test_thunderfx_gives_its_parts_an_option_of_its_own():
+    """`is_part_of_fx_graph` in upstream/compilation.py"""
+    from thunder.dynamo import ThunderCompiler
+
+    assert "thunderfx_disable_split_autograd" in ThunderCompiler().thunder_options
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        f"{huggingface.CAPTURING}:CompileableContextVar.get",
+        f"{huggingface.HUB_KERNELS}:CompileableContextVar.get",
+        *map(":".join, huggingface.UNTRACED),
+        f"{huggingface.MASKING}:find_packed_sequence_indices",
+        f"{huggingface.MASKING}:_ignore_causal_mask_sdpa",
+        f"{huggingface.MASKING}:create_causal_mask",
+        f"{huggingface.MASKING}:create_sliding_window_causal_mask",
+        f"{huggingface.CACHES}:Cache",
+        f"{huggingface.CACHES}:CacheLayerMixin",
+        f"{liger.DISPATCH}:dispatch",
+        f"{liger.DISPATCH}:get_registered",
+        f"{liger.DISPATCH}:resolve_impl",
+        "liger_kernel.backends.registry:OpImpl.forward",
+        "liger_kernel.backends.registry:OpImpl.autograd_function",
+    ],
+)
+def test_name_exists_in_a_models_library(name):
+    pytest.importorskip(name.split(".")[0])
+    test_name_exists(name)
+
+
+def test_ligers_loss_has_the_parameters_that_its_fake_kernel_names():
+    ((name, (fake_kernel, _)),) = liger.FAKE_KERNELS.items()
+    module, function = name.split("::")
+    theirs = [*inspect.signature(getattr(pytest.importorskip(module), function).forward).parameters][1:]
+    *ours, _ = inspect.signature(fake_kernel).parameters
+    assert theirs[: len(ours)] == ours

@@ -17,7 +17,7 @@ from .lowering.translation import Decline, Fittable, Translation
 from .ops.operator import FunctionOperator, Operator
 from .planning.call import Treatment
 from .planning.tracing import make_treatment
-from .upstream import fakes, library
+from .upstream import fakes, library, liger
 from .upstream.proxies import map_leaves, tensors
 
 GROUP = "thunder_ext.bindings"
@@ -54,10 +54,17 @@ def known() -> dict[str, list[Binding]]:
     return found
 
 
+def knows(name: str) -> bool:
+    return name in known() or name in liger.FAKE_KERNELS
+
+
 def treatment_for(op: Operator, *, fuse_backward: bool) -> Treatment:
     """The op with its known binding, or with no translation."""
     candidates = known().get(op.full_name, [])
     unbound = Lowering(op.schema, Translation())
+    if not candidates and op.full_name in liger.FAKE_KERNELS:
+        fake_kernel, why = liger.FAKE_KERNELS[op.full_name]
+        return make_treatment(op, Lowering(op.schema, Translation(reference=fake_kernel)), gate=lambda _: Decline(why))
     if not candidates:
         return make_treatment(op, unbound, fuse_backward=fuse_backward)
     binding = next((candidate for candidate in candidates if _has_schema(op, candidate.schema)), None)

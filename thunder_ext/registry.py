@@ -16,8 +16,8 @@ from .lowering.lowering import Lowering
 from .lowering.translation import Decline, Fittable, Translation
 from .ops.operator import FunctionOperator, Operator, is_function_class, resolve
 from .planning.call import Treatment
-from .planning.tracing import dry_run, make_treatment
-from .upstream import interpreter, library, nvfuser, versions
+from .planning.tracing import make_treatment
+from .upstream import dynamo, interpreter, library, nvfuser, repairs, versions
 from .upstream.steps import Symbol
 
 Backward = Literal["original", "fused"]
@@ -173,9 +173,9 @@ def _lowering(op: Operator, translator: Any, checker: Checker | None, reference:
 
 def _spellings(op: Operator) -> list[Any]:
     if isinstance(op, FunctionOperator):
-        return [interpreter.FUNCTION_APPLY]
-    definition = library.definition_of(op.target)
-    return [op.target, op.target.overloadpacket, interpreter.PACKET_CALL, *([] if definition is None else [definition])]
+        return [repairs.FUNCTION_IN_FX, interpreter.FUNCTION_APPLY, op.target]
+    keys = [repairs.FUNCTION_IN_FX, op.target, op.target.overloadpacket, interpreter.PACKET_CALL]
+    return keys if (definition := library.definition_of(op.target)) is None else [*keys, definition]
 
 
 def _find(target: Any) -> Treatment:
@@ -188,10 +188,15 @@ def _route(key: Any) -> list[Callable[[], None]]:
         return [interpreter.route(key, routing.shared_lookaside(key, _find, _registrations.__contains__))]
     if key is interpreter.PACKET_CALL:
         return [interpreter.route(key, routing.shared_lookaside(key, _find, lambda packet: id(packet) in _routes))]
-
-    def trial(*args: Any, **kwargs: Any) -> Any:
-        return dry_run(_find(routing.target_of(key, args, kwargs)), args, kwargs)
-
+    if key is repairs.FUNCTION_IN_FX:
+        return [interpreter.route(key, repairs.function_in_fx())]
+    trial = routing.fx_trial(_find, key)
+    if is_function_class(key):
+        claim = dynamo.Claim(
+            lambda function: routing.fx_predictor(_find(key)) if function is key else None,
+            routing.warn_of_traced_function,
+        )
+        return [dynamo.claim_functions(claim), interpreter.keep_in_fx_graphs(dynamo.node_target(key), trial)]
     return [interpreter.route(key, routing.op_lookaside(_find, key)), interpreter.keep_in_fx_graphs(key, trial)]
 
 

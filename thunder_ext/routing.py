@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .errors import UnsupportedCallError, brief
-from .ops.operator import look_up
+from .errors import FallbackWarning, UnsupportedCallError, brief
+from .ops.operator import is_function_class, look_up
 from .planning.call import Treatment
 from .planning.guards import guard_op_arguments
-from .planning.tracing import trace_call
-from .upstream import fakes, interpreter, library
-from .upstream.proxies import describe, map_leaves, to_torch
+from .planning.tracing import dry_run, trace_call
+from .upstream import compilation, fakes, interpreter, library
+from .upstream.proxies import describe, map_leaves, tensors, to_torch
 
 # From an overload or a Function class to its treatment.
 Finder = Callable[[Any], Treatment]
@@ -44,6 +45,35 @@ def op_lookaside(find: Finder, op: Any = None) -> Callable[..., Any]:
         return trace_call(find(target_of(called, args, kwargs)), args, kwargs)
 
     return interpreter.lookaside(trace)
+
+
+def fx_trial(find: Finder, op: Any) -> Callable[..., Any]:
+    """What ThunderFX traces to see whether it can keep a call of `op` in its graph."""
+
+    def trial(*args: Any, **kwargs: Any) -> Any:
+        treatment = find(target_of(op, args, kwargs))
+        if not compilation.is_interpreting():
+            return dry_run(treatment, args, kwargs)
+        # In a checkpointed function, ThunderFX puts the trial in the op's place for good.
+        result = trace_call(treatment, args, kwargs)
+        return tuple(tensors(result)) if is_function_class(op) else result
+
+    return trial
+
+
+def fx_predictor(treatment: Treatment) -> Callable[[Sequence[Any]], Any]:
+    """What tells Dynamo a Function's result, from its arguments."""
+    predict = treatment.lowering.reference or treatment.op
+    return lambda args: predict(treatment.op.schema.bind(tuple(args), {}))
+
+
+def warn_of_traced_function(function: type, error: Exception) -> None:
+    warnings.warn(
+        f"Under thunderfx, {function.__name__} does not fuse, because its result cannot be told from tensors without "
+        f"data: {brief(error)}. Register it with a reference.",
+        FallbackWarning,
+        2,
+    )
 
 
 def every_op(find: Finder) -> dict[Any, Callable[..., Any]]:

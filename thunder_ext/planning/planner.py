@@ -19,6 +19,7 @@ from .backward import attach_gradients
 from .call import Call, call_of, nvfuser_checker, nvfuser_translator
 from .flow import Flow
 from .memory import Memory
+from .required import Requirement
 from .rewrite import Rewriter
 
 
@@ -62,6 +63,9 @@ class Planner(compilation.Transform):
         lines = [take_over(line) if nvfuser.is_stock_region(line) else line for line in trace.bound_symbols]
         if traces.is_backward_trace(trace):
             return traces.with_lines(trace, lines, "Regions run by thunder_ext")
+        for executor in compilation.executors():
+            if isinstance(requirement := getattr(executor, "requirement", None), Requirement):
+                requirement.check(lines)
         lines = [line for line in lines if not traces.is_delete(line) and not steps.is_keep_in_forward(line)]
         lines = stores.merge_stores(lines) if any(map(region_of, lines)) else lines
         return traces.with_deletes(traces.with_lines(trace, lines, "Regions run by thunder_ext"))

@@ -38,6 +38,10 @@ def separate_writes(lines: Sequence[BoundSymbol], trains: bool) -> list[BoundSym
                 raise _unsupported(line, f"in {line.sym.name} writes to that Function's input", "Write to a clone")
             result.append(traces.swap_inputs(line, same))
         elif line.subsymbols and any(traces.is_copy(leaf) or call_of(leaf) for leaf in traces.primitives(line)):
+            if traces.is_checkpoint(line):
+                results = {proxy.name for proxy in (*line.flat_proxy_args, *line.flat_proxy_outs)}
+                for proxy in (p for sub in line.subsymbols for p in sub.flat_proxy_outs if p.name not in results):
+                    proxies.set_recomputed(proxy, True)
             for sub in line.subsymbols:
                 add(sub)
         else:

@@ -118,6 +118,11 @@ def option(name: str, description: str) -> Any:
     return get_compile_option(name, description)
 
 
+def is_part_of_fx_graph() -> bool:
+    """While compiling: whether it is ThunderFX that has jitted the function."""
+    return "thunderfx_disable_split_autograd" in get_compile_data().compile_options
+
+
 def is_grad_enabled() -> bool:
     return bool(get_compile_data().is_grad_enabled)
 

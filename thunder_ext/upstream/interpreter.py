@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
@@ -30,7 +31,7 @@ def locals_of_caller(code: CodeType) -> dict[str, Any]:
     return {} if frame is None else frame.f_locals
 
 
-def _wrapped_arguments() -> tuple[tuple[WrappedValue, ...], dict[str, WrappedValue]]:
+def wrapped_arguments() -> tuple[tuple[WrappedValue, ...], dict[str, WrappedValue]]:
     # An executor's lookaside is handed bare values. Where they came from is known only to its caller.
     held = locals_of_caller(_UNWRAPPER)
     return held["args"], held["kwargs"]
@@ -41,7 +42,7 @@ def lookaside(fn: Callable[..., Any]) -> Callable[..., Any]:
     located = jit_ext.record_source_loc_in_symbol_header(fn)
 
     def call(*_: Any, **__: Any) -> Any:
-        args, kwargs = _wrapped_arguments()
+        args, kwargs = wrapped_arguments()
         jit_ext.recursively_proxy(*args, **kwargs)
         return located(*map(unwrap, args), **{name: unwrap(value) for name, value in kwargs.items()})
 
@@ -89,7 +90,7 @@ def stock_lookaside(key: Any) -> Callable[[], Any]:
     stock = jit_ext._general_jit_lookaside_map[key]
 
     def call() -> Any:
-        args, kwargs = _wrapped_arguments()
+        args, kwargs = wrapped_arguments()
         return stock(*args, **kwargs)
 
     return call
@@ -106,7 +107,7 @@ def at_start(hook: Callable[[], None]) -> dict[Any, Callable[..., Any]]:
     """Lookasides that call `hook` once in each trace, before the first line of the user's function."""
 
     def start(*_: Any, **__: Any) -> Any:
-        args, kwargs = _wrapped_arguments()
+        args, kwargs = wrapped_arguments()
         # This table is made anew for each trace.
         del jit_ext.get_jit_ctx()._executor_lookasides[dict.update]
         hook()
@@ -114,6 +115,37 @@ def at_start(hook: Callable[[], None]) -> dict[Any, Callable[..., Any]]:
 
     # The interpreter's own `fn(*args, **kwargs)` copies the keywords with it.
     return {dict.update: start}
+
+
+def at_end(hook: Callable[[WrappedValue], None]) -> None:
+    """While interpreting: call `hook` with the function's result, before Thunder builds the epilogue from it."""
+
+    class Changes(defaultdict[Any, Any]):
+        def items(self) -> Any:
+            hook(locals_of_caller(jit_ext.thunder_general_jit.__code__)["result"])
+            return super().items()
+
+    context = jit_ext.get_jit_ctx()
+    # Reading this table is the first thing that Thunder does once the function has returned.
+    context._additional_outputs = Changes(list, context._additional_outputs)
+
+
+def add_lookasides(lookasides: dict[Any, Callable[..., Any]]) -> None:
+    """While interpreting: catch these calls for the rest of this one trace, unless an executor does already."""
+    table = jit_ext.get_jit_ctx()._executor_lookasides
+    for key, fn in lookasides.items():
+        table.setdefault(key, jit_ext.interpreter_needs_wrap(fn))
+
+
+def without_lookaside(key: Any) -> Any:
+    """Inside an added lookaside for `key`: make the call as Thunder would, and return its wrapped result."""
+    args, kwargs = wrapped_arguments()
+    table = jit_ext.get_jit_ctx()._executor_lookasides
+    ours = table.pop(key)
+    try:
+        return _interpret_call(key, *args, **kwargs)
+    finally:
+        table[key] = ours
 
 
 def unguarded_arguments() -> Iterator[tuple[AnyProxy, Any]]:
@@ -131,7 +163,7 @@ def unguarded_arguments() -> Iterator[tuple[AnyProxy, Any]]:
                 elif isinstance(value, (list, tuple)):
                     yield from search(wrapped.item_wrappers)
 
-    args, kwargs = _wrapped_arguments()
+    args, kwargs = wrapped_arguments()
     return search([*args, *kwargs.values()])
 
 

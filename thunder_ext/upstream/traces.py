@@ -124,6 +124,11 @@ def is_copy(bsym: BoundSymbol) -> bool:
     return bsym.sym.id is PrimIDs.COPY_
 
 
+def is_checkpoint(bsym: BoundSymbol) -> bool:
+    """Whether this is a whole checkpointed function, as ThunderFX traces it."""
+    return bsym.sym is ltorch.checkpoint
+
+
 def is_random(bsym: BoundSymbol) -> bool:
     return has_tags(bsym, {OpTags.RANDOM_OP})
 

@@ -1,0 +1,74 @@
+"""Making a lost fusion an error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ..errors import CompilationError, RegistrationError
+from ..ops.operator import is_function_class, look_up
+from ..upstream import library, nvfuser
+from ..upstream.steps import BoundSymbol
+from .call import Call, call_of
+
+
+class Requirement:
+    """The ops that have to fuse wherever they are called."""
+
+    def __init__(self, ops: Any) -> None:
+        self._everything = ops is True
+        if isinstance(ops, bool) or ops is None:
+            ops = ()
+        # A packet can be iterated too.
+        is_one = isinstance(ops, (str, library.OpOverloadPacket)) or not isinstance(ops, Iterable)
+        try:
+            self._targets = [look_up(op) for op in ([ops] if is_one else ops)]
+        except RegistrationError as error:
+            raise RegistrationError(f"Plugin(require=...) takes True, an op or a list of ops. {error}") from None
+
+    def __bool__(self) -> bool:
+        return self._everything or bool(self._targets)
+
+    def covers(self, op: Any) -> bool:
+        """For an overload, a Function class, or a packet whose overload is not known."""
+        packet = getattr(op, "overloadpacket", op)
+        return self._everything or any(
+            target is op or target is packet or getattr(target, "overloadpacket", None) is op
+            for target in self._targets
+        )
+
+    def refuse(self, op: Any, reason: str) -> None:
+        """Raise if `op`, of which a call will not fuse, is required."""
+        if self.covers(op):
+            name = f"{op.__module__}::{op.__name__}" if is_function_class(op) else library.name_of(op)
+            raise _lost([f"{name} does not fuse: {reason}"])
+
+    def check(self, lines: Sequence[BoundSymbol]) -> None:
+        """Raise for each required call of the final forward trace that runs outside nvFuser."""
+        problems = []
+        for call, in_region in _calls(lines, False):
+            if self.covers(call.invocation.op.target):
+                subject = f"{call.description} at {call.source}" if call.source else call.description
+                if not (call.fuses and in_region):
+                    problems.append(f"{subject} does not fuse: {call.reason or 'it was left out of every region'}")
+                elif call.backward_reason is not None:
+                    problems.append(f"The backward of {subject} does not fuse: {call.backward_reason}")
+        if problems:
+            raise _lost(list(dict.fromkeys(problems)))
+
+
+def _calls(lines: Sequence[BoundSymbol], in_region: bool) -> Iterator[tuple[Call, bool]]:
+    for line in lines:
+        if (call := call_of(line)) is not None:
+            yield call, in_region
+        else:
+            is_region = line.sym.is_fusion and nvfuser.is_nvfuser(line.sym.executor)
+            yield from _calls(line.subsymbols, in_region or is_region)
+
+
+def _lost(problems: Sequence[str]) -> CompilationError:
+    listed = "".join(f"\n  {problem}" for problem in problems)
+    return CompilationError(
+        f"A fusion that Plugin(require=...) asks for is lost:{listed}\n"
+        "Remove the cause, or take the op out of `require`."
+    )

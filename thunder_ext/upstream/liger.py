@@ -1,0 +1,78 @@
+"""What a model that Liger has patched needs to be traced. This imports nothing of `liger_kernel`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from thunder.core.interpreter import _interpret_call
+from torch import Tensor
+
+from . import interpreter
+
+DISPATCH = "liger_kernel.backends.dispatch"
+CHOICES = ("impl", "backend")
+TRITON = "nvidia-triton"
+
+
+def dispatcher() -> Any:
+    """Liger's `dispatch(name, *args)`, if it is imported. Dynamo breaks its graph there, and Thunder fails in it."""
+    return getattr(sys.modules.get(DISPATCH), "dispatch", None)
+
+
+def implementation(name: str, impl: str | None = None, backend: str | None = None) -> Callable[..., Any]:
+    """What the dispatcher calls. Unless the caller has chosen, that is the Triton one, whose Function has a binding."""
+    module = sys.modules[DISPATCH]
+    chosen = None if impl or backend else module.get_registered(name, TRITON)
+    chosen = chosen or module.resolve_impl(name, requested=impl or backend)
+    return chosen.forward if chosen.autograd_function is None else chosen.call
+
+
+def apply() -> None:
+    """At the start of a trace: have it step over the dispatcher."""
+
+    def dispatch(name: str, *_: Any, **options: Any) -> Any:
+        args, kwargs = interpreter.wrapped_arguments()
+        chosen = implementation(name, *map(options.get, CHOICES))
+        return _interpret_call(chosen, *args[1:], **{key: kwargs[key] for key in kwargs if key not in CHOICES})
+
+    if (key := dispatcher()) is not None:
+        interpreter.add_lookasides({key: dispatch})
+
+
+def _linear_cross_entropy(
+    _input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    ce_weight: Tensor | None,
+    ignore_index: int,
+    lse_square_scale: float,
+    label_smoothing: float,
+    reduction: str,
+    softcap: float | None,
+    return_z_loss: bool,
+    accum_dtype: torch.dtype | None,
+    use_token_scaling: bool,
+    return_token_accuracy: bool,
+    return_predicted_tokens: bool,
+    *tuning: Any,
+) -> tuple[Tensor | None, ...]:
+    shape = _input.shape[:1] if reduction == "none" else ()
+    return (
+        _input.new_empty(shape, dtype=torch.float32),
+        _input.new_empty(shape) if return_z_loss else None,
+        _input.new_empty(shape, dtype=torch.float32) if return_token_accuracy else None,
+        _input.new_empty(_input.shape[:1], dtype=torch.int64) if return_predicted_tokens else None,
+    )
+
+
+# For a Function that never fuses: what it returns, as blank tensors, and the reason. This one is a model's loss.
+FAKE_KERNELS = {
+    "liger_kernel.ops.fused_linear_cross_entropy::LigerFusedLinearCrossEntropyFunction": (
+        _linear_cross_entropy,
+        "it multiplies matrices chunk by chunk to save memory, which a fused kernel would not",
+    )
+}

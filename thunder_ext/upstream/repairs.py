@@ -1,0 +1,107 @@
+"""Places where Thunder's interpreter fails on a plain PyTorch program, or silently gives it another meaning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import thunder
+import thunder.torch as ltorch
+import torch
+from thunder.core import jit_ext
+from thunder.core.compile_data import get_compile_data
+from thunder.core.interpreter import PseudoInst, WrappedValue
+
+from . import interpreter
+from .proxies import TensorProxy, to_torch
+
+FUNCTION_IN_FX = torch.ops.higher_order.autograd_function_apply
+
+
+def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
+    """Torch lets an empty vector stand for an empty tensor of any rank, and a key-value cache starts as one."""
+    rest = [tensor for tensor in tensors if tuple(tensor.shape) != (0,)]
+    if not rest or len(rest) == len(tensors) or rest[0].ndim == 1:
+        return ltorch.cat(tensors, dim)
+    shape = list(rest[0].shape)
+    shape[dim] = 0
+    # It still takes part in type promotion.
+    others = {tensor.dtype for tensor in tensors} - {tensor.dtype for tensor in rest}
+    return ltorch.cat([*rest, *(ltorch.zeros(shape, dtype=d, device=rest[0].device) for d in others)], dim)
+
+
+def _attention(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, enable_gqa: bool = False, **kwargs: Any
+) -> Any:
+    """Thunder does not know `enable_gqa`, and on a CPU gives NaN for a query that the mask hides every key from."""
+
+    def repeated(x: Any) -> Any:
+        *batch, heads, tokens, width = x.shape
+        if (wanted := query.shape[-3]) % heads:
+            raise ValueError(f"With enable_gqa, the query's {wanted} heads must be a multiple of the {heads} others.")
+        if heads == wanted:
+            return x
+        spread = ltorch.expand(ltorch.unsqueeze(x, -3), (*batch, heads, wanted // heads, tokens, width))
+        return ltorch.reshape(spread, (*batch, wanted, tokens, width))
+
+    if enable_gqa:
+        key, value = repeated(key), repeated(value)
+    if attn_mask is None or to_torch(query.device).type != "cpu":
+        return ltorch.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    is_boolean = to_torch(attn_mask.dtype) is torch.bool
+    sees = ltorch.any_tensor(attn_mask if is_boolean else ltorch.ne(attn_mask, -math.inf), -1, True)
+    attn_mask = ltorch.where(sees, attn_mask, True if is_boolean else 0.0)
+    return ltorch.where(sees, ltorch.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs), 0.0)
+
+
+# Torch functions, as Thunder's own symbols should have been.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.cat: _cat,
+    torch.nn.functional.scaled_dot_product_attention: _attention,
+}
+
+
+def function_in_fx() -> Callable[..., Any]:
+    """A lookaside for the node that Dynamo makes of an autograd.Function.
+
+    From torch 2.11 on its result is always a tuple. Thunder unpacks a tuple of one, so the graph's `[0]` takes a row.
+    """
+    stock = interpreter.stock_lookaside(FUNCTION_IN_FX)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = stock()
+        is_bare = isinstance(result, WrappedValue) and isinstance(result.value, TensorProxy)
+        (returned, _), *_ = args[0].graph.output_node().args
+        return (result.value,) if is_bare and isinstance(returned, (tuple, list)) else result
+
+    return call
+
+
+def _set_attribute(obj: Any, name: str, value: Any) -> Any:
+    """Thunder replays only the first attribute that is set on an object, and misses a `super().__setattr__`."""
+    (wrapped, wrapped_name, new), _ = interpreter.wrapped_arguments()
+    result = interpreter.without_lookaside(object.__setattr__)
+    table = wrapped.attribute_wrappers.get("__dict__")
+    # Of two changes to one attribute the later counts, so recording one twice does no harm.
+    if changes := jit_ext.get_jit_ctx()._additional_outputs.get(table):
+        changes.append((PseudoInst.STORE_SUBSCR, table, wrapped_name, new))
+    if name in wrapped.attribute_wrappers and getattr(obj, "__dict__", {}).get(name, wrapped) is value:
+        wrapped.attribute_wrappers[name] = new
+        if table is not None:
+            table.item_wrappers[name], table.key_wrappers[name] = new, wrapped_name
+    return result
+
+
+def apply() -> None:
+    """At the start of a trace: make these repairs in it."""
+    lookasides = {key: interpreter.lookaside(fn) for key, fn in FUNCTIONS.items()}
+    lookasides[FUNCTION_IN_FX] = function_in_fx()
+    lookasides[object.__setattr__] = _set_attribute
+    # Thunder's own dtypes equal none of torch's, so `x.dtype == torch.float32` would be False.
+    lookasides[TensorProxy.dtype.fget] = lambda tensor: to_torch(tensor.dtype)
+    interpreter.add_lookasides(lookasides)
+    # Thunder pushes each call's autocast state, and never pops it.
+    stack = get_compile_data().autocast_stack.stack
+    while len(stack) > thunder._get_cache_info()["is_autocast_enabled"]:
+        stack.popleft()
