@@ -1,0 +1,74 @@
+"""Hugging Face models patched by Liger, with its real kernels: on a GPU, or on a CPU with TRITON_INTERPRET=1."""
+
+import collections
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+from tests.fx_support import Fx
+from tests.support import ON_GPU, jit
+from tests.tiny_models import NORMS, assert_same, batch, build, outcome
+from tests.translators.bound_ops import INTERPRETS_TRITON, RUNS_TRITON, installed
+from thunder_ext import Plugin, explain
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore::RuntimeWarning", "error:The jitted function", "error::thunder_ext.FallbackWarning"
+    ),
+]
+(runs_triton,) = RUNS_TRITON
+LOSS = "LigerFusedLinearCrossEntropyFunction"
+CASES = {
+    "llama-jit": ("llama", "jit", "fused", True),
+    "qwen3-jit": ("qwen3", "jit", "original", False),
+    "gemma-jit": ("gemma", "jit", "fused", False),
+    "llama-thunderfx": ("llama", "thunderfx", "original", False),
+    "qwen3-thunderfx": ("qwen3", "thunderfx", "fused", True),
+    "gemma-thunderfx": ("gemma", "thunderfx", "fused", True),
+}
+
+
+@pytest.mark.nvfuser
+@pytest.mark.skipif(ON_GPU or INTERPRETS_TRITON, reason="this process runs Triton's kernels itself")
+@pytest.mark.parametrize("case", CASES)
+def test_under_tritons_interpreter(case):
+    pytest.importorskip("liger_kernel")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::test_model[{case}]"]
+    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:]
+    assert "1 passed" in done.stdout.splitlines()[-1]
+
+
+@runs_triton
+@pytest.mark.parametrize("case", CASES)
+def test_model(case):
+    name, front, backward, ligers_loss = CASES[case]
+    installed("liger_kernel.ops.rms_norm::LigerRMSNormFunction")
+    from liger_kernel import transformers as liger
+
+    model, inputs = build(name).train(), batch("padded" if front == "thunderfx" else "plain")
+    expected = outcome(model, model, inputs)
+    if ligers_loss:
+        del expected["logits"]
+    plugin = Plugin(backward=backward)
+    # Liger's patch replaces names in the model's source module, for the whole process.
+    with mock.patch.dict(vars(sys.modules[type(model).__module__])):
+        getattr(liger, f"apply_liger_kernel_to_{name}")(model=model, fused_linear_cross_entropy=ligers_loss)
+        compiled = jit(model, executors=plugin.executors()) if front == "jit" else Fx(model, plugin, fullgraph=True)
+        assert_same(outcome(compiled, model, inputs), expected)
+
+    calls = explain(compiled).calls if front == "jit" else compiled.calls
+    found = collections.Counter((call.op.partition("::")[2], call.fused, call.backward) for call in calls)
+    kind = "fused" if backward == "fused" else "recomputed"
+    activation = "LigerGELUMulFunction" if name == "gemma" else "LigerSiLUMulFunction"
+    # Liger leaves Qwen3's norms of the query and the key alone in a model that is already built.
+    assert found.pop(("LigerRMSNormFunction", True, kind)) in (3, NORMS[name])
+    assert found.pop((LOSS, False, "original"), 0) == ligers_loss
+    assert found == {("LigerRopeFunction", True, kind): 1, (activation, True, kind): 1}
+    if front == "thunderfx":
+        assert len(compiled.graphs) == 1
+        assert all("new_ones" in split for split in compiled.splits), compiled.splits
