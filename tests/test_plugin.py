@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from tests.support import DEVICE, assert_like_eager, define, jit, launches, randn, regions
-from thunder_ext import CompilationError, Decline, Plugin, RegistrationError, getnv, register
+from thunder_ext import CompilationError, Decline, Plugin, RegistrationError, UnsupportedCallError, getnv, register
 from thunder_ext.regions.region import region_of
 
 pytestmark = pytest.mark.nvfuser
@@ -183,6 +183,16 @@ def test_changes_that_thunder_keeps_are_not_warned_of():
     for _ in range(3):
         jitted(torch.ones(1), {})
     assert (model.inner.total.item(), model.buffer.item()) == (6, 3)
+
+
+def test_a_function_that_cannot_be_traced_is_named():
+    class Launcher(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * x.stride(0)
+
+    with pytest.raises(UnsupportedCallError, match=r"into Launcher.*stride.*register\(Launcher, reference="):
+        under_plugin(lambda x: Launcher.apply(x))(randn(4))
 
 
 @pytest.fixture

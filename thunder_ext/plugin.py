@@ -84,8 +84,7 @@ class Plugin(thunder.Plugin):
 
     def _executor(self, sees_splits: bool = False) -> Any:
         lookasides = routing.every_op(self._find) | interpreter.at_start(lambda: self._start(sees_splits))
-        apply = interpreter.FUNCTION_APPLY
-        lookasides[apply] = routing.shared_lookaside(apply, self._find, _is_known_function)
+        lookasides |= routing.every_function(self._find, _is_known_function)
         executor = interpreter.lookaside_executor("thunder_ext.Plugin", lookasides)
         executor.strict, executor.tune, executor.fast_math = self._strict, self._tune, self._fast_math
         executor.requirement = self._requirement

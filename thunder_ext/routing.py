@@ -86,3 +86,19 @@ def shared_lookaside(method: Any, find: Finder, claims: Callable[[Any], bool]) -
     """A lookaside for a method that all packets, or all Functions, share. Those not claimed are left to Thunder."""
     ours, stock = op_lookaside(find), interpreter.stock_lookaside(method)
     return lambda op, /, *args, **kwargs: ours() if claims(op) else stock()
+
+
+def every_function(find: Finder, claims: Callable[[Any], bool]) -> dict[Any, Callable[..., Any]]:
+    """A lookaside for all Functions. Thunder traces into those not claimed, and its failure there gets a remedy."""
+    shared = shared_lookaside(interpreter.FUNCTION_APPLY, find, claims)
+
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = shared(function)
+        if isinstance(error := interpreter.raised_by(result), (AttributeError, NotImplementedError)):
+            raise UnsupportedCallError(
+                f"Thunder cannot trace into {function.__name__}, which has no binding: {brief(error)}. If it launches "
+                f"a kernel, say what it computes with thunder_ext.register({function.__name__}, reference=...)."
+            ) from error
+        return result
+
+    return {interpreter.FUNCTION_APPLY: apply}

@@ -10,7 +10,15 @@ from typing import Any
 
 import torch
 from thunder.core import jit_ext
-from thunder.core.interpreter import ProvenanceRecord, PseudoInst, WrappedValue, _interpret_call, unwrap
+from thunder.core.interpreter import (
+    INTERPRETER_SIGNALS,
+    ProvenanceRecord,
+    PseudoInst,
+    WrappedValue,
+    _interpret_call,
+    get_interpreterruntimectx,
+    unwrap,
+)
 from thunder.core.symbol import Symbol
 from thunder.extend import OperatorExecutor
 from thunder.torch import _torch_to_thunder_function_map
@@ -94,6 +102,11 @@ def stock_lookaside(key: Any) -> Callable[[], Any]:
         return stock(*args, **kwargs)
 
     return call
+
+
+def raised_by(result: Any) -> BaseException | None:
+    """The exception behind what a stock lookaside has returned, if it has failed."""
+    return get_interpreterruntimectx().curexc if result is INTERPRETER_SIGNALS.EXCEPTION_RAISED else None
 
 
 def lookaside_executor(name: str, lookasides: dict[Any, Callable[..., Any]]) -> OperatorExecutor:

@@ -13,7 +13,7 @@ from thunder.core import jit_ext
 from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import PseudoInst, WrappedValue
 
-from . import interpreter
+from . import compilation, interpreter
 from .proxies import TensorProxy, to_torch
 
 FUNCTION_IN_FX = torch.ops.higher_order.autograd_function_apply
@@ -34,7 +34,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
 def _attention(
     query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, enable_gqa: bool = False, **kwargs: Any
 ) -> Any:
-    """Thunder does not know `enable_gqa`, and on a CPU gives NaN for a query that the mask hides every key from."""
+    """Thunder does not know `enable_gqa`, and its own formula gives NaN for a query that is masked from every key."""
 
     def repeated(x: Any) -> Any:
         *batch, heads, tokens, width = x.shape
@@ -47,7 +47,8 @@ def _attention(
 
     if enable_gqa:
         key, value = repeated(key), repeated(value)
-    if attn_mask is None or to_torch(query.device).type != "cpu":
+    has_kernel = any(executor.name in ("sdpa", "cudnn") for executor in compilation.executors())
+    if attn_mask is None or (has_kernel and to_torch(query.device).type == "cuda"):
         return ltorch.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
     is_boolean = to_torch(attn_mask.dtype) is torch.bool
     sees = ltorch.any_tensor(attn_mask if is_boolean else ltorch.ne(attn_mask, -math.inf), -1, True)
