@@ -65,8 +65,7 @@ def test_model(case):
     found = collections.Counter((call.op.partition("::")[2], call.fused, call.backward) for call in calls)
     kind = "fused" if backward == "fused" else "recomputed"
     activation = "LigerGELUMulFunction" if name == "gemma" else "LigerSiLUMulFunction"
-    # Liger leaves Qwen3's norms of the query and the key alone in a model that is already built.
-    assert found.pop(("LigerRMSNormFunction", True, kind)) in (3, NORMS[name])
+    assert found.pop(("LigerRMSNormFunction", True, kind)) == NORMS[name]
     assert found.pop((LOSS, False, "original"), 0) == ligers_loss
     assert found == {("LigerRopeFunction", True, kind): 1, (activation, True, kind): 1}
     if front == "thunderfx":
