@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +18,20 @@ class Timing:
     median_us: float
     spread_us: float
     kernels: tuple[str, ...]
+    # The most that the call itself holds at once, its results included.
+    peak_bytes: int
 
 
 def measure(call: Callable[[], Any], repeats: int = 20) -> Timing:
     for _ in range(3):
         call()
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    peak_bytes = torch.cuda.max_memory_allocated() - before
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(repeats):
             call()
         torch.cuda.synchronize()
@@ -34,10 +42,23 @@ def measure(call: Callable[[], Any], repeats: int = 20) -> Timing:
         raise RuntimeError(f"The profiler saw {len(events)} kernels in {repeats} equal calls.")
     totals = [sum(event.device_time for event in events[i : i + count]) for i in range(0, len(events), count)]
     lower, median, upper = statistics.quantiles(totals, n=4)
-    return Timing(median, upper - lower, tuple(event.name for event in events[:count]))
+    return Timing(median, upper - lower, tuple(event.name for event in events[:count]), peak_bytes)
 
 
-def relative_error(got: Any, expected: Any) -> float:
-    """Of the worst output, in the Euclidean norm."""
-    got, expected = (result if isinstance(result, tuple) else (result,) for result in (got, expected))
-    return max(float((a.float() - b.float()).norm() / b.float().norm()) for a, b in zip(got, expected, strict=True))
+def wall_us(calls: Sequence[Callable[[], Any]], repeats: int = 100, rounds: int = 15) -> list[float]:
+    """The median wall time of each call. They take turns, so that a busy moment of the host costs them alike."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds + 1):
+        for call, found in zip(calls, times):
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            torch.cuda.synchronize()
+            found.append((time.perf_counter() - start) / repeats * 1e6)
+    return [statistics.median(found[1:]) for found in times]
+
+
+def relative_error(got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    """Of the worst result, in the Euclidean norm. NaN if any is."""
+    pairs = zip(got, expected, strict=True)
+    return float(torch.stack([(a.detach().float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max())

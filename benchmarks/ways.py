@@ -1,7 +1,8 @@
-"""The ways to run a chain."""
+"""The ways to run a chain. Each takes the chain and the mode, and returns None where it does not apply."""
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -13,31 +14,62 @@ import thunder_ext
 from .chains import Chain
 from .ops import Op, custom_op
 
+MODES = ("forward", "train", "train_original_backward")
 
-def _registered(op: Op) -> Any:
-    thunder_ext.unregister(custom_op(op))
-    thunder_ext.register(custom_op(op), op.family)
-    return custom_op(op)
+Run = Callable[..., Any] | None
 
 
-def eager(chain: Chain) -> Callable[..., Any]:
-    """Every op written out."""
+def _peer(way: Callable[[Chain], Run]) -> Callable[[Chain, str], Run]:
+    """A peer has only one way to train."""
+    return lambda chain, mode: None if mode == "train_original_backward" else way(chain)
+
+
+def written_out(chain: Chain) -> Callable[..., Any]:
     return chain.build(lambda op: op.formula)
 
 
-def opaque(chain: Chain) -> Callable[..., Any]:
-    """Each op is a kernel of its own, and its neighbours run eagerly."""
-    return chain.build(custom_op)
+def _liger(chain: Chain) -> Run:
+    if importlib.util.find_spec("liger_kernel") is None or not torch.cuda.is_available():
+        return None
+    from liger_kernel.transformers import functional as liger
+
+    def adaln(x: Any, weight: Any, bias: Any, scale: Any, shift: Any) -> Any:
+        return liger.liger_layer_norm(x, weight, bias, 1e-5) * (1 + scale) + shift
+
+    return {
+        "add_rms": lambda *inputs: liger.liger_fused_add_rms_norm(*inputs, 1e-6, in_place=False),
+        "bias_swiglu": lambda gate, up, gate_bias, up_bias: liger.liger_swiglu(gate + gate_bias, up + up_bias),
+        "adaln": adaln,
+        "mask_softmax": lambda x, mask: liger.liger_softmax(x * 0.125 + mask),
+        "softcap_xent": lambda *inputs: liger.liger_cross_entropy(*inputs, reduction="none", softcap=30.0),
+    }.get(chain.build.__name__)
 
 
-def inductor(chain: Chain) -> Callable[..., Any]:
-    """`torch.compile` with every op written out, which is its best case."""
-    return torch.compile(eager(chain), dynamic=False, fullgraph=True)
+def _inductor(chain: Chain, **options: bool) -> Run:
+    return torch.compile(written_out(chain), dynamic=False, fullgraph=True, options=options)
 
 
-def fused(chain: Chain) -> Callable[..., Any]:
+def _ours(chain: Chain, mode: str, **settings: bool) -> Run:
+    def registered(op: Op) -> Any:
+        thunder_ext.unregister(custom_op(op))
+        thunder_ext.register(custom_op(op), op.family, backward="fused" if mode == "train" else "original")
+        return custom_op(op)
+
     jit = thunder.jit if torch.cuda.is_available() else thunder_ext.testing.simulate
-    return jit(chain.build(_registered), thunder_ext_strict=True)
+    executors = thunder_ext.Plugin(strict=True, **settings).executors()
+    return jit(chain.build(registered), executors=executors)
 
 
-WAYS = {way.__name__: way for way in (eager, opaque, inductor, fused)}
+def _tuned(chain: Chain, mode: str) -> Run:
+    return None if mode == "train_original_backward" else _ours(chain, mode, tune=True, fast_math=True)
+
+
+WAYS: dict[str, Callable[[Chain, str], Run]] = {
+    "eager": _peer(written_out),
+    "opaque": _peer(lambda chain: chain.build(custom_op)),
+    "liger": _peer(_liger),
+    "inductor": _peer(_inductor),
+    "inductor_tuned": _peer(lambda chain: _inductor(chain, max_autotune=True, coordinate_descent_tuning=True)),
+    "fused": _ours,
+    "fused_tuned": _tuned,
+}

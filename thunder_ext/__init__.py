@@ -15,6 +15,7 @@ from .errors import (
     UnsupportedCallError,
 )
 from .exporting import export
+from .lowering.graph import largest_magnitude
 from .lowering.translation import Decline, Translation
 from .ops.schema import Schema
 from .plugin import Plugin
@@ -43,6 +44,7 @@ __all__ = [
     "explain",
     "export",
     "getnv",
+    "largest_magnitude",
     "lcdtype_to_nvdtype",
     "register",
     "register_custom_op",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from thunder_ext import Decline
+from thunder_ext import Decline, largest_magnitude
 
 from .common import (
     Gradients,
@@ -29,6 +29,9 @@ from .family import Family
 from .formula import Expr, formula, iota, where
 
 __all__ = ["cross_entropy", "softmax"]
+
+# The logarithm of float32's largest number, less a margin for rounded logits.
+_LARGEST_EXPONENT = 86
 
 
 def softmax_formula(x: Value, dim: int) -> Value:
@@ -78,11 +81,17 @@ def _capped(logits: Value, softcap: float | None) -> Value:
 
 def cross_entropy_formula(logits: Expr, target: Expr, ignore_index: int, reduction: str, softcap: float | None) -> Expr:
     z = _capped(logits, softcap)
-    top = z.amax(-1)
     # A gather beside these reductions would split the kernel.
-    picked = where(iota(z, -1) == target.unsqueeze(-1), z, 0.0).sum(-1)
+    hit = iota(z, -1).to(torch.int32) == target.to(torch.int32).unsqueeze(-1)
+    if 2 * largest_magnitude(z.value, z.fd) + math.log(z.shape[-1]) < _LARGEST_EXPONENT:
+        # Capped logits cannot overflow, so one pass will do.
+        weights = z.exp()
+        losses = (weights.sum(-1) / where(hit, weights, 0.0).sum(-1)).log()
+    else:
+        top = z.amax(-1)
+        losses = (top - where(hit, z, 0.0).sum(-1)) + (z - top.unsqueeze(-1)).exp().sum(-1).log()
     counts = target != ignore_index
-    losses = where(counts, (top - picked) + (z - top.unsqueeze(-1)).exp().sum(-1).log(), 0.0)
+    losses = where(counts, losses, 0.0)
     if reduction == "none":
         return losses
     return losses.sum() if reduction == "sum" else losses.sum() / counts.to(losses.dtype).sum()
@@ -103,6 +112,7 @@ def _check_cross_entropy(
         floats(logits=logits)
         and indices(target=target)
         and has_rows(logits=logits)
+        and need(logits.shape[-1] < 2**31, f"`logits` has {logits.shape[-1]} classes, too many for int32")
         and shaped(logits.shape[:-1], target=target)
         # torch keeps the classes in dimension 1, and in this one case the shapes do not tell which is meant.
         and need(

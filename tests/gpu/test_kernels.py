@@ -1,14 +1,16 @@
 """What only real nvFuser can show: which kernels run, and what they allocate."""
 
+import argparse
+
 import pytest
 import thunder
 import torch
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
 import thunder_ext
-from benchmarks import ways
 from benchmarks.chains import CHAINS
-from benchmarks.measuring import relative_error
+from benchmarks.run import Workload
+from benchmarks.ways import WAYS
 from examples import demo, mul, triton_ops
 from tests import test_mutation
 from tests.support import assert_like_eager, define, kernel_names, launches, randn
@@ -38,9 +40,10 @@ def test_the_demos_own_kernels_are_launched_only_before_they_have_translators():
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_each_chain_is_one_kernel(name):
-    inputs, fused = CHAINS[name].inputs(512, 4096, torch.bfloat16, "cuda"), ways.fused(CHAINS[name])
-    assert relative_error(fused(*inputs), ways.eager(CHAINS[name])(*inputs)) < 4e-2
-    assert len(kernel_names(lambda: fused(*inputs))) == 1
+    workload = Workload(name, False, argparse.Namespace(tokens=512, hidden=4096, dtype="bfloat16"))
+    call, error = workload.checked(WAYS["fused"](workload.chain, "forward"))
+    assert error < 4e-2
+    assert len(kernel_names(call)) == 1
 
 
 @pytest.mark.parametrize(

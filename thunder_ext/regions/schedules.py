@@ -51,8 +51,8 @@ class Pointwise(Schedule):
     def choices(self) -> Mapping[str, Sequence[int]]:
         has_rows = self.parameters.break_point > 0
         return {
-            "unroll": (1, 2, 4),
-            "rows": (1, 2, 4) if has_rows else (1,),
+            "unroll": (1, 2),
+            "rows": (1, 2) if has_rows else (1,),
             "vector": _widths(self.parameters.vectorization_factor),
             "registers": _REGISTERS[:5],
         }
@@ -85,7 +85,6 @@ class Rows(Schedule):
             "batches": (p.batches_per_block_inner_reduction, *self._batches()),
             "registers": _REGISTERS,
             "block": (128, 32, 64, 256),
-            "rows": (1, 2, 4),
             "vector": _widths(p.unroll_factor_inner_reduction),
             "hoist": (0, 1),
         }
@@ -102,7 +101,7 @@ class Rows(Schedule):
         p.block_dim_iter_dom = parallel_type("block_y" if rows > 1 else "serial")
         p.grid_dim_iter_dom = parallel_type("grid_x")
         p.unroll_factor_inner_reduction, p.batches_per_block_inner_reduction = knobs["vector"], knobs["batches"]
-        p.unroll_factor_iter_dom, p.project_persistent_buffers = knobs["rows"], bool(knobs["recompute"])
+        p.project_persistent_buffers = bool(knobs["recompute"])
         p.cparams.maxrregcount, p.cparams.enable_magic_zero = knobs["registers"], not knobs["hoist"]
 
 
@@ -143,7 +142,7 @@ class ColumnSums(Schedule):
         width = min(knobs["width"], _ceil(columns, knobs["vector"]))
         height, across = knobs["block"] // width, _ceil(columns, width * knobs["vector"])
         down = max(1, min(_sm_count() * knobs["blocks_per_sm"] // across, length // (height * knobs["unroll"])))
-        p.lparams.bdimx, p.lparams.bdimy, p.lparams.gdimy = width, height, down
+        _launch(p, width, height, down)
         p.cross_block_inner_reduction, p.block_dim_inner_reduction = True, parallel_type("block_y")
         p.cross_grid_inner_reduction = p.split_grid_dim_inner_reduction = down > 1
         p.grid_dim_inner_reduction = parallel_type("grid_y" if down > 1 else "serial")
@@ -162,9 +161,16 @@ class RowsAndColumns(Schedule):
         p, threads = self.parameters, knobs["block"]
         vectors = p.batches_per_block_inner_reduction * p.lparams.bdimx * p.lparams.bdimy
         p.batches_per_block_inner_reduction = _ceil(vectors, threads)
-        p.lparams.bdimx, p.lparams.bdimy, p.lparams.gdimy = 8, threads // 8, _sm_count() * knobs["blocks_per_sm"]
+        _launch(p, 8, threads // 8, _sm_count() * knobs["blocks_per_sm"])
         p.combined_split_grid_inner_dim = True
         p.cparams.maxrregcount = min(255, REGISTERS_PER_SM // (threads * knobs["blocks_per_sm"]) // 8 * 8)
+
+
+def _launch(parameters: Any, width: int, height: int, blocks_down: int) -> None:
+    launch = parameters.lparams
+    # nvFuser checks the block's size after each assignment.
+    launch.bdimy = 1
+    launch.bdimx, launch.bdimy, launch.gdimy = width, height, blocks_down
 
 
 def _sm_count() -> int:

@@ -1,0 +1,180 @@
+"""What a call and a compilation cost the host, where the kernels are too small to hide it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import thunder
+import torch
+from thunder.transforms.cudagraph import CUDAGraphTransform
+from torch import Tensor
+from torch.nn import functional
+
+import thunder_ext
+
+from . import ops
+from .chains import CHAINS, Use
+from .measuring import relative_error, wall_us
+from .ways import written_out
+
+TOKENS, HIDDEN = 16, 4096
+Figures = dict[str, float]
+
+
+def _randn(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def _written(op: ops.Op) -> Any:
+    return op.formula
+
+
+def _registered(op: ops.Op) -> Any:
+    thunder_ext.unregister(ops.custom_op(op))
+    thunder_ext.register(ops.custom_op(op), op.family)
+    return ops.custom_op(op)
+
+
+def _check(got: Any, expected: Any) -> None:
+    if not (error := relative_error(got, expected)) < 3e-2:
+        raise ValueError(f"the relative error is {error:.2g}")
+
+
+def call_time() -> dict[str, Callable[[], Any]]:
+    chain = CHAINS["add_rms"]
+    inputs = chain.inputs(TOKENS, HIDDEN, torch.bfloat16, "cuda")
+    fused, plain = thunder.jit(chain.build(_registered)), thunder.jit(written_out(chain))
+    _check(fused(*inputs), plain(*inputs))
+    thunder_ext.testing.assert_fused(fused, ops.custom_op(ops.rms_norm))
+    return {"fused op": lambda: fused(*inputs), "written out": lambda: plain(*inputs)}
+
+
+def backward_time() -> dict[str, Callable[[], Any]]:
+    """Calling the original backward adds the first time, less the other two."""
+
+    @torch.library.custom_op("benchmark::product", mutates_args=())
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        return a * b
+
+    def formula(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad * ctx.saved_tensors[1], grad * ctx.saved_tensors[0]
+
+    product.register_fake(torch.mul)
+    product.register_autograd(formula, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+    inputs, grad = [_randn(TOKENS, HIDDEN).requires_grad_() for _ in range(2)], _randn(TOKENS, HIDDEN)
+    calls = {}
+    for backward in ("original", "fused"):
+        with thunder_ext.register(product, reference=lambda a, b: a * b, backward=backward):
+            jitted = thunder.jit(lambda a, b: product(a, b).relu())
+            calls[f"{backward} backward"] = call = lambda f=jitted: torch.autograd.grad(f(*inputs), inputs, grad)
+            _check(call(), torch.autograd.grad(product(*inputs).relu(), inputs, grad))
+    context = SimpleNamespace(saved_tensors=[tensor.detach() for tensor in inputs])
+    return {**calls, "its formula alone": lambda: formula(context, grad)}
+
+
+class Decoder(torch.nn.Module):
+    """Each layer has a norm, a rope and an activation. Without `products` nothing stands between them."""
+
+    def __init__(self, use: Use, layers: int, products: bool) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.norm, self.rotate, self.activate = use(ops.rms_norm), use(ops.rope), use(ops.swiglu)
+        self.gains = torch.nn.ParameterList(_randn(HIDDEN) / 8 + 1 for _ in range(layers))
+        self.weights = torch.nn.ParameterList(_randn(HIDDEN, HIDDEN) / 64 for _ in range(layers if products else 0))
+        self.requires_grad_(False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        for layer, gain in enumerate(self.gains):
+            h = self.norm(x, gain)
+            q = functional.linear(h, self.weights[layer]) if len(self.weights) else h
+            turned = self.rotate(q.reshape(TOKENS, -1, 128), cos, sin).reshape(x.shape)
+            x = x + self.activate(turned, h) * 0.125
+        return x
+
+
+def _decoder_inputs() -> list[Tensor]:
+    angles = _randn(TOKENS, 1, 64).repeat(1, 1, 2)
+    return [_randn(TOKENS, HIDDEN), angles.cos(), angles.sin()]
+
+
+def decode_time(products: bool) -> dict[str, Callable[[], Any]]:
+    inputs, plain = _decoder_inputs(), Decoder(_written, 32, products)
+    ways = {
+        "fused, with CUDA graphs": thunder.jit(Decoder(_registered, 32, products), transforms=[CUDAGraphTransform()]),
+        "torch.compile, reduce-overhead": torch.compile(plain, mode="reduce-overhead", dynamic=False),
+    }
+    for fn in (fn for fn in ways.values() for _ in range(3)):
+        _check([fn(*inputs)], [plain(*inputs)])
+    return {name: lambda fn=fn: fn(*inputs) for name, fn in ways.items()}
+
+
+def compile_seconds(fused: bool, calls: int, products: bool) -> float:
+    """The first call of a new model, in a process that has already compiled something else."""
+    thunder.jit(CHAINS["bias_gelu"].build(_registered if fused else _written))(_randn(4, 8), _randn(8))
+    inputs, model = _decoder_inputs(), Decoder(_registered if fused else _written, calls // 3, products)
+    start = time.perf_counter()
+    thunder.jit(model)(*inputs)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+CALLS: dict[str, Callable[[], dict[str, Callable[[], Any]]]] = {
+    "add_rms on 16 tokens": call_time,
+    "a training step on 16 tokens": backward_time,
+    "32 layers on 16 tokens": lambda: decode_time(products=False),
+    "32 layers on 16 tokens, each with a linear": lambda: decode_time(products=True),
+}
+COMPILATIONS = [(fused, calls, True) for calls in (30, 300) for fused in (True, False)]
+COMPILATIONS += [(True, 30, False), (True, 300, False), (False, 30, False)]
+
+
+def _time_calls(name: str, gpu: Any, compiled: Any) -> Figures:
+    try:
+        calls = CALLS[name]()
+    finally:
+        compiled.wait()
+    with gpu:
+        return {f"{name}: {way} (µs)": us for way, us in zip(calls, wall_us([*calls.values()]))}
+
+
+def _time_compilation(fused: bool, calls: int, products: bool, compiled: Any) -> Figures:
+    name = f"compiling {calls} op calls{', with linears' * products}: {'fused' if fused else 'written out'} (s)"
+    try:
+        return {name: compile_seconds(fused, calls, products)}
+    finally:
+        compiled.wait()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a CUDA GPU")
+    context, count = multiprocessing.get_context("spawn"), len(CALLS) + len(COMPILATIONS)
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+        gpu, compiled = manager.Lock(), manager.Barrier(count)
+        results = [pool.submit(_time_calls, name, gpu, compiled) for name in CALLS]
+        results += [pool.submit(_time_compilation, *case, compiled) for case in COMPILATIONS]
+        failures = [error for result in results if (error := result.exception()) is not None]
+    figures = {name: value for r in results if r.exception() is None for name, value in r.result().items()}
+    print(
+        "\n".join(
+            [*(f"{value:9.1f}  {name}" for name, value in figures.items()), *map("FAILED: {!r}".format, failures)]
+        )
+    )
+    if options.json is not None:
+        options.json.write_text(json.dumps(figures, indent=1))
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
