@@ -68,7 +68,7 @@ PURE = [
 ]
 VIEWS = [
     *("{a}.t()", "{a}[:2]", "{a}[2:]", "{a}[:, 2:]", "{a}[:, ::2]", "{a}.chunk(2, -1)[0]", "{a}.reshape(2, -1)"),
-    *("{a}.contiguous()", "{a}.float()", "{a}.unsqueeze(0)[0]"),
+    *("{a}.contiguous()", "{a}.float()", "{a}.unsqueeze(0)[0]", "{a}.detach()"),
 ]
 BUILT_IN_WRITES = ["{a}.add_({b})", "{a}.mul_(0.5)", "{a}.copy_({b})", "{a}[0] = {b}[1]", "{a}.zero_()", "{a}.sin_()"]
 OP_WRITES = [
@@ -92,9 +92,9 @@ def programs(draw, shard):
     x, y = INPUTS["apart" if trains else rng.choice(sorted(INPUTS))]()
     args = (x, y, randn(4, 4, grad=trains))
     lines, values = ["v0 = gate(w, y)"], {"x": x, "y": y, "v0": randn(4, 4)}
-    # A gradient through an op that writes in place is an error, and Thunder has none for flip.
+    # Thunder has no gradient for flip.
     pure = [template for template in PURE if not (trains and "flip" in template)]
-    templates = pure + VIEWS * 2 + (BUILT_IN_WRITES * 3 if trains else BUILT_IN_WRITES + OP_WRITES * 2)
+    templates = pure + VIEWS * 2 + (BUILT_IN_WRITES * 3 + OP_WRITES if trains else BUILT_IN_WRITES + OP_WRITES * 2)
     for _ in range(rng.randint(5, 14)):
         template = rng.choice(templates)
         a = rng.choice(list(values))
@@ -104,6 +104,9 @@ def programs(draw, shard):
         new = f"v{len(lines)}"
         line = (f"{{new}} = {template}" if template in PURE + VIEWS else template).format(a=a, b=b, new=new)
         names = [*values, new] if line.startswith(f"{new} =") else [*values]
+        # A gradient through an op that writes in place is an error.
+        if trains and (template in OP_WRITES or rng.random() < 0.2):
+            line = f"with torch.no_grad(): {line}"
         try:
             result = observe(compiled(source([*lines, line], names)), args, {})["result"]
         except (RuntimeError, IndexError):

@@ -18,6 +18,13 @@ __all__ = ["linear_gelu", "linear_relu"]
 # When to use nvFuser's matmul: it runs on tensor cores, and loads rows 16 bytes at a time.
 DTYPES = (torch.float16, torch.bfloat16)
 ALIGNMENT = 8
+# Its product is slower than cuBLAS's. The pass that fusing saves makes up for that only with a short K, and with enough
+# outputs to keep the whole GPU busy. In a product that fits one tile, the launch that it saves does.
+MAX_DEPTH, MIN_OUTPUTS, TILE = 1024, 2**24, 64
+
+
+def _is_faster_fused(rows: int, depth: int, columns: int) -> bool:
+    return max(rows, depth, columns) <= TILE or (depth <= MAX_DEPTH and rows * columns >= MIN_OUTPUTS)
 
 
 def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool | Decline:
@@ -36,6 +43,10 @@ def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool | Decl
         and need(
             all(size % ALIGNMENT == 0 for size in weight.shape),
             f"`weight` has shape {list(weight.shape)}, and nvFuser's matmul is only used for multiples of {ALIGNMENT}",
+        )
+        and need(
+            _is_faster_fused(x.numel() // x.shape[-1], x.shape[-1], weight.shape[0]),
+            f"cuBLAS is faster, unless K is at most {MAX_DEPTH} and there are {MIN_OUTPUTS} outputs or more",
         )
     )
 

@@ -307,6 +307,8 @@ DECLINED = [
     ("linear_relu", {"bias": meta(24, dtype=torch.float32)}, "are not both torch.bfloat16"),
     ("linear_relu", {"bias": meta(5, 24)}, "`bias` has shape [5, 24]"),
     ("linear_relu", {"x": meta(0, 16)}, "the product is empty"),
+    ("linear_relu", {"x": meta(512, 16)}, "cuBLAS is faster"),
+    ("linear_relu", {"x": meta(8192, 4096), "weight": meta(4096, 4096), "bias": None}, "cuBLAS is faster"),
     ("linear_gelu", {"approximate": "quick"}, "`approximate` is 'quick'"),
 ]
 

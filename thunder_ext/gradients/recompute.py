@@ -5,12 +5,11 @@ Thunder weighs tensors by their dtype alone. So it writes out `x + bias` for the
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM
 from ..upstream import compilation, nvfuser, steps, traces
-from ..upstream.proxies import Proxy, TensorSpec, tensors
+from ..upstream.proxies import Proxy, tensors
 from ..upstream.steps import BoundSymbol
 
 # What a bias or a scale may add to the memory that is saved.
@@ -71,14 +70,10 @@ def _free(lines: Sequence[BoundSymbol], read: Sequence[Proxy]) -> list[Proxy]:
     return traces.unique([proxy for proxy in read if proxy.name not in made])
 
 
-def _bytes(proxies: Iterable[Proxy]) -> int:
-    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in map(TensorSpec.of, tensors([*proxies])))
-
-
 def _is_worthwhile(
     tensor: Proxy, recipe: Sequence[BoundSymbol], sources: Sequence[Proxy], unsaved: Sequence[Proxy]
 ) -> bool:
-    size, allowed = _bytes([tensor]), 1 + _SLACK
+    size, allowed = nvfuser.byte_count([tensor]), 1 + _SLACK
     for line in recipe:
         if (lowered := getattr(steps.step_of(line), "lowered", None)) is None:
             if not nvfuser.is_cheap(line):
@@ -89,7 +84,7 @@ def _is_worthwhile(
             # A reduction is only done again if that saves the memory as well.
             allowed = _SLACK
     # Saving costs a write and a read.
-    return bool(recipe) and _bytes(unsaved) <= allowed * size and _bytes(sources) < 2 * size
+    return bool(recipe) and nvfuser.byte_count(unsaved) <= allowed * size and nvfuser.byte_count(sources) < 2 * size
 
 
 def _with_recipe(region: BoundSymbol, recipe: Sequence[BoundSymbol], sources: Sequence[Proxy]) -> BoundSymbol:

@@ -69,6 +69,15 @@ class Definition:
     def fd(self) -> Any:
         return self.stages[0].program.fd
 
+    def apart(self) -> Definition | None:
+        """With a stage for each output of the last one. nvFuser fails on some outputs only in each other's company."""
+        *earlier, last = self.stages
+        program, graph = last.program, last.program.graph
+        if len(graph.outputs) < 2 or graph.writes or graph.uses(RANDOM) or program.fingerprint is None:
+            return None
+        each = [dataclasses.replace(program, graph=dataclasses.replace(graph, outputs=[o])) for o in graph.outputs]
+        return Definition([*earlier, *(Stage(one, last.picks) for one in each)], self.results)
+
     def examples(self, args: Sequence[Any], device: torch.device) -> list[list[Any]]:
         """Arguments to compile each stage with."""
         values, found = [*args], []

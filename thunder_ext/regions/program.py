@@ -79,6 +79,10 @@ class Program:
         """The elements of its largest input or output."""
         return max((value.numel for value in (*self.graph.inputs, *self.graph.outputs)), default=0)
 
+    def in_full(self) -> list[Value]:
+        """The inputs and outputs that are not broadcast or reduced."""
+        return [value for value in (*self.graph.inputs, *self.graph.outputs) if value.numel == self.size]
+
     def reductions(self) -> list[tuple[int, int]]:
         """For each reduction, how many results it has and how many elements go into each."""
         pairs = [(n.operands[0], next(leaves(n.results))) for n in self.graph.needed() if n.op in REDUCTIONS]

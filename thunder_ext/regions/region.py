@@ -18,6 +18,7 @@ from ..upstream import compilation, fakes, nvfuser, proxies, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol
 from . import ways
+from .cutting import in_turn, parts_of
 from .definition import Body, Definition, Runner, define, define_in_place
 from .tuning import tuned
 from .ways import Way
@@ -52,7 +53,9 @@ class Settings:
 class Region:
     """Runs `body`, returns its first `returned` results, and writes each (result, input) of `stores`."""
 
-    def __init__(self, body: Body, returned: int, stores: Sequence[tuple[int, int]], settings: Settings) -> None:
+    def __init__(
+        self, body: Body, returned: int, stores: Sequence[tuple[int, int]], settings: Settings, *, may_cut: bool = True
+    ) -> None:
         self.body, self._returned, self._stores, self._settings = body, returned, stores, settings
         self._ways: dict[Any, Way] = {}
         self._last = _NOT_RUN
@@ -69,35 +72,46 @@ class Region:
                 others := [i for i in (*self._tensors, *range(len(body.inputs), index)) if written[i] or written[index]]
             )
         ]
+        # Under symbolic values a line may read a size of a tensor in another part.
+        parts = parts_of(body) if may_cut and not self._sizes_vary else []
+        self._parts = [Region(part, len(part.results), (), settings, may_cut=False) for part in parts]
+        if self._parts:
+            self._run_parts = self._finishing(in_turn(body, [part.body for part in self._parts], self._parts))
 
     def __getattr__(self, name: str) -> Any:
         """Thunder's tools read more of its own wrapper's attributes."""
         return getattr(object.__getattribute__(self, "body").stock, name)
 
     @property
+    def _last_ways(self) -> list[Way]:
+        return [part._last for part in self._parts or [self]]
+
+    @property
     def failure(self) -> str | None:
-        """Why the last call ran unfused."""
-        return self._last.failure
+        """Why the last call, or a part of it, ran unfused."""
+        return next((way.failure for way in self._last_ways if way.failure), None)
 
     @property
     def choice(self) -> str | None:
         """What tuning chose for the last call."""
-        return self._last.choice
+        return " | ".join(dict.fromkeys(way.choice for way in self._last_ways if way.choice)) or None
 
     @property
     def last_used(self) -> Any:
-        """The definition of the last call, under the name that Thunder's tools read."""
+        """The definition of the last call, under the name that Thunder's tools read. A region in parts has none."""
         return self._last.fd
 
     def kernels(self) -> list[str] | None:
         """The CUDA source of each kernel of the last call; None unless nvFuser ran it on a GPU."""
-        if self._last.kernels is None:
+        if any(way.kernels is None for way in self._last_ways):
             return None
-        return [source for kernel in self._last.kernels for source in kernel.sources()]
+        return [source for way in self._last_ways for kernel in way.kernels or () for source in kernel.sources()]
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         if self.body.stock.store_inputs:
             self.body.stock.last_inputs = args
+        if self._parts:
+            return self._run_parts(args)
         tensors = [args[i] for i in self._tensors]
         # A kernel that is scheduled whole is for one alignment. A tensor subclass may have no memory of its own.
         key: Any = tuple([(t.stride(), t.data_ptr() % 16 if type(t) in _PLAIN else type(t)) for t in tensors])
@@ -106,7 +120,7 @@ class Region:
         if self._stores:
             key = (key, self._can_write_in_place(args))
         way = self._ways.get(key)
-        if way is None or way.failure is None:
+        while way is None or way.failure is None:
             try:
                 if way is None:
                     way = self._ways[key] = self._build(args, in_place=bool(self._stores) and key[-1])
@@ -116,30 +130,35 @@ class Region:
                 raise
             except Exception as error:
                 failure = brief(error)
-            way = self._ways[key] = self._give_up(failure)
+            way = self._ways[key] = (way and way.otherwise and way.otherwise()) or self._give_up(failure)
         self._last = way
         return way.run(args)
 
     def _build(self, args: Sequence[Any], in_place: bool) -> Way:
         plain = [*map(nvfuser.waited_for, args)]
-        is_plain = all(type(args[i]) in _PLAIN for i in self._tensors)
+        waits = any(a is not b for a, b in zip(plain, args))
+
+        def finished(way: Way, writes: bool) -> Way:
+            run, otherwise = way.run if writes else self._finishing(way.run), way.otherwise
+            return dataclasses.replace(
+                way,
+                run=(lambda values: run([*map(nvfuser.waited_for, values)])) if waits else run,
+                otherwise=otherwise and (lambda: finished(otherwise(), writes)),
+            )
+
+        aligned = all(type(args[i]) in _PLAIN and args[i].data_ptr() % 16 == 0 for i in self._tensors)
         definition = define_in_place(self.body, plain, self._returned, self._stores) if in_place else None
-        way = None if definition is None else self._way(definition, plain, is_plain, lambda: self._unfused)
-        if way is None:
-            way = self._way(define(self.body, plain), plain, is_plain, lambda: self._lines)
-            assert way is not None
-            way = dataclasses.replace(way, run=self._finishing(way.run))
-        if all(a is b for a, b in zip(plain, args)):
-            return way
-        run = way.run
-        return dataclasses.replace(way, run=lambda values: run([*map(nvfuser.waited_for, values)]))
+        if definition is not None and (way := self._way(definition, plain, aligned, lambda: self._unfused)):
+            return finished(way, writes=True)
+        way = self._way(define(self.body, plain), plain, aligned, lambda: self._lines)
+        assert way is not None
+        return finished(way, writes=False)
 
     def _way(
-        self, definition: Definition, args: Sequence[Any], is_plain: bool, unfused: Callable[[], Runner]
+        self, definition: Definition, args: Sequence[Any], aligned: bool, unfused: Callable[[], Runner]
     ) -> Way | None:
         if self.body.simulated:
             return ways.simulated(definition, self.body)
-        aligned = is_plain and all(args[i].data_ptr() % 16 == 0 for i in self._tensors)
         builder = ways.Builder(definition, self.body, args, fast_math=self._settings.fast_math, aligned=aligned)
         way = builder.untuned()
         return tuned(builder, args, way, unfused) if way is not None and self._settings.tune else way

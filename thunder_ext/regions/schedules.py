@@ -14,16 +14,14 @@ Knobs = Mapping[str, int]
 
 WARP, MAX_THREADS, REGISTERS_PER_SM = 32, 1024, 65536
 # At 255 the compiler takes what it likes.
-_REGISTERS = (255, 32, 40, 48, 64, 80, 128)
-_MAX_BATCHES = 16
+_REGISTERS = (255, 32, 40, 48, 64)
+_MAX_BATCHES = 8
+# A longer row's float32 intermediates may not fit in a block's registers.
+_LONGEST_KEPT = 8192
 
 
 def _ceil(a: int, b: int) -> int:
     return -(-a // b)
-
-
-def _widths(widest: int) -> list[int]:
-    return [widest, widest // 2] if widest >= 4 else [widest]
 
 
 class Schedule:
@@ -51,16 +49,21 @@ class Pointwise(Schedule):
     def choices(self) -> Mapping[str, Sequence[int]]:
         has_rows = self.parameters.break_point > 0
         return {
+            "rows": (1, 2, 4) if has_rows else (1,),
             "unroll": (1, 2),
-            "rows": (1, 2) if has_rows else (1,),
-            "vector": _widths(self.parameters.vectorization_factor),
-            "registers": _REGISTERS[:5],
+            "registers": (255, 40, 64),
         }
+
+    def untried(self) -> Knobs | None:
+        """With many inputs nvFuser narrows its loads, and then too few bytes are on their way."""
+        p, widest = self.parameters, max((v.dtype.itemsize for v in self.program.in_full() if v.dtype), default=16)
+        is_narrow = p.vectorization_factor * widest < 16 and p.unroll_factor_inner == p.unroll_factor_outer == 1
+        return {**self.start(), "rows": 2} if p.break_point > 0 and p.vectorization_factor > 1 and is_narrow else None
 
     def turn(self, knobs: Knobs) -> None:
         p = self.parameters
         p.unroll_factor_inner, p.unroll_factor_outer = knobs["unroll"], knobs["rows"]
-        p.vectorization_factor, p.cparams.maxrregcount = knobs["vector"], knobs["registers"]
+        p.cparams.maxrregcount = knobs["registers"]
 
 
 class Rows(Schedule):
@@ -81,17 +84,35 @@ class Rows(Schedule):
         if p.schedule_3d or p.cross_grid_inner_reduction:
             return {}
         return {
-            "recompute": (int(p.project_persistent_buffers), 0),
             "batches": (p.batches_per_block_inner_reduction, *self._batches()),
+            "hoist": (1, 0),
+            "recompute": (0, int(p.project_persistent_buffers))
+            if self._length <= _LONGEST_KEPT
+            else (int(p.project_persistent_buffers),),
             "registers": _REGISTERS,
-            "block": (128, 32, 64, 256),
-            "vector": _widths(p.unroll_factor_inner_reduction),
-            "hoist": (0, 1),
+            "block": (128, 64, 256) if self._threads(p.batches_per_block_inner_reduction) < 128 else (128,),
         }
+
+    def untried(self) -> Knobs | None:
+        """Each thread pays for each reduction. Where that outweighs moving its bytes, it is given more of them."""
+        p, graph = self.parameters, self.program.graph
+        batches = p.batches_per_block_inner_reduction
+        if not self.choices() or batches > 2 or not p.vectorize_inner_reduction:
+            return None
+        bytes_each = sum(value.dtype.itemsize for value in self.program.in_full() if value.dtype)
+        is_short = WARP // 4 < self._threads(batches) < WARP
+        # Only under its own schedule does nvFuser use the cheap form of a softmax's maximum.
+        is_busy = 2 * len(self.program.reductions()) >= bytes_each and not graph.uses(["max", "min"])
+        if is_short or (is_busy and self._threads(batches + 1) >= 2 * WARP):
+            return {**self.start(), "batches": batches + 1}
+        return None
+
+    def _threads(self, batches: int) -> int:
+        return _ceil(self._length, self.parameters.unroll_factor_inner_reduction * batches)
 
     def turn(self, knobs: Knobs) -> None:
         p = self.parameters
-        threads = _ceil(self._length, knobs["vector"] * knobs["batches"])
+        threads = self._threads(knobs["batches"])
         p.pad_inner_reduction_to_warp = threads > WARP // 2
         threads = _ceil(threads, WARP) * WARP if p.pad_inner_reduction_to_warp else threads
         if threads > MAX_THREADS:
@@ -100,7 +121,7 @@ class Rows(Schedule):
         p.multiple_reds_per_blk = rows > 1
         p.block_dim_iter_dom = parallel_type("block_y" if rows > 1 else "serial")
         p.grid_dim_iter_dom = parallel_type("grid_x")
-        p.unroll_factor_inner_reduction, p.batches_per_block_inner_reduction = knobs["vector"], knobs["batches"]
+        p.batches_per_block_inner_reduction = knobs["batches"]
         p.project_persistent_buffers = bool(knobs["recompute"])
         p.cparams.maxrregcount, p.cparams.enable_magic_zero = knobs["registers"], not knobs["hoist"]
 
@@ -112,12 +133,11 @@ class RowSums(Schedule):
         p = self.parameters
         if p.schedule_3d or p.cross_grid_inner_reduction or p.multiple_reds_per_blk:
             return {}
-        return {"unroll": (2, 1, 4, 8), "block": (256, 64, 128, 512, 1024), "registers": _REGISTERS[:5]}
+        return {"block": (256, 128, 512), "unroll": (2, 1, 4)}
 
     def turn(self, knobs: Knobs) -> None:
         p = self.parameters
         p.unroll_factor_top_of_vectorization, p.lparams.bdimx = knobs["unroll"], knobs["block"]
-        p.cparams.maxrregcount = knobs["registers"]
 
 
 class ColumnSums(Schedule):
@@ -128,26 +148,28 @@ class ColumnSums(Schedule):
         if not p.multiple_reds_per_blk or p.split_grid_dim_iter_dom_outer:
             return {}
         return {
-            "unroll": (2, 1, 4),
-            "blocks_per_sm": (8, 2, 4, 16, 32),
-            "width": (32, 8, 16, 64),
-            "block": (256, 128, 512),
-            "registers": (64, 40, 48, 80, 128),
-            "vector": _widths(p.unroll_factor_iter_dom),
+            "blocks_per_sm": (4, 8),
+            "unroll": (1, 2),
+            "width": (16, 8, 32),
         }
+
+    def untried(self) -> Knobs | None:
+        """nvFuser unrolls as for a bare sum, and a kernel that also writes a gradient then spills its registers."""
+        writes_in_full = any(value in self.program.graph.outputs for value in self.program.in_full())
+        return self.start() if self.choices() and writes_in_full and self.parameters.vectorize_iter_dom else None
 
     def turn(self, knobs: Knobs) -> None:
         p = self.parameters
         columns, length = max(self.program.reductions(), key=lambda pair: pair[0] * pair[1])
-        width = min(knobs["width"], _ceil(columns, knobs["vector"]))
-        height, across = knobs["block"] // width, _ceil(columns, width * knobs["vector"])
+        width = min(knobs["width"], _ceil(columns, p.unroll_factor_iter_dom))
+        height, across = 256 // width, _ceil(columns, width * p.unroll_factor_iter_dom)
         down = max(1, min(_sm_count() * knobs["blocks_per_sm"] // across, length // (height * knobs["unroll"])))
         _launch(p, width, height, down)
         p.cross_block_inner_reduction, p.block_dim_inner_reduction = True, parallel_type("block_y")
         p.cross_grid_inner_reduction = p.split_grid_dim_inner_reduction = down > 1
         p.grid_dim_inner_reduction = parallel_type("grid_y" if down > 1 else "serial")
-        p.unroll_factor_inner_reduction, p.unroll_factor_iter_dom = knobs["unroll"], knobs["vector"]
-        p.cparams.maxrregcount = knobs["registers"]
+        p.unroll_factor_inner_reduction = knobs["unroll"]
+        p.cparams.maxrregcount = 64
 
 
 class RowsAndColumns(Schedule):
@@ -155,7 +177,7 @@ class RowsAndColumns(Schedule):
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         # nvFuser works around a fault of its own for short rows, and those parameters stay as they are.
-        return {"block": (256, 128, 512), "blocks_per_sm": (2, 1, 3, 4, 6)} if self.parameters.static_bdimx else {}
+        return {"blocks_per_sm": (3, 2, 4), "block": (512, 256)} if self.parameters.static_bdimx else {}
 
     def turn(self, knobs: Knobs) -> None:
         p, threads = self.parameters, knobs["block"]

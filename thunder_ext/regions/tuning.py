@@ -21,7 +21,7 @@ from . import choices
 from .choices import Choice
 from .definition import Runner
 from .kernels import Plan, whole_schedule
-from .schedules import Knobs, Pointwise, Rows, RowsAndColumns, RowSums
+from .schedules import Knobs, Rows
 from .timing import Stopwatch, agree
 from .ways import Builder, Way
 
@@ -29,27 +29,19 @@ _log = logging.getLogger("thunder_ext.tuning")
 
 # A candidate has to win by more than the timer's noise.
 _MARGIN = 0.99
-_OPTIONS = {
-    Pointwise: "tma_pointwise",
-    Rows: "tma_inner_persistent",
-    RowSums: "tma_reduction",
-    RowsAndColumns: "ws_normalization",
-}
+# nvFuser's other options for loading through TMA failed, or gained nothing, wherever they were tried.
+_TMA = "tma_inner_persistent"
 
 Plans = tuple[Plan, ...]
 
 
 def descend(start: Knobs, values: Mapping[str, Sequence[int]], time_of: Callable[[Knobs], float]) -> Knobs:
-    """Turn one knob at a time, in at most two rounds."""
+    """Turn one knob at a time, and then the first once more, since its best value depends most on the others."""
     best, best_time = start, time_of(start)
-    for _ in range(2):
-        before = best
-        for name in values:
-            for knobs in [{**best, name: value} for value in values[name]]:
-                if (time := time_of(knobs)) < _MARGIN * best_time:
-                    best, best_time = knobs, time
-        if best == before:
-            break
+    for name in [*values, *values][: len(values) + 1]:
+        for knobs in [{**best, name: value} for value in values[name]]:
+            if (time := time_of(knobs)) < _MARGIN * best_time:
+                best, best_time = knobs, time
     return best
 
 
@@ -71,8 +63,8 @@ def search(builder: Builder, time_of: Callable[[Plans | None], float]) -> Choice
 
             start = schedule.untried() or schedule.start()
             candidates.append(turned(descend(start, values, lambda knobs: time_of(turned(knobs)))))
-        if schedule is not None and type(schedule) in _OPTIONS and not builder.written:
-            candidates.append(changed(index, enable=(*stock[index].enable, _OPTIONS[type(schedule)])))
+        if isinstance(schedule, Rows) and not builder.written:
+            candidates.append(changed(index, enable=(*stock[index].enable, _TMA)))
         for plans in candidates:
             best = plans if time_of(plans) < _MARGIN * time_of(best) else best
     if builder.fast_math:
@@ -112,6 +104,8 @@ def tuned(builder: Builder, args: Sequence[Any], untuned: Way, unfused: Callable
             choice = _measure(builder, args, unfused, tried)
         except torch.OutOfMemoryError:
             return dataclasses.replace(untuned, choice="not tuned: there was too little GPU memory")
+        except RuntimeError as error:
+            return dataclasses.replace(untuned, choice=f"not tuned: nvFuser's own schedule fails ({brief(error)})")
         if math.isinf(choice.us):
             return dataclasses.replace(untuned, choice="not tuned: no candidate repeated its results")
         choices.save(key, choice)

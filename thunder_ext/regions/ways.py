@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,8 @@ class Way:
     failure: str | None = None
     # What tuning chose.
     choice: str | None = None
+    # What to try if nvFuser fails on this.
+    otherwise: Callable[[], Way] | None = None
 
 
 def simulated(definition: Definition, body: Body) -> Way:
@@ -73,30 +76,41 @@ class Builder:
         return plan if knobs is None else dataclasses.replace(plan, knobs=tuple(knobs.items()))
 
     def build(self, plans: Sequence[Plan]) -> Way:
-        body, written = self.body, self.written
-        kernels = [
-            kernel_for(program, plan, args, body.device, body.stock.save_fake_inputs)
-            for program, plan, args in zip(self.programs, plans, self.examples)
-        ]
-        run = self.definition.runner([kernel.run for kernel in kernels], len(body.inputs))
-
-        def run_and_count(args: Sequence[Any]) -> list[torch.Tensor]:
-            results = run(args)
-            # So that autograd notices if a tensor that it saved was written.
-            torch.autograd.graph.increment_version([args[position] for position in written])
-            return results
-
-        return Way(run_and_count if written else run, kernels[0].fd, kernels)
+        return _built(self.definition, self.body, plans, self.examples, self.written)
 
     def untuned(self) -> Way | None:
         """None if it writes in place and cannot be one kernel."""
         stock = [*map(self.stock_plan, self.programs)]
+        untried = [*map(self.untried_plan, range(len(stock)))]
         if self.written and whole_schedule(self.programs[0], self.examples[0]) is None:
             return None
-        for plans in dict.fromkeys([tuple(map(self.untried_plan, range(len(stock)))), tuple(stock)]):
-            try:
+        # Only whole kernels are compiled here. The others are at their first run.
+        for plans in [untried] * (untried != stock) + [stock] * bool(self.written):
+            with contextlib.suppress(RuntimeError, ValueError):
                 return self.build(plans)
-            except (RuntimeError, ValueError):
-                if not self.written and all(plan.knobs is None for plan in plans):
-                    raise
-        return None
+        if self.written:
+            return None
+        apart, body = self.definition.apart(), self.body
+        if apart is None:
+            return self.build(stock)
+        plans = [*stock[:-1], *[stock[-1]] * (len(apart.stages) - len(stock) + 1)]
+        otherwise = functools.partial(_built, apart, body, plans, [()] * len(plans), ())
+        return dataclasses.replace(self.build(stock), otherwise=otherwise)
+
+
+def _built(
+    definition: Definition, body: Body, plans: Sequence[Plan], examples: Sequence[Sequence[Any]], written: Sequence[int]
+) -> Way:
+    kernels = [
+        kernel_for(stage.program, plan, args, body.device, body.stock.save_fake_inputs)
+        for stage, plan, args in zip(definition.stages, plans, examples)
+    ]
+    run = definition.runner([kernel.run for kernel in kernels], len(body.inputs))
+
+    def run_and_count(args: Sequence[Any]) -> list[torch.Tensor]:
+        results = run(args)
+        # So that autograd notices if a tensor that it saved was written.
+        torch.autograd.graph.increment_version([args[position] for position in written])
+        return results
+
+    return Way(run_and_count if written else run, kernels[0].fd, kernels)

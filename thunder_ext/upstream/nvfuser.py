@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import math
 import platform
 import sys
 import threading
@@ -237,6 +238,12 @@ def fused_again(
 ) -> BoundSymbol:
     """During fusion: a region of the same name with other contents."""
     return passes._update_fusion_call_ctx(old.from_bsym(args=tuple(inputs), subsymbols=lines, output=list(outputs)))
+
+
+def byte_count(values: Sequence[Proxy]) -> int:
+    """What the tensors among them take in memory."""
+    specs = map(proxies.TensorSpec.of, proxies.tensors([*values]))
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
 
 
 def is_cheap(bsym: BoundSymbol) -> bool:
