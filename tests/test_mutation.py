@@ -464,3 +464,31 @@ def test_a_detached_alias_that_is_only_written_takes_any_value(way):
     jitted = jit(fn)
     assert_like_eager(jitted, fn, randn(3), randn(3), randn(3, grad=True))
     way.verify(jitted)
+
+
+def test_one_tensor_as_two_mutated_arguments_in_training(way):
+    way.register(add_norm_, REFERENCES[add_norm_])
+
+    def fn(x, weight):
+        h = x * 2
+        with torch.no_grad():
+            add_norm_(h, h, weight)
+        return h + 0
+
+    assert_like_eager(jitted := jit(fn), fn, randn(3, 4, grad=True), randn(4))
+    assert not thunder_ext.explain(jitted).calls[0].fused
+
+
+def test_contiguous_under_no_grad_keeps_the_history_only_of_a_tensor_that_it_returns(way):
+    op = define("(Tensor x) -> Tensor", torch.neg, backward=lambda ctx, grad: -grad)
+    way.register(op, lambda x: -x)
+
+    def fn(x):
+        with torch.no_grad():
+            same_or_copy = x.contiguous()
+        return op(x) + same_or_copy * 3
+
+    jitted = jit(fn)
+    for x in (randn(4, 4), randn(4, 4).t()):
+        assert_like_eager(jitted, fn, x.requires_grad_())
+        way.verify(jitted)

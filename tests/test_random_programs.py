@@ -154,7 +154,12 @@ def test_random_programs_give_eagers_results(shard, record_property):
         hypothesis.note(f"{text}\n{[(arg.stride(), arg.storage_offset(), arg.requires_grad) for arg in args]}")
         fn = compiled(text)
         jitted = jit(fn)
-        assert_like_eager(jitted, fn, *args)
+        try:
+            assert_like_eager(jitted, fn, *args)
+        except thunder_ext.UnsupportedCallError as error:
+            # The two documented limits of training. Another program is drawn in this one's place.
+            hypothesis.assume(not any(limit in str(error) for limit in ("into a detached tensor", "which overlaps")))
+            raise
         ran.add((text, *(arg.stride() for arg in args)))
         fused.extend(call for call in thunder_ext.explain(jitted).calls if call.fused)
 

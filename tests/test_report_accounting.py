@@ -378,9 +378,8 @@ def test_a_call_is_explained_after_its_registration_has_gone(jit):
     jitted(*arguments(DEVICE))
     thunder_ext.unregister(double)
     report = explain(jitted)
-    # Those before the first custom op may have been traced unseen, and then the report says so.
-    start = 3 if report.notes else 0
-    assert [(op.name, op.module, op.source) for op in report.ops][start:] == expected_ops()[start:]
+    assert [(op.name, op.module, op.source) for op in report.ops] == expected_ops()
+    assert report.notes == []
     assert all("def nvfuser_fusion" in region.definition for region in (*report.regions, *report.backward_regions))
 
 
@@ -411,3 +410,11 @@ def test_following_keeps_no_argument_alive_and_patches_no_class(jit):
 def test_explain_refuses_what_is_not_a_function():
     with pytest.raises(TypeError, match="takes a function or a module, and got Tensor"):
         explain(torch.ones(2))
+
+
+def test_under_plugin_a_function_with_no_custom_op_is_followed(jit):
+    jitted = jit(lambda x, y: (x.cos(), x.sin())[1], executors=thunder_ext.Plugin().executors())
+    jitted(randn(4), randn(4))
+    report = explain(jitted)
+    assert (fates(report), report.notes) == ([("cos", "dead"), ("sin", ("nvFusion0",))], [])
+    assert inputs(report)["y"].used is False

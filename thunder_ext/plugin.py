@@ -14,7 +14,7 @@ from .errors import CompilationError, RegistrationError, brief
 from .planning.call import Treatment
 from .planning.planner import PLANNER
 from .planning.required import Requirement
-from .upstream import compilation, dynamo, huggingface, interpreter, liger, repairs, state, versions
+from .upstream import compilation, dynamo, huggingface, interpreter, liger, origins, repairs, state, versions
 
 
 class Plugin(thunder.Plugin):
@@ -98,6 +98,7 @@ class Plugin(thunder.Plugin):
             )
         # Also with no custom op, since built-in writes and nvFuser's failures need the planner too.
         compilation.join(PLANNER)
+        origins.follow()
         repairs.apply()
         huggingface.apply()
         liger.apply()

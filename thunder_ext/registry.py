@@ -17,7 +17,7 @@ from .lowering.translation import Decline, Fittable, Translation
 from .ops.operator import FunctionOperator, Operator, is_function_class, resolve
 from .planning.call import Treatment
 from .planning.tracing import make_treatment
-from .upstream import dynamo, interpreter, library, nvfuser, repairs, versions
+from .upstream import dynamo, interpreter, library, nvfuser, origins, repairs, versions
 from .upstream.steps import Symbol
 
 Backward = Literal["original", "fused"]
@@ -34,7 +34,7 @@ class Registration:
 
     def __init__(self, treatment: Treatment, site: str, has_own_translation: bool) -> None:
         self._treatment, self._site, self._has_own_translation = treatment, site, has_own_translation
-        self._keys = _spellings(treatment.op)
+        self._keys = [origins.MODULE_ENTRY, *_spellings(treatment.op)]
 
     @property
     def symbol(self) -> Symbol:
@@ -184,6 +184,8 @@ def _find(target: Any) -> Treatment:
 
 
 def _route(key: Any) -> list[Callable[[], None]]:
+    if key is origins.MODULE_ENTRY:
+        return [interpreter.route(key, origins.at_module_entry)]
     if key is interpreter.FUNCTION_APPLY:
         return [interpreter.route(key, routing.shared_lookaside(key, _find, _registrations.__contains__))]
     if key is interpreter.PACKET_CALL:

@@ -51,6 +51,8 @@ class Call(Step):
         self.source: str | None = None
         # The mutated tensor inputs that the line returns new values for, and leaves as they are.
         self.renewed: Sequence[int] = ()
+        # For each tensor input, the first one that is the same tensor in eager.
+        self.first_same: Sequence[int] = ()
         # Eager's layout of each tensor input and output, where it is known and matters.
         self.layouts: Sequence[Layout | None] = [None] * len(proxies.tensors([invocation.inputs, invocation.outputs]))
         self.gradient: Gradient | None = None
@@ -90,15 +92,14 @@ class Call(Step):
         new_values: list[torch.Tensor] = []
         if self.renewed or any(self.layouts):
             given = self.tensor_arguments(args)
-            new_values = [self._writable_copy(number, given[number]) for number in self.renewed]
+            same = self.first_same or range(len(given))
             # An argument that is the mutated tensor itself has to see the write.
-            copies = {id(given[n]): copy for n, copy in zip(self.renewed, new_values) if given[n] is not None}
+            copies = {same[number]: self._writable_copy(number, given[number]) for number in self.renewed}
+            new_values = [copies[same[number]] for number in self.renewed]
             ready = [
-                copies[id(t)] if id(t) in copies else t if t is None else impose(layout, t)
-                for t, layout in zip(given, self.layouts)
+                copies[first] if first in copies else t if t is None else impose(layout, t)
+                for first, t, layout in zip(same, given, self.layouts)
             ]
-            for number, copy in zip(self.renewed, new_values):
-                ready[number] = copy
             args = self.with_tensors(args, ready)
         run = self.gradient.record if self.gradient is not None and self.gradient.records else self.invocation.run
         return pack(new_values + run(args))

@@ -14,7 +14,7 @@ import torch
 
 from ..ops.layout import Layout
 from ..upstream import fakes, traces
-from ..upstream.proxies import NumberProxy, Proxy, TensorProxy, TensorSpec, tensors
+from ..upstream.proxies import NumberProxy, Proxy, TensorProxy, TensorSpec, is_detached, tensors
 from ..upstream.steps import BoundSymbol
 from .call import call_of
 
@@ -127,6 +127,29 @@ class Memory:
         given = traces.unique(line.flat_proxy_args)
         run = traces.unfused([line], given, traces.tensor_outputs(line))
         return run(*(values[p.name] if isinstance(p, TensorProxy) else _known_number(p) for p in given))
+
+
+def without_idle_copies(
+    lines: list[BoundSymbol], real_inputs: dict[str, torch.Tensor]
+) -> tuple[list[BoundSymbol], bool]:
+    """Drop each `contiguous()` under no_grad that returns its tensor in eager, history and all. Thunder detaches it.
+
+    Also returns whether the result depends on the inputs' layouts.
+    """
+
+    def is_suspect(line: BoundSymbol) -> bool:
+        return line.sym.name == "contiguous" and is_detached(line.output)
+
+    if not any(map(is_suspect, lines)):
+        return lines, False
+    memory, result = Memory(lines, real_inputs), []
+    same: dict[str, Proxy] = {}
+    for line in lines:
+        if is_suspect(line) and memory[line.output].known and memory[line.output].parent is not None:
+            same[line.output.name] = same.get(line.args[0].name, line.args[0])
+        else:
+            result.append(traces.returning(line, same) if traces.is_return(line) else traces.swap_inputs(line, same))
+    return result, True
 
 
 def _known_number(proxy: NumberProxy) -> Any:

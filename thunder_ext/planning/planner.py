@@ -18,7 +18,7 @@ from . import guards, writes
 from .backward import attach_gradients
 from .call import Call, call_of, nvfuser_checker, nvfuser_translator
 from .flow import Flow
-from .memory import Memory
+from .memory import Memory, without_idle_copies
 from .required import Requirement
 from .rewrite import Rewriter
 
@@ -33,6 +33,7 @@ class Planner(compilation.Transform):
         executor = next(filter(nvfuser.is_nvfuser, compilation.executors()), None)
         trains = compilation.builds_backward() and any(t.requires_grad for t in proxies.tensors(trace.args))
         lines = writes.separate_writes(trace.bound_symbols, trains)
+        lines, asked_layouts = without_idle_copies(lines, tracing.real_inputs(trace)) if trains else (lines, False)
         calls = [(line, call) for line in lines if (call := call_of(line)) is not None]
         for line in tracing.call_lines:
             _judge(line, executor, tracing.memo)
@@ -56,7 +57,7 @@ class Planner(compilation.Transform):
             # A fused result need not have the layout that a later `view` relied on in eager.
             attach_gradients([*map(traces.as_reshape, lines)], planned, Flow(trains), executor, tracing.memo)
         _protect(planned, trace, trains)
-        prologue = guards.guarded(prologue, trace, tracing, layouts=needs_layouts, writes=has_writes)
+        prologue = guards.guarded(prologue, trace, tracing, layouts=needs_layouts or asked_layouts, writes=has_writes)
         return prologue, traces.with_lines(trace, planned, "Planned by thunder_ext"), epilogue
 
     def transform_trace_post_optimization(self, trace: TraceCtx, **kwargs: Any) -> TraceCtx:

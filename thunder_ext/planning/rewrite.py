@@ -170,7 +170,8 @@ class Rewriter:
     def _mutating_call(self, line: BoundSymbol, call: Call) -> None:
         originals = call.tensor_arguments(line.args)
         outputs = call.output_proxies(line.output)
-        mutated = call.invocation.mutated
+        mutated, names = call.invocation.mutated, [tensor.name for tensor in originals]
+        call.first_same = [*map(names.index, names)]
         call.renewed = [number for number in mutated if call.fuses or not self._is_real(originals[number])]
         unread = [n for n in mutated if call.lowered is not None and not call.lowered.reads(n)]
         unread = [n for n in unread if not ((storage := self._storage(originals[n])) and storage.differentiated)]

@@ -56,10 +56,10 @@ class Builder:
         # Another schedule draws other random numbers.
         return self._aligned and not program.graph.uses(RANDOM | MATRIX_PRODUCTS)
 
-    def stock_plan(self, program: Program) -> Plan:
+    def stock_plan(self, program: Program, *, own_products: bool = True) -> Plan:
         """nvFuser's own choices, with the options given to `thunder.jit`."""
         # A translator that writes out a matrix product wants its epilogue in the same kernel.
-        products = bool(self.body.ops) and program.graph.uses(["linear"])
+        products = own_products and bool(self.body.ops) and program.graph.uses(["linear"])
         return Plan(
             (*self.body.stock.enable_options, *["fuse_matmul"] * products, *["fast_math"] * self.fast_math),
             (*self.body.stock.disable_options, *["matmul_expr_eval"] * products),
@@ -90,12 +90,18 @@ class Builder:
                 return self.build(plans)
         if self.written:
             return None
-        apart, body = self.definition.apart(), self.body
-        if apart is None:
-            return self.build(stock)
+        return dataclasses.replace(self.build(stock), otherwise=self._second_try(stock))
+
+    def _second_try(self, stock: Sequence[Plan]) -> Callable[[], Way] | None:
+        """It lives as long as the region, so it must not hold this builder's tensors."""
+        if self.programs[0].graph.uses(["linear"]):
+            # nvFuser's own product fails on a single row, or on an operand with steps. cuBLAS takes those.
+            plans = [self.stock_plan(self.programs[0], own_products=False)]
+            return functools.partial(_built, self.definition, self.body, plans, [()], ())
+        if (apart := self.definition.apart()) is None:
+            return None
         plans = [*stock[:-1], *[stock[-1]] * (len(apart.stages) - len(stock) + 1)]
-        otherwise = functools.partial(_built, apart, body, plans, [()] * len(plans), ())
-        return dataclasses.replace(self.build(stock), otherwise=otherwise)
+        return functools.partial(_built, apart, self.body, plans, [()] * len(plans), ())
 
 
 def _built(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,9 +25,31 @@ NEEDS_DATA = (
     GuardOnDataDependentSymNode,
 )
 
+# A dispatch mode saves and restores a global flag. Interleaved threads leave it set, and Dynamo then compiles nothing.
+_one_thread = threading.RLock()
+
+
+@functools.cache
+def _keep_a_device_guard() -> None:
+    """With no GPU, the first thread to fake tensors lends torch a CUDA guard that dies with it. This one stays."""
+    if torch.cuda.is_available() or threading.current_thread() is threading.main_thread():
+        return
+    lent = threading.Event()
+
+    def lend() -> None:
+        try:
+            torch._C._ensureCUDADeviceGuardSet()
+        finally:
+            lent.set()
+        threading.Event().wait()
+
+    threading.Thread(target=lend, name="thunder_ext device guard", daemon=True).start()
+    lent.wait()
+
 
 def fake_mode(*, unknown_sizes: bool = False) -> FakeTensorMode:
     """With `unknown_sizes`, a size or number that depends on data becomes a symbol, and is no error."""
+    _keep_a_device_guard()
     mode = FakeTensorMode(
         allow_fallback_kernels=False,
         allow_non_fake_inputs=True,
@@ -41,6 +65,7 @@ def fake_mode(*, unknown_sizes: bool = False) -> FakeTensorMode:
 def faking(*, unknown_sizes: bool = False, grad: bool = False) -> Iterator[None]:
     """Make new tensors fake, whatever the caller's autocast, inference and grad modes are."""
     with (
+        _one_thread,
         torch.inference_mode(False),
         torch.set_grad_enabled(grad),
         autocast({}),
