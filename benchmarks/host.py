@@ -80,23 +80,31 @@ def backward_time() -> dict[str, Callable[[], Any]]:
     return {**calls, "its formula alone": lambda: formula(context, grad)}
 
 
-class Decoder(torch.nn.Module):
-    """Each layer has a norm, a rope and an activation. Without `products` nothing stands between them."""
+class Layer(torch.nn.Module):
+    """A norm, a rope and an activation. Without a `product` nothing stands between them."""
 
+    def __init__(self, use: Use, product: bool) -> None:
+        super().__init__()
+        self.norm, self.rotate, self.activate = use(ops.rms_norm), use(ops.rope), use(ops.swiglu)
+        self.gain = torch.nn.Parameter(_randn(HIDDEN) / 8 + 1, requires_grad=False)
+        self.weight = torch.nn.Parameter(_randn(HIDDEN, HIDDEN) / 64, requires_grad=False) if product else None
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        h = self.norm(x, self.gain)
+        q = h if self.weight is None else functional.linear(h, self.weight)
+        turned = self.rotate(q.reshape(TOKENS, -1, 128), cos, sin).reshape(TOKENS, HIDDEN)
+        return x + self.activate(turned, h) * 0.125
+
+
+class Decoder(torch.nn.Module):
     def __init__(self, use: Use, layers: int, products: bool) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.norm, self.rotate, self.activate = use(ops.rms_norm), use(ops.rope), use(ops.swiglu)
-        self.gains = torch.nn.ParameterList(_randn(HIDDEN) / 8 + 1 for _ in range(layers))
-        self.weights = torch.nn.ParameterList(_randn(HIDDEN, HIDDEN) / 64 for _ in range(layers if products else 0))
-        self.requires_grad_(False)
+        self.layers = torch.nn.ModuleList(Layer(use, products) for _ in range(layers))
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        for layer, gain in enumerate(self.gains):
-            h = self.norm(x, gain)
-            q = functional.linear(h, self.weights[layer]) if len(self.weights) else h
-            turned = self.rotate(q.reshape(TOKENS, -1, 128), cos, sin).reshape(x.shape)
-            x = x + self.activate(turned, h) * 0.125
+        for layer in self.layers:
+            x = layer(x, cos, sin)
         return x
 
 

@@ -42,7 +42,9 @@ def custom_op(op: Op) -> Any:
             return [*result] if isinstance(result, tuple) else [result]
 
         _, pull_back = torch.func.vjp(of_needed, *(tensor for tensor, need in zip(inputs, needed) if need))
-        return [grad.contiguous() for grad in pull_back(grads)]
+        # Autograd's own thread for the GPU is the one that waits for this trace.
+        with torch.autograd.set_multithreading_enabled(False):
+            return [grad.contiguous() for grad in pull_back(grads)]
 
     def traced(inputs: list[Tensor], grads: list[Tensor], needed: list[bool]) -> Callable[..., Any]:
         """Autograd is switched off inside an op, so the gradient is traced to plain operations beforehand."""

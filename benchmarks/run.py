@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch._inductor.config
 
 import thunder_ext
-from thunder_ext.errors import brief
 
 from .chains import CHAINS
 from .measuring import measure, relative_error
@@ -75,6 +75,8 @@ def _choices(jitted: Any) -> list[str]:
 
 
 def run_chain(name: str, modes: Sequence[str], options: argparse.Namespace, shared: Shared) -> list[dict[str, Any]]:
+    # The processes are the parallelism. Inductor would start a pool of its own in each.
+    torch._inductor.config.compile_threads = 1
     ready = []
     try:
         with shared.gpu:
@@ -91,7 +93,7 @@ def run_chain(name: str, modes: Sequence[str], options: argparse.Namespace, shar
                     extras = {"choices": _choices(fn)} if way == "fused_tuned" else {}
                     ready.append((call, {"mode": mode, "way": way, "error": error, **extras}))
             except Exception as error:
-                failure = brief(error)
+                failure = f"{type(error).__name__}: {error}"[:600]
             shared.news.put((f"{name}, {mode}, {way}", failure))
         workload.expected = []
         torch.cuda.empty_cache()

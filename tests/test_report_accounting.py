@@ -305,7 +305,7 @@ def test_a_region_shows_what_its_last_call_ran(jit, monkeypatch):
     monkeypatch.setattr(Region, "choice", "128 threads")
     report = explain(jitted)
     assert (report.regions[0].kernel_count, report.regions[0].choice) == (2, "128 threads")
-    assert "2 kernels; tuning chose 128 threads" in str(report)
+    assert "2 kernels; tuning: 128 threads" in str(report)
     assert "__global__ void one&lt;T&gt;()" in report.to_html()
     assert report.to_dict()["regions"][0]["kernels"][1] == "__global__ void two()"
 

@@ -104,6 +104,17 @@ def test_more_than_two_to_the_31_elements(in_place):
     torch.cuda.empty_cache()
 
 
+@pytest.mark.parametrize(("rows", "step", "kernels"), [(40, 1, 1), (1, 1, 2), (40, 2, None)])
+def test_a_linear_family_is_one_kernel_or_leaves_its_product_to_cublas(rows, step, kernels):
+    op = define("(Tensor x, Tensor weight, Tensor bias) -> Tensor", translators.linear_relu.reference)
+    thunder_ext.register(op, translators.linear_relu)
+    x, weight, bias = (randn(*shape, dtype=torch.float16) for shape in ((rows, 32 * step), (24, 32), (24,)))
+    fn, args = lambda *args: op(*args), (x[:, ::step], weight, bias)
+    assert_like_eager(jitted := thunder.jit(fn), fn, *args)
+    assert_fused(jitted, op)
+    assert kernels is None or len(kernel_names(lambda: jitted(*args))) == kernels
+
+
 def test_a_real_failure_of_nvfuser_falls_back():
     op = define("(Tensor x) -> Tensor", torch.sin)
     thunder_ext.register(op, reference=lambda x: x.sin())

@@ -10,7 +10,7 @@ from ..lowering.lowering import Lowered
 from ..lowering.translation import Decline
 from ..ops.operator import FunctionOperator
 from ..regions import segments, stores
-from ..regions.region import region_of, take_over
+from ..regions.region import in_parts, region_of, take_over
 from ..upstream import compilation, nvfuser, proxies, steps, traces
 from ..upstream.steps import BoundSymbol
 from ..upstream.traces import TraceCtx
@@ -62,8 +62,10 @@ class Planner(compilation.Transform):
 
     def transform_trace_post_optimization(self, trace: TraceCtx, **kwargs: Any) -> TraceCtx:
         lines = [take_over(line) if nvfuser.is_stock_region(line) else line for line in trace.bound_symbols]
+        lines = [part for line in lines for part in in_parts(line)]
         if traces.is_backward_trace(trace):
-            return traces.with_lines(trace, lines, "Regions run by thunder_ext")
+            backward = traces.with_lines(trace, lines, "Regions run by thunder_ext")
+            return backward if len(lines) == len(trace.bound_symbols) else traces.with_deletes(backward)
         for executor in compilation.executors():
             if isinstance(requirement := getattr(executor, "requirement", None), Requirement):
                 requirement.check(lines)

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch
 
 from ..upstream import nvfuser, steps, traces
 from ..upstream.proxies import Proxy, TensorProxy
-from .definition import Body, Runner
+from .definition import Body
 
 # Counted in custom ops and reductions. The backward of two norms with their neighbours is not long.
 _LONG = 16
@@ -45,27 +41,3 @@ def parts_of(body: Body) -> list[Body]:
         if results := traces.unique([proxy for proxy in crossing[end] if proxy.name in made]):
             parts.append(dataclasses.replace(body, inputs=inputs, lines=own, results=results))
     return parts if len(parts) > 1 else []
-
-
-def in_turn(body: Body, parts: Sequence[Body], runs: Sequence[Callable[..., list[torch.Tensor]]]) -> Runner:
-    """What runs the whole, and lets go of each value after its last use."""
-
-    def names(proxies: Sequence[Proxy]) -> list[str]:
-        return [proxy.name for proxy in proxies]
-
-    given, wanted = names(body.inputs), names(body.results)
-    last_reader = {name: part for part in parts for name in names(part.inputs) if name not in wanted}
-    plan = [
-        (run, names(part.inputs), names(part.results), [n for n in names(part.inputs) if last_reader.get(n) is part])
-        for part, run in zip(parts, runs)
-    ]
-
-    def run_all(args: Sequence[Any]) -> list[torch.Tensor]:
-        values = dict(zip(given, args))
-        for run, inputs, results, spent in plan:
-            values.update(zip(results, run(*[values[name] for name in inputs])))
-            for name in spent:
-                del values[name]
-        return [values[name] for name in wanted]
-
-    return run_all

@@ -18,7 +18,7 @@ from ..upstream import compilation, fakes, nvfuser, proxies, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol
 from . import ways
-from .cutting import in_turn, parts_of
+from .cutting import parts_of
 from .definition import Body, Definition, Runner, define, define_in_place
 from .tuning import tuned
 from .ways import Way
@@ -53,9 +53,7 @@ class Settings:
 class Region:
     """Runs `body`, returns its first `returned` results, and writes each (result, input) of `stores`."""
 
-    def __init__(
-        self, body: Body, returned: int, stores: Sequence[tuple[int, int]], settings: Settings, *, may_cut: bool = True
-    ) -> None:
+    def __init__(self, body: Body, returned: int, stores: Sequence[tuple[int, int]], settings: Settings) -> None:
         self.body, self._returned, self._stores, self._settings = body, returned, stores, settings
         self._ways: dict[Any, Way] = {}
         self._last = _NOT_RUN
@@ -72,46 +70,34 @@ class Region:
                 others := [i for i in (*self._tensors, *range(len(body.inputs), index)) if written[i] or written[index]]
             )
         ]
-        # Under symbolic values a line may read a size of a tensor in another part.
-        parts = parts_of(body) if may_cut and not self._sizes_vary else []
-        self._parts = [Region(part, len(part.results), (), settings, may_cut=False) for part in parts]
-        if self._parts:
-            self._run_parts = self._finishing(in_turn(body, [part.body for part in self._parts], self._parts))
 
     def __getattr__(self, name: str) -> Any:
         """Thunder's tools read more of its own wrapper's attributes."""
         return getattr(object.__getattribute__(self, "body").stock, name)
 
     @property
-    def _last_ways(self) -> list[Way]:
-        return [part._last for part in self._parts or [self]]
-
-    @property
     def failure(self) -> str | None:
-        """Why the last call, or a part of it, ran unfused."""
-        return next((way.failure for way in self._last_ways if way.failure), None)
+        """Why the last call ran unfused."""
+        return self._last.failure
 
     @property
     def choice(self) -> str | None:
         """What tuning chose for the last call."""
-        return " | ".join(dict.fromkeys(way.choice for way in self._last_ways if way.choice)) or None
+        return self._last.choice
 
     @property
     def last_used(self) -> Any:
-        """The definition of the last call, under the name that Thunder's tools read. A region in parts has none."""
+        """The definition of the last call, under the name that Thunder's tools read."""
         return self._last.fd
 
     def kernels(self) -> list[str] | None:
         """The CUDA source of each kernel of the last call; None unless nvFuser ran it on a GPU."""
-        if any(way.kernels is None for way in self._last_ways):
-            return None
-        return [source for way in self._last_ways for kernel in way.kernels or () for source in kernel.sources()]
+        kernels = self._last.kernels
+        return None if kernels is None else [source for kernel in kernels for source in kernel.sources()]
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         if self.body.stock.store_inputs:
             self.body.stock.last_inputs = args
-        if self._parts:
-            return self._run_parts(args)
         tensors = [args[i] for i in self._tensors]
         # A kernel that is scheduled whole is for one alignment. A tensor subclass may have no memory of its own.
         key: Any = tuple([(t.stride(), t.data_ptr() % 16 if type(t) in _PLAIN else type(t)) for t in tensors])
@@ -228,6 +214,18 @@ def take_over(line: BoundSymbol) -> BoundSymbol:
     body = Body(line.args, line.subsymbols, line.output, device, simulated, nvfuser.runner_of(line))
     region = Region(body, len(line.output), (), Settings.current())
     return nvfuser.region_line(line, region, line.args, line.output, line.subsymbols)
+
+
+def in_parts(line: BoundSymbol) -> list[BoundSymbol]:
+    """A long region as several, `nvFusion0_0` and so on. Any other line as it is."""
+    # Under symbolic values a line may read the size of a tensor that only another part has.
+    if (region := region_of(line)) is None or compilation.using_symbolic_values():
+        return [line]
+    parts = [Region(part, len(part.results), (), Settings.current()) for part in parts_of(region.body)]
+    return [
+        nvfuser.region_line(line, part, part.body.inputs, part.body.results, part.body.lines, suffix=f"_{number}")
+        for number, part in enumerate(parts)
+    ] or [line]
 
 
 def with_stores(line: BoundSymbol, stores: Sequence[BoundSymbol], outputs: Sequence[Proxy]) -> BoundSymbol:

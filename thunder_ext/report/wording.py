@@ -102,7 +102,7 @@ def facts(region: RegionReport) -> list[str]:
     if region.kernel_count is not None:
         found.append(counted(region.kernel_count, "kernel"))
     if region.choice is not None:
-        found.append(f"tuning chose {region.choice}")
+        found.append(f"tuning: {region.choice}")
     return [*found, f"ended by {region.ended_by}"]
 
 

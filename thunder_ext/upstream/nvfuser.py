@@ -226,10 +226,15 @@ def is_stock_region(bsym: BoundSymbol) -> bool:
 
 
 def region_line(
-    old: BoundSymbol, runner: Any, inputs: Sequence[Proxy], outputs: Sequence[Proxy], lines: Sequence[BoundSymbol]
+    old: BoundSymbol,
+    runner: Any,
+    inputs: Sequence[Proxy],
+    outputs: Sequence[Proxy],
+    lines: Sequence[BoundSymbol],
+    suffix: str = "",
 ) -> BoundSymbol:
     return old.sym.executor.register_temporary_operation(
-        old.sym.name, runner, inputs=list(inputs), outputs=list(outputs), bsyms=list(lines)
+        old.sym.name + suffix, runner, inputs=list(inputs), outputs=list(outputs), bsyms=list(lines)
     )
 
 

@@ -1,0 +1,137 @@
+"""Schedules and tuning on real nvFuser. No test here depends on which candidate is the fastest."""
+
+import argparse
+import math
+
+import pytest
+import thunder
+import torch
+
+import thunder_ext
+from benchmarks.run import Workload
+from benchmarks.ways import WAYS
+from tests import test_mutation
+from tests.support import assert_like_eager, define, launches, randn
+from thunder_ext.regions import choices, kernels, timing, tuning
+from thunder_ext.regions.region import region_of
+from thunder_ext.testing import assert_fused, assert_not_fused
+from thunder_ext.upstream import scheduling
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("THUNDER_EXT_CACHE", str(tmp_path))
+
+
+def under(fn, **settings):
+    return thunder.jit(fn, executors=thunder_ext.Plugin(**settings).executors())
+
+
+def choices_of(jitted):
+    return [region.choice for region in thunder_ext.explain(jitted).regions]
+
+
+def sine():
+    op = define("(Tensor x) -> Tensor", torch.sin)
+    thunder_ext.register(op, reference=lambda x: x.sin())
+    return op, lambda x: op(x + 1).relu()
+
+
+def test_a_choice_is_shown_kept_and_made_anew_when_its_file_is_spoilt(monkeypatch, capfd):
+    timed = []
+    real = timing.Stopwatch.microseconds
+    monkeypatch.setattr(timing.Stopwatch, "microseconds", lambda *args: timed.append(1) or real(*args))
+    (op, fn), x = sine(), randn(256, 512)
+    assert_like_eager(first := under(fn, tune=True), fn, x)
+    (choice,) = choices_of(first)
+    assert len(timed) > 3
+    assert "µs" in choice
+    assert f"Tuned {op.name()}" in capfd.readouterr().err
+    timed.clear()
+    assert_like_eager(second := under(fn, tune=True), fn, x)
+    assert (choices_of(second), timed) == ([choice], [])
+    (path,) = choices.directory().glob("*.json")
+    path.write_text("{")
+    assert_like_eager(under(fn, tune=True), fn, x)
+    assert timed
+
+
+def test_tuning_writes_in_place_once_and_leaves_the_random_state():
+    op, fn = test_mutation.add_norm_, test_mutation.on_inputs
+    thunder_ext.register(op, reference=test_mutation.REFERENCES[op])
+    jitted, args = under(fn, tune=True), (randn(200, 512), randn(200, 512), randn(512))
+    assert_like_eager(jitted, fn, *args)
+    # The comparison seeds both runs with 1.
+    assert torch.equal(torch.cuda.get_rng_state(), torch.Generator("cuda").manual_seed(1).get_state())
+    assert all("µs" in choice for choice in choices_of(jitted))
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_the_original_wins_if_it_is_faster_and_agrees(monkeypatch, agrees):
+    op = define("(Tensor x) -> Tensor", torch.sin if agrees else torch.cos)
+    thunder_ext.register(op, reference=lambda x: x.sin())
+
+    def favour_the_original(self, call):
+        launches(op)
+        call()
+        return 1.0 if launches(op) else 100.0
+
+    monkeypatch.setattr(timing.Stopwatch, "microseconds", favour_the_original)
+    monkeypatch.setattr(tuning, "whole_schedule", lambda *args: None)
+    jitted, x = under(lambda x: op(x + 1), tune=True), randn(64)
+    torch.testing.assert_close(jitted(x), (x + 1).sin())
+    assert_not_fused(jitted, op, "tuning found it faster unfused") if agrees else assert_fused(jitted, op)
+
+
+def test_a_region_that_draws_random_numbers_is_not_tuned():
+    op, _ = sine()
+    fn = lambda x: torch.nn.functional.dropout(op(x), 0.5)
+    results = []
+    for tune in (False, True):
+        torch.manual_seed(3)
+        results.append((jitted := under(fn, tune=tune))(torch.ones(999, device="cuda")))
+    assert torch.equal(*results)
+    assert "not tuned" in choices_of(jitted)[-1]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_math_is_approximate_only_when_asked(in_place):
+    """A write in place is scheduled whole, where the option reaches nvFuser by another road."""
+    op = define("(Tensor(a!) x) -> ()", lambda x: (x.sin_(), None)[1])
+    thunder_ext.register(op, reference=lambda x: x.sin())
+    fn = lambda x: (op(x := x if in_place else x.clone()), x + 0)[1]
+    x = randn(4096) * 1000
+    errors = [(under(fn, fast_math=fast)(x.clone()) - x.double().sin()).abs().max() for fast in (False, True, False)]
+    assert max(errors[0], errors[2]) < 1e-6 < errors[1] < 1e-2
+
+
+def test_nvfusers_options_can_be_set_around_a_function():
+    assert scheduling.with_options(["fast_math"], [], lambda: 7) == 7
+    with pytest.raises(ZeroDivisionError):
+        scheduling.with_options(["fast_math"], [], lambda: 1 / 0)
+
+
+def test_equal_layers_compile_once():
+    op, _ = sine()
+
+    def fn(x, weight):
+        for _ in range(4):
+            x = op(x @ weight).relu()
+        return x
+
+    assert_like_eager(jitted := thunder.jit(fn), fn, randn(8, 8), randn(8, 8) / 4)
+    regions = [*filter(None, map(region_of, thunder.last_traces(jitted)[-1].bound_symbols))]
+    assert (len(regions), len({id(region.last_used) for region in regions})) == (4, 1)
+
+
+@pytest.mark.parametrize("name", ["adaln", "qknorm_rope", "lltm_cell"])
+def test_the_untried_schedules_are_right_at_uneven_sizes(name):
+    workload = Workload(name, True, argparse.Namespace(tokens=4 * 1031, hidden=2880 + 32, dtype="float16"))
+    assert max(math.prod(tensor.shape) for tensor in workload.inputs) >= kernels.LARGE
+    _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
+    assert error < 2e-3
+    lines = [*thunder.last_traces(jitted)[-1].bound_symbols, *thunder.last_backward_traces(jitted)[-1].bound_symbols]
+    sources = [source for region in filter(None, map(region_of, lines)) for source in region.kernels()]
+    assert any("CUDAGeneratedKernel" in source for source in sources), "nothing was scheduled whole"

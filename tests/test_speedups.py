@@ -1,0 +1,146 @@
+"""Each rearrangement that is made for speed takes place, and keeps the values."""
+
+import argparse
+
+import pytest
+import thunder
+import torch
+
+import thunder_ext
+from benchmarks import chart, tables
+from benchmarks.chains import CHAINS
+from benchmarks.run import Workload
+from benchmarks.ways import WAYS
+from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
+from thunder_ext import translators
+from thunder_ext.regions import region
+from thunder_ext.testing import assert_backward, assert_fused
+
+pytestmark = pytest.mark.nvfuser
+
+SMALL = argparse.Namespace(tokens=32, hidden=256, dtype="float32")
+TRAINED = [name for name, chain in CHAINS.items() if chain.trained]
+
+
+def trained(name):
+    workload = Workload(name, True, SMALL, str(DEVICE))
+    _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
+    assert error < 1e-5
+    assert {call.backward for call in thunder_ext.explain(jitted).calls} == {"fused"}
+    return jitted
+
+
+def saved_by(jitted):
+    trace = thunder.last_traces(jitted)[-1]
+    return {proxy.name for proxy in trace.output[1][0]}, trace
+
+
+@pytest.fixture
+def definitions(monkeypatch):
+    made, real = [], region.define
+    monkeypatch.setattr(region, "define", lambda *args: made.append(real(*args)) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_chain_saves_only_its_inputs_and_outputs(name):
+    saved, trace = saved_by(trained(name))
+    assert saved <= {proxy.name for proxy in (*trace.args, *trace.output[0]["flat_output"])}
+
+
+def test_a_sum_of_two_whole_tensors_is_saved_and_not_its_terms():
+    op = define("(Tensor x) -> Tensor", translators.gelu.reference)
+    thunder_ext.register(op, translators.gelu, backward="fused")
+    jitted = jit(lambda a, b: op(a + b))
+    assert_like_eager(jitted, lambda a, b: translators.gelu.reference(a + b), randn(32, 8, grad=True), randn(32, 8))
+    assert len(saved_by(jitted)[0]) == 1
+
+
+def test_nothing_is_recomputed_from_a_tensor_that_is_written_afterwards():
+    op = define("(Tensor x) -> Tensor", translators.gelu.reference)
+    thunder_ext.register(op, translators.gelu, backward="fused")
+
+    def model(activate):
+        def fn(x, bias):
+            y = activate(x + bias)
+            x.zero_()
+            return y
+
+        return fn
+
+    assert_like_eager(jitted := jit(model(op)), model(translators.gelu.reference), randn(32, 8), randn(8, grad=True))
+    assert_backward(jitted, op, "fused")
+
+
+@pytest.mark.parametrize(("name", "stages"), [("qknorm_rope", 2), ("adaln", 2), ("bias_gelu", 1)])
+def test_column_sums_leave_a_kernel_that_they_would_slow(name, stages, definitions):
+    trained(name)
+    assert [len(definition.stages) for definition in definitions] == [1, stages]
+
+
+@pytest.mark.parametrize(("cap", "passes"), [(30.0, 1), (-30.0, 1), (50.0, 2), (None, 2)])
+def test_cross_entropy_skips_the_maximum_only_if_the_logits_cannot_overflow(cap, passes, definitions):
+    op = define(
+        "(Tensor logits, Tensor target) -> Tensor", lambda *a: translators.cross_entropy.reference(*a, -100, "none")
+    )
+    thunder_ext.register(op, translators.cross_entropy.fix(reduction="none"))
+    fn = lambda x, target: op(x if cap is None else (x / cap).tanh() * cap, target)
+    # Each row is as far from its target, or as near, as the cap allows.
+    x = torch.cat([randn(3, 999), randn(4, 999).sign() * 1e4])
+    target = torch.cat([x[:2].argmax(-1), torch.tensor([-100], device=DEVICE), x[3:5].argmin(-1), x[5:].argmax(-1)])
+    assert_like_eager(jit(fn), fn, x, target)
+    assert 1 + definitions[-1].stages[0].program.graph.uses(["max"]) == passes
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_long_region_is_cut_into_equal_parts(grad, definitions):
+    norm = define("(Tensor x, Tensor weight) -> Tensor", translators.rms_norm.reference)
+    activate = define("(Tensor x) -> Tensor", translators.gelu.reference)
+    thunder_ext.register(norm, translators.rms_norm, backward="fused")
+    thunder_ext.register(activate, translators.gelu, backward="fused")
+
+    def model(norm, activate):
+        def fn(x, weight):
+            for _ in range(12):
+                x = x + activate(norm(x, weight)) * 0.1
+            return x
+
+        return fn
+
+    plain = model(translators.rms_norm.reference, translators.gelu.reference)
+    assert_like_eager(jitted := jit(model(norm, activate)), plain, randn(4, 16, grad=grad), randn(16))
+    assert_fused(jitted, norm)
+    assert len(regions(jitted)) == 6
+    assert len({definition.stages[0].program.fingerprint for definition in definitions[:6]}) <= 3
+    assert (len(thunder_ext.explain(jitted).backward_regions) > 1) == grad
+
+
+def test_outputs_taken_apart_are_the_same(monkeypatch):
+    real = region.define
+    monkeypatch.setattr(region, "define", lambda *args: real(*args).apart())
+    monkeypatch.setattr(region.ways.Builder, "_second_try", lambda *args: None)
+    op = define("(Tensor x) -> Tensor", torch.sin)
+    thunder_ext.register(op, reference=lambda x: x.sin())
+    fn = lambda x, y: (op(x[:, :2]) + 1, y * 2, op(x).sum(0))
+    assert_like_eager(jitted := jit(fn), fn, randn(3, 4), randn(5))
+    assert_fused(jitted, op)
+
+
+def test_the_benchmark_refuses_a_wrong_result():
+    workload = Workload("bias_gelu", True, SMALL, str(DEVICE))
+    with pytest.raises(ValueError, match="relative error"):
+        workload.checked(lambda x, bias: torch.nn.functional.gelu(x + bias.detach() + 0 * bias))
+
+
+def test_the_benchmarks_summary_and_chart():
+    times = {"a": {"opaque": 8, "inductor": 4, "fused": 1}, "b": {"opaque": 8, "inductor": 2, "fused": 2}}
+    rows = [
+        {"chain": chain, "mode": mode, "way": way, "us": us, "spread_us": 0, "kernels": 1, "peak_bytes": 5}
+        for mode in ("forward", "train")
+        for chain, ways in times.items()
+        for way, us in ways.items()
+    ]
+    assert "forward: fused is faster than inductor 2.00×; at worst 1.00×, on b" in tables.summary(rows)
+    assert "| a | 8 ±0 (1) | 4 ±0 (1) | 1 ±0 (1) |" in " ".join(tables.table(rows, "train").split())
+    heights = [bar.get_height() for bar in chart.draw(rows).axes[0].patches]
+    assert heights == [2, 4, 8, 4]
