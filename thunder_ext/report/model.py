@@ -119,7 +119,7 @@ class RegionReport:
     ended_by: str = ""
     # The CUDA source of each kernel of the last call; None unless that ran on a GPU.
     kernels: tuple[str, ...] | None = field(default=None, repr=False)
-    # What tuning: for the last call.
+    # What tuning chose for the last call.
     choice: str | None = None
     # Why the last call ran unfused.
     failure: str | None = None
