@@ -31,15 +31,19 @@ def measure(call: Callable[[], Any], repeats: int = 20) -> Timing:
     call()
     peak_bytes = torch.cuda.max_memory_allocated() - before
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
-        for _ in range(repeats):
-            call()
-        torch.cuda.synchronize()
-    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.start)
-    count, rest = divmod(len(events), repeats)
-    if rest or not count:
+    # The profiler now and then loses an event.
+    for _ in range(3):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+            for _ in range(repeats):
+                call()
+            torch.cuda.synchronize()
+        events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        count, rest = divmod(len(events), repeats)
+        if count and not rest:
+            break
+    else:
         raise RuntimeError(f"The profiler saw {len(events)} kernels in {repeats} equal calls.")
+    events.sort(key=lambda event: event.time_range.start)
     totals = [sum(event.device_time for event in events[i : i + count]) for i in range(0, len(events), count)]
     lower, median, upper = statistics.quantiles(totals, n=4)
     return Timing(median, upper - lower, tuple(event.name for event in events[:count]), peak_bytes)
