@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from thunder_ext import Decline
 
+from .blocks import Blocks, check_axis, check_groups
 from .common import (
     UNQUANTIZED,
     Gradients,
@@ -52,62 +52,6 @@ QUANTIZED = (*FP8, torch.int8, torch.uint8)
 def limits(dtype: torch.dtype) -> tuple[float, float]:
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return float(info.min), float(info.max)
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """A tensor of this shape, cut into `counts[d]` equal blocks along each dimension. A block shares one scale."""
-
-    shape: Sequence[int]
-    counts: Sequence[int]
-
-    @classmethod
-    def along(cls, shape: Sequence[int], axis: int) -> Blocks:
-        return cls(shape, [size if dim == axis % len(shape) else 1 for dim, size in enumerate(shape)])
-
-    @classmethod
-    def groups(cls, shape: Sequence[int], group_size: int) -> Blocks:
-        return cls(shape, [*shape[:-1], shape[-1] // group_size])
-
-    def _sizes(self) -> list[tuple[int, int]]:
-        """For each dimension of the split tensor, its size and that of the scales."""
-        sizes = []
-        for size, count in zip(self.shape, self.counts):
-            sizes += [(size, count)] if count in (1, size) else [(count, count), (size // count, 1)]
-        return sizes
-
-    @property
-    def inner(self) -> list[int]:
-        """The dimensions of the split tensor that run within a block."""
-        return [dim for dim, (_, count) in enumerate(self._sizes()) if count == 1]
-
-    def split(self, x: Value) -> Value:
-        return x.reshape([size for size, _ in self._sizes()])
-
-    def spread(self, scale: Value) -> Value:
-        """One value per block, shaped to broadcast over the split tensor."""
-        return scale.reshape([count for _, count in self._sizes()])
-
-    def check(self) -> bool | Decline:
-        divides = len(self.shape) == len(self.counts) and all(c and s % c == 0 for s, c in zip(self.shape, self.counts))
-        return need(divides, f"shape {list(self.shape)} does not divide into {list(self.counts)} blocks") and need(
-            len(self._sizes()) <= 8, "its blocks need more than nvFuser's 8 dimensions"
-        )
-
-
-def _check_axis(x: Tensor, axis: int) -> bool | Decline:
-    return need(isinstance(axis, int) and -x.ndim <= axis < x.ndim, f"`axis` is {axis}, with {x.ndim} dimensions")
-
-
-def check_groups(x: Tensor, group_size: int) -> bool | Decline:
-    return (
-        has_rows(x=x)
-        and need(
-            isinstance(group_size, int) and group_size > 0 and x.shape[-1] % group_size == 0,
-            f"the last dimension, {x.shape[-1]}, does not divide into groups of {group_size}",
-        )
-        and Blocks.groups(x.shape, group_size).check()
-    )
 
 
 # Static: the caller brings the scale and zero point, as numbers or as tensors.
@@ -148,7 +92,7 @@ def _check_static(x: Tensor, scale: Any, zero_point: Any, axis: int | None, grou
         and need(axis is None or group_size is None, "it has both an `axis` and a `group_size`")
     )
     if axis is not None:
-        return verdict and _check_axis(x, axis) and shaped([x.shape[axis]], **held)
+        return verdict and check_axis(x, axis) and shaped([x.shape[axis]], **held)
     if group_size is not None:
         return verdict and check_groups(x, group_size) and shaped(Blocks.groups(x.shape, group_size).counts, **held)
     return verdict and broadcast_to(x.shape, **held)
@@ -239,11 +183,14 @@ dequantize = Family(
 # Dynamic and symmetric: each block's scale is max(its largest magnitude, min_amax) / the dtype's largest value.
 
 
+def _amax(split: Value, blocks: Blocks) -> Value:
+    return split.abs().amax(blocks.inner, keepdim=True) if blocks.inner else split.abs()
+
+
 def _dynamic(x: Value, dtype: torch.dtype, min_amax: float, blocks: Blocks) -> tuple[Value, Value]:
     """The quantized tensor, and the scales as `blocks.spread` shapes them."""
     h = wide(blocks.split(x))
-    scale = h.abs().amax(blocks.inner, keepdim=True) if blocks.inner else h.abs()
-    scale = scale.clamp(min=min_amax) * (1 / limits(dtype)[1])
+    scale = _amax(h, blocks).clamp(min=min_amax) * (1 / limits(dtype)[1])
     # The largest element lands within a rounding of the limit, so nothing needs clamping.
     h = h * scale.reciprocal()
     return (h if dtype.is_floating_point else h.round()).reshape(x.shape).to(dtype), scale
@@ -256,7 +203,7 @@ def _dynamic_backward(grads: Tensors, x: Tensor, dtype: torch.dtype, min_amax: f
         return values.sum(blocks.inner, keepdim=True) if blocks.inner else values
 
     h, largest = wide(blocks.split(x)), limits(dtype)[1]
-    amax = h.abs().amax(blocks.inner, keepdim=True) if blocks.inner else h.abs()
+    amax = _amax(h, blocks)
     for_scale, through = blocks.spread(grads[1]), None
     if dtype.is_floating_point:
         grad, inverse = blocks.split(_widened(grads[0])), (amax.clamp(min=min_amax) * (1 / largest)).reciprocal()
@@ -338,6 +285,6 @@ def _quantize_per_group(
 
 
 quantize_per_tensor = _dynamic_family(_quantize_per_tensor, _whole, lambda x: True)
-quantize_per_channel = _dynamic_family(_quantize_per_channel, Blocks.along, _check_axis, axis=-2)
+quantize_per_channel = _dynamic_family(_quantize_per_channel, Blocks.along, check_axis, axis=-2)
 quantize_per_token = _dynamic_family(_quantize_per_token, _tokens, lambda x: has_rows(x=x))
 quantize_per_group = _dynamic_family(_quantize_per_group, Blocks.groups, check_groups, width=384, group_size=7)

@@ -22,8 +22,9 @@ from ..common import UNQUANTIZED, Gradients, Sampler, Samples, Tensors, has_elem
 from ..family import Family
 from ..formula import Expr, formula
 from ..norms import add_rms_norm, layer_norm, rms_norm
-from ..rope import rope, rotate, rotate_gradients, rotate_reference
+from ..rope import rope, rotate_gradients
 from ..softmax import cross_entropy, cross_entropy_formula, softmax
+from .rotation import rotated
 
 Arguments = dict[str, Any]
 
@@ -183,9 +184,8 @@ def _rope(
     unsqueeze_dim: int = 1,
     rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    turn: Any = rotate if isinstance(q, Expr) else rotate_reference
     rotation = _rotation(q, cos, sin, rotary_dim)
-    return turn(q, **rotation), turn(k, **rotation)
+    return rotated(q, **rotation), rotated(k, **rotation)
 
 
 def _check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, **unused: Any) -> Any:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from thunder_ext import Decline
 
+from ..blocks import Blocks, check_axis, check_groups
 from ..common import UNQUANTIZED, Sampler, Samples, floats, has_elements, has_rows, need, shaped, typed, wide
-from ..quantization import Blocks, check_groups, limits
+from ..quantization import limits
 from .stepwise import (
     INTEGERS,
     STORED,
@@ -144,7 +145,7 @@ def _check_tensors(input: Tensor, scales: Tensor, zero_points: Tensor | None, **
 def _check_channels(input: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, **options: Any) -> Any:
     return (
         _check_tensors(input, scales, zero_points, **options)
-        and need(-input.ndim <= axis < input.ndim, f"`axis` is {axis}, and `input` has {input.ndim} dimensions")
+        and check_axis(input, axis)
         and shaped([input.shape[axis]], scales=scales, zero_points=zero_points)
     )
 

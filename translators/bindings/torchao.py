@@ -10,8 +10,9 @@ from torch import Tensor
 
 from thunder_ext import Decline
 
+from ..blocks import Blocks
 from ..common import UNQUANTIZED, Sampler, Samples, broadcast_to, floats, has_elements, need, typed
-from ..quantization import FP8, Blocks, limits
+from ..quantization import FP8, limits
 from .stepwise import (
     STORED,
     ZERO_POINTS,

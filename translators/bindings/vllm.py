@@ -15,11 +15,12 @@ from torch import Tensor
 from thunder_ext import Binding, Decline
 
 from ..activations import packed_formula
+from ..blocks import Blocks, check_groups
 from ..common import UNQUANTIZED, Sampler, Samples, has_elements, has_rows, need, shaped, typed, wide
 from ..formula import Expr, where
 from ..norms import add_rms_norm_formula, rms_norm_formula
-from ..quantization import Blocks, check_groups
-from ..rope import cached_rope, look_up, rotate, rotate_reference
+from ..rope import cached_rope, look_up
+from .rotation import rotated
 from .stepwise import bind, scales
 
 _FP8, _FP8_MAX = torch.float8_e4m3fn, 448.0
@@ -87,10 +88,9 @@ def _rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
 ) -> tuple[Tensor | None, ...]:
     cos, sin = look_up(positions, cos_sin_cache)
-    turn: Any = rotate if isinstance(query, Expr) else rotate_reference
     width = cos_sin_cache.shape[-1]
     return tuple(
-        None if x is None else turn(_heads(x, positions, head_size), cos, sin, not is_neox, width).reshape(x.shape)
+        None if x is None else rotated(_heads(x, positions, head_size), cos, sin, not is_neox, width).reshape(x.shape)
         for x in (query, key)
     )
 
