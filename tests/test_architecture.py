@@ -1,6 +1,7 @@
 """Imports run one way, and private names stay in the adapter."""
 
 import ast
+import graphlib
 import pathlib
 
 import pytest
@@ -8,8 +9,7 @@ import pytest
 ROOT = pathlib.Path(__file__).parent.parent
 # Each may import only those before it.
 LAYERS = "errors upstream ops lowering gradients regions planning bindings routing registry plugin report testing"
-EXPORT = "export_parity export_calls export_graph exporting"
-LAYERS = [*LAYERS.split(), *EXPORT.split(), "__init__", "__main__"]
+LAYERS = [*LAYERS.split(), "exporting", "__init__", "__main__"]
 CORE = sorted((ROOT / "thunder_ext").rglob("*.py"))
 LIBRARY = sorted((ROOT / "translators").rglob("*.py"))
 
@@ -30,6 +30,26 @@ def test_imports_run_one_way():
         for name in imports(path):
             if name[0] == "thunder_ext" and len(name) > 1:
                 assert LAYERS.index(name[1]) <= own, f"{path} imports {'.'.join(name)}"
+
+
+def test_no_modules_import_each_other():
+    modules = {path.relative_to(ROOT).with_suffix("").parts: path for path in CORE + LIBRARY}
+
+    def module_of(name):
+        candidates = (name, [*name, "__init__"], name[:-1], [*name[:-1], "__init__"])
+        return next((parts for parts in map(tuple, candidates) if parts in modules), None)
+
+    needs = {parts: {*map(module_of, imports(path))} - {None} for parts, path in modules.items()}
+    assert ("thunder_ext", "planning", "call") in needs["thunder_ext", "planning", "planner"]
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_the_wheel_lists_every_package():
+    listed = (ROOT / "pyproject.toml").read_text()
+    for path in (path for path in CORE + LIBRARY if path.name == "__init__.py"):
+        name = ".".join(path.relative_to(ROOT).parent.parts)
+        name = name if path in CORE else f"thunder_ext.{name}"
+        assert f'"{name}",' in listed
 
 
 def test_only_the_adapter_imports_private_modules():

@@ -17,8 +17,8 @@ import thunder_ext
 from examples.triton_ops import rms_norm, swiglu, swiglu_kernel
 from tests.support import DEVICE, define, kernel_names, launches, randn, unique_name
 from thunder_ext import Decline, ExportError, TranslationError, export, register, translators
-from thunder_ext.export_graph import nodes
-from thunder_ext.export_parity import difference
+from thunder_ext.exporting.graph import nodes
+from thunder_ext.exporting.parity import difference
 from thunder_ext.upstream import aoti
 
 ROWS = Dim("rows", max=1024)
@@ -132,7 +132,7 @@ def test_a_package_that_inductor_changed_is_refused(tmp_path):
 @pytest.mark.slow
 def test_an_op_that_comes_in_while_compiling_is_found_in_the_package(monkeypatch, tmp_path):
     op = doubling()
-    monkeypatch.setattr("thunder_ext.export_graph._is_foreign", lambda target: False)
+    monkeypatch.setattr("thunder_ext.exporting.graph._is_foreign", lambda target: False)
     with pytest.raises(ExportError, match=f"{op.name()} came into the package"):
         export(lambda x: op(x), (randn(3),), tmp_path / "model.pt2")
     assert not list(tmp_path.iterdir())

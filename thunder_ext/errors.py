@@ -18,7 +18,7 @@ class UnsupportedCallError(ThunderExtError):
 
 
 class CompilationError(ThunderExtError):
-    """nvFuser failed on a region, and the strict setting forbids running it unfused."""
+    """nvFuser failed on a region under the strict setting, or an op in `Plugin(require=...)` did not fuse."""
 
 
 class ExportError(ThunderExtError):

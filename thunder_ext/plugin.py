@@ -11,6 +11,7 @@ import thunder
 
 from . import bindings, registry, routing
 from .errors import CompilationError, RegistrationError, brief
+from .ops.operator import function_name
 from .planning.call import Treatment
 from .planning.planner import PLANNER
 from .planning.required import Requirement
@@ -124,4 +125,4 @@ def _finish(lost_changes: Callable[[], list[str]], result: Any) -> None:
 
 
 def _is_known_function(function: Any) -> bool:
-    return registry.registered(function) is not None or bindings.knows(f"{function.__module__}::{function.__name__}")
+    return registry.registered(function) is not None or bindings.knows(function_name(function))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from . import bindings, routing
@@ -145,6 +146,30 @@ def register_nvfuser_translator(
         lowering = _lowering(treatment.op, translator, checker, None)
         _warn_if_nvfuser_is_missing()
         treatment.lowering, treatment.gate, registration._has_own_translation = lowering, None, True
+
+
+@contextlib.contextmanager
+def isolated_registrations() -> Iterator[None]:
+    """On leaving, the registry is as it was: new registrations are removed, and removed or changed ones are back."""
+    with _lock:
+        before = {
+            target: (found, found._has_own_translation, found._treatment.lowering, found._treatment.gate)
+            for target, found in _registrations.items()
+        }
+    try:
+        yield
+    finally:
+        with _lock:
+            for target, found in list(_registrations.items()):
+                if target not in before or before[target][0] is not found:
+                    found.remove()
+            for target, (found, has_own_translation, lowering, gate) in before.items():
+                found._has_own_translation = has_own_translation
+                found._treatment.lowering, found._treatment.gate = lowering, gate
+                if target not in _registrations:
+                    # The old object takes over the new one's routes, so that its owner can still remove it.
+                    found._keys = register(target)._keys
+                    _registrations[target] = found
 
 
 def wants_fused_backward(backward: str, subject: str) -> bool:

@@ -59,7 +59,7 @@ class FunctionOperator(Operator):
 
     def __init__(self, target: type[torch.autograd.Function]) -> None:
         self.target = target
-        self.name = f"{target.__module__}::{target.__name__}"
+        self.name = function_name(target)
         self.overload = "default"
         self.aliases = ()
         self.has_setup_context = target.setup_context is not torch.autograd.Function.setup_context
@@ -80,6 +80,11 @@ class FunctionOperator(Operator):
 
 def is_function_class(op: Any) -> bool:
     return isinstance(op, type) and issubclass(op, torch.autograd.Function)
+
+
+def function_name(function: type) -> str:
+    """What reports and bindings call a Function class."""
+    return f"{function.__module__}::{function.__name__}"
 
 
 def look_up(op: Any) -> Any:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import CompilationError, RegistrationError
-from ..ops.operator import is_function_class, look_up
-from ..upstream import library, nvfuser
+from ..ops.operator import function_name, is_function_class, look_up
+from ..upstream import library
+from ..upstream.lines import is_region
 from ..upstream.steps import BoundSymbol
 from .call import Call, call_of
 
@@ -40,7 +41,7 @@ class Requirement:
     def refuse(self, op: Any, reason: str) -> None:
         """Raise if `op`, of which a call will not fuse, is required."""
         if self.covers(op):
-            name = f"{op.__module__}::{op.__name__}" if is_function_class(op) else library.name_of(op)
+            name = function_name(op) if is_function_class(op) else library.name_of(op)
             raise _lost([f"{name} does not fuse: {reason}"])
 
     def check(self, lines: Sequence[BoundSymbol]) -> None:
@@ -62,8 +63,7 @@ def _calls(lines: Sequence[BoundSymbol], in_region: bool) -> Iterator[tuple[Call
         if (call := call_of(line)) is not None:
             yield call, in_region
         else:
-            is_region = line.sym.is_fusion and nvfuser.is_nvfuser(line.sym.executor)
-            yield from _calls(line.subsymbols, in_region or is_region)
+            yield from _calls(line.subsymbols, in_region or is_region(line))
 
 
 def _lost(problems: Sequence[str]) -> CompilationError:

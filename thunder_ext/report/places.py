@@ -21,7 +21,7 @@ class Place:
 
 def places_of(trace_lines: Sequence[BoundSymbol], prefix: str) -> Iterator[Place]:
     for line in trace_lines:
-        if _is_region(line):
+        if lines.is_region(line):
             yield Place(prefix + line.sym.name, line, True, line.subsymbols)
         elif _is_wrapper(line):
             yield from places_of(line.subsymbols, prefix)
@@ -29,10 +29,6 @@ def places_of(trace_lines: Sequence[BoundSymbol], prefix: str) -> Iterator[Place
             # Our own lines run the original op, or a write, through torch.
             name = "torch" if steps.step_of(line) is not None else lines.executor_name(line)
             yield Place(name, line, False, line.subsymbols if line.sym.is_fusion else [line])
-
-
-def _is_region(line: BoundSymbol) -> bool:
-    return bool(line.sym.is_fusion) and nvfuser.is_nvfuser(line.sym.executor)
 
 
 def _is_wrapper(line: BoundSymbol) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ..planning.call import Call, call_of
 from ..regions.region import region_of
-from ..upstream import compilation, lines, origins, steps, traces
+from ..upstream import compilation, lines, nvfuser, origins, steps, traces
 from ..upstream.origins import Input, Origin
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, tensors
 from ..upstream.steps import BoundSymbol
@@ -18,7 +18,7 @@ from .model import Account, AddedReport, CallReport, InputReport, OpReport, Regi
 from .places import Place, places_of
 from .program import Node, calls_in, nodes_of, why_removed, with_gradients
 from .remedies import remedy_for
-from .traffic import bytes_saved, size_of
+from .traffic import bytes_saved
 
 T = TypeVar("T")
 
@@ -235,7 +235,7 @@ class Reading:
     def _value(self, proxy: Proxy) -> ValueReport:
         name = self._labels.get(proxy.name, proxy.name)
         if isinstance(proxy, TensorProxy):
-            return ValueReport(name, str(TensorSpec.of(proxy)), size_of(proxy))
+            return ValueReport(name, str(TensorSpec.of(proxy)), nvfuser.byte_count([proxy]))
         return ValueReport(name, getattr(proxy, "python_type", object).__name__, 0)
 
     def _region(self, places: Sequence[Place], index: int, direction: str) -> RegionReport:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from ..upstream import graphs, names
 from ..upstream.graphs import Graph, Piece
 from ..upstream.origins import Origin
-from ..upstream.proxies import tensors
+from ..upstream.proxies import TensorSpec, tensors
 from .model import Account, CallReport, InputReport, OpReport
 from .reading import Reading, distinct, source_of
 from .remedies import remedy_for
@@ -126,7 +126,7 @@ def _left_to_inductor(op: OpReport, name: str, overload: str, why: str | None) -
 
 
 def _type(tensor: torch.Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
+    return str(TensorSpec.of(tensor))
 
 
 def _joined(one: InputReport, other: InputReport) -> InputReport:

@@ -13,11 +13,6 @@ from ..upstream.steps import BoundSymbol
 from .program import Node
 
 
-def size_of(tensor: Any) -> int:
-    spec = TensorSpec.of(tensor)
-    return math.prod(spec.shape) * spec.dtype.itemsize
-
-
 def bytes_saved(region: BoundSymbol, node_of: Callable[[BoundSymbol], Node | None]) -> int:
     """The traffic of one kernel per op, less that of one kernel for the region.
 

@@ -1,5 +1,6 @@
 """Helpers for users' own test suites."""
 
+from ..registry import isolated_registrations
 from .assertions import (
     assert_backward,
     assert_fused,
@@ -9,7 +10,6 @@ from .assertions import (
     assert_region_count,
 )
 from .checking import check
-from .isolation import isolated_registrations
 from .kernels import kernel_names
 from .simulation import simulate
 

@@ -8,8 +8,8 @@ import torch
 
 from .. import registry
 from ..ops.operator import resolve
-from ..upstream import nvfuser
 from ..upstream.proxies import map_leaves
+from .kernels import why_no_gpu
 from .trial import Trial
 from .variants import FLOATS, variants
 
@@ -25,7 +25,7 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> None:
     target = resolve(op).target
     treatment = registry.registered(target) or registry.default_treatment(target)
     schema, samples = treatment.op.schema, treatment.lowering.translation.samples
-    device = torch.device("cuda" if torch.cuda.is_available() and nvfuser.why_missing() is None else "cpu")
+    device = torch.device("cpu" if why_no_gpu() else "cuda")
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.inference_mode(False):
         if args or kwargs or not schema.parameters:
             cases = [schema.bind(args, kwargs)]

@@ -16,6 +16,7 @@ from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
 from thunder.torch import autocast_enter, autocast_exit
 
+from .fakes import active_autocast
 from .interpreter import locals_of_caller
 from .proxies import NumberProxy, Proxy, TensorProxy, to_torch
 
@@ -133,7 +134,7 @@ def builds_backward() -> bool:
 
 def autocast_dtypes() -> dict[str, torch.dtype]:
     """While interpreting: the device types under autocast at this point of the program."""
-    ambient = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+    ambient = active_autocast()
     if get_compile_data().autocast_stack.is_empty():
         return ambient
     # Thunder's stack keeps entries from earlier calls, so the open blocks are read from the trace.

@@ -106,6 +106,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def active_autocast() -> dict[str, torch.dtype]:
+    """The device types under autocast now, as `autocast` takes them."""
+    return {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+
+
 @contextlib.contextmanager
 def autocast(dtypes: dict[str, torch.dtype]) -> Iterator[None]:
     """Autocast on for exactly these device types. Unlike `torch.autocast` it does not ask whether they exist."""

@@ -1,4 +1,4 @@
-"""What a report asks about the lines of a trace."""
+"""What the lines of a compiled trace are, and who runs them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import TemporaryExecutor
 
+from .nvfuser import is_nvfuser
 from .proxies import Proxy, TensorProxy, leaves
 
 Pairs = list[tuple[Proxy, Proxy]]
@@ -20,6 +21,11 @@ _PLUMBING = frozenset(
 _RELABELLING = frozenset(
     {PrimIDs.BROADCAST_IN_DIM, PrimIDs.RESHAPE, PrimIDs.SLICE, PrimIDs.SQUEEZE, PrimIDs.TRANSPOSE}
 ) | {PrimIDs.SHALLOW_COPY, PrimIDs.CONVERT_ELEMENT_TYPE}
+
+
+def is_region(line: BoundSymbol) -> bool:
+    """Whether the line is one of nvFuser's fusions."""
+    return bool(line.sym.is_fusion) and is_nvfuser(line.sym.executor)
 
 
 def is_plumbing(line: BoundSymbol) -> bool:

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
-from . import bindings, registry
-from . import export_parity as parity
-from .errors import ExportError, ThunderExtError, brief
-from .export_calls import UNDECLARED, Declined, Replacement
-from .ops.operator import FunctionOperator, Operator
-from .planning.call import Treatment
-from .upstream import aoti, library
-from .upstream.proxies import leaves, tensors
+from .. import bindings, registry
+from ..errors import ExportError, ThunderExtError, brief
+from ..ops.operator import FunctionOperator, Operator, function_name
+from ..planning.call import Treatment
+from ..upstream import aoti, library
+from ..upstream.proxies import leaves, tensors
+from . import parity
+from .calls import UNDECLARED, Declined, Replacement
 
 _BUILT_IN = ("aten", "prim", "prims")
 # How deep references and composite ops may call further ops.
@@ -218,8 +218,7 @@ def _subclasses(base: Any) -> set[Any]:
 
 
 def _is_known(function: Any) -> bool:
-    name = f"{function.__module__}::{function.__name__}"
-    return registry.registered(function) is not None or name in bindings.known()
+    return registry.registered(function) is not None or function_name(function) in bindings.known()
 
 
 def _device(node: torch.fx.Node) -> torch.device:

@@ -1,4 +1,4 @@
-"""`export`: a model with custom ops as an AOTInductor package that C++ can load."""
+"""Compiling the package, and checking it before it is put in place."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from . import export_parity as parity
-from .errors import ExportError, RegistrationError, brief
-from .export_graph import Inliner, nodes, running_eagerly
-from .ops.operator import FunctionOperator, resolve
-from .upstream import aoti, compilation
+from ..errors import ExportError, RegistrationError, brief
+from ..ops.operator import FunctionOperator, resolve
+from ..upstream import aoti, compilation
+from . import parity
+from .graph import Inliner, nodes, running_eagerly
 
 # Inductor itself may call on these, and libtorch has them.
 _PART_OF_LIBTORCH = ("inductor", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "_c10d_functional")

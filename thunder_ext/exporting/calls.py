@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from . import export_parity as parity
-from .errors import ExportError, TranslationError
-from .lowering.lowering import blaming, on_cuda
-from .lowering.translation import Decline
-from .ops.invocation import Invocation, replace_tensors, show
-from .ops.layout import Layout
-from .ops.operator import FunctionOperator
-from .planning.call import Treatment
-from .upstream import aoti, fakes
-from .upstream.proxies import TensorSpec, describe, leaves, map_leaves, tensors, to_thunder
+from ..errors import ExportError, TranslationError
+from ..lowering.lowering import blaming, on_cuda
+from ..lowering.translation import Decline
+from ..ops.invocation import Invocation, replace_tensors, show
+from ..ops.layout import Layout
+from ..ops.operator import FunctionOperator
+from ..planning.call import Treatment
+from ..upstream import aoti, fakes
+from ..upstream.proxies import TensorSpec, describe, leaves, map_leaves, tensors, to_thunder
+from . import parity
 
 # For a call whose result no fake kernel describes.
 UNDECLARED: Any = object()
@@ -102,7 +102,7 @@ class Replacement:
 
     def _dtypes_under_autocast(self, values: Sequence[Any]) -> list[torch.dtype]:
         """The op's own autocast rule goes with the op, so its casts have to enter the graph."""
-        active = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+        active = fakes.active_autocast()
         if not active or isinstance(self.op, FunctionOperator):
             return [tensor.dtype for tensor in tensors(values)]
         return [spec.dtype for spec in Invocation(self.op, _examples(values), active).inputs]

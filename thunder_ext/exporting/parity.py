@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from .ops.invocation import show
-from .upstream import aoti, fakes
-from .upstream.proxies import describe
+from ..ops.invocation import show
+from ..upstream import aoti, fakes
+from ..upstream.proxies import describe
 
 # Inductor adds in another order than eager, and has its own exp and tanh.
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-9}
