@@ -346,6 +346,44 @@ def test_a_function_class_keeps_its_own_backward(way, with_setup_context, kind):
     assert thunder_ext.explain(jitted).calls[0].backward == (kind if way.fused else "original")
 
 
+def test_a_function_class_may_call_its_backward_vjp(way):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(x):
+            return x * 2
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+        @staticmethod
+        def vjp(ctx, grad):
+            return grad * 5
+
+    thunder_ext.register(Double, checker=lambda x: way.fused, reference=lambda x: x * 2)
+    fn = lambda x: Double.apply(x.sin())
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, randn(5, grad=True))
+    way.verify(jitted)
+
+
+def test_a_function_class_owes_no_gradient_for_an_argument_that_was_left_out(way):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, by=2.0):
+            return x * by
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * len(ctx.needs_input_grad), *[None] * (len(ctx.needs_input_grad) - 1)
+
+    thunder_ext.register(Scale, checker=lambda x, by: way.fused, reference=lambda x, by: x * by)
+    fn = lambda x: Scale.apply(x.sin()) * Scale.apply(x, 2.0)
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, randn(5, grad=True))
+    way.verify(jitted)
+
+
 def test_other_function_classes_are_left_to_thunder():
     class Double(torch.autograd.Function):
         @staticmethod

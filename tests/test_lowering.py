@@ -211,3 +211,37 @@ def test_a_reference_keeps_nan(reference):
     jitted = jit(fn)
     assert_like_eager(jitted, fn, torch.tensor([torch.nan, -torch.inf, torch.inf, 0.5], device=DEVICE))
     assert_fused(jitted, op)
+
+
+def test_a_reference_keeps_nan_through_a_relu_in_place():
+    test_a_reference_keeps_nan(lambda x: (x * 2).relu_())
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda fd, x, dtype: fd.ops.sum(x, dtype),
+        lambda fd, x, dtype: fd.ops.sum(x, [0], dtype=dtype),
+        lambda fd, x, dtype: fd.ops.squeeze(fd.ops.sum(x, 0, 1, dtype), [0]),
+        lambda fd, x, dtype: fd.ops.sum(fd.ops.cast(arg=x, dtype=dtype)),
+    ],
+)
+def test_a_sum_with_a_dtype_casts_before_it_adds(total):
+    def translator(x, *, fd, lc_to_nv_map):
+        return total(fd, lc_to_nv_map[x], thunder_ext.lcdtype_to_nvdtype(torch.int64))
+
+    op = define("(Tensor x) -> Tensor", lambda x: x.long().sum())
+    thunder_ext.register(op, translator)
+    fn = lambda x: op(x)
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, torch.full((8,), 1.75, device=DEVICE))
+    assert_fused(jitted, op)
+
+
+def test_a_default_memory_format_or_layout_is_torchs_own_value():
+    def scale(x, order=torch.contiguous_format, layout=torch.strided):
+        return x * (2 if order == torch.contiguous_format else 3) + (layout == torch.strided)
+
+    op = define("(Tensor x, MemoryFormat order=contiguous_format, Layout layout=strided) -> Tensor", scale)
+    thunder_ext.register(op, reference=scale)
+    assert_fused(run(op, randn(4)), op)

@@ -5,12 +5,14 @@ import functools
 import importlib
 import inspect
 import pathlib
+import re
 
 import pytest
 import thunder
 import torch
 
 import thunder_ext
+from thunder_ext.regions import schedules
 from thunder_ext.upstream import huggingface, interpreter, liger, nvfuser, repairs, traces
 
 ADAPTER = pathlib.Path(thunder_ext.upstream.__file__).parent
@@ -49,6 +51,14 @@ REACHED = [
     "thunder.core.symbol:BoundSymbol._call_ctx",
     "thunder.executors.nvfuserex:nvfuser_version",
     "thunder.executors.passes:transform_for_execution",
+    "thunder.executors.passes:_update_fusion_call_ctx",
+    "thunder.core.jit_ext:JitCtx.ad_hoc_executor",
+    "thunder.core.trace:TraceCtx.push_scope",
+    "thunder.core.trace:TraceCtx.set_current_source_location",
+    "thunder.torch:_torch_to_thunder_function_map",
+    "torch:nn.Module._wrapped_call_impl",
+    "torch:_C._ensureCUDADeviceGuardSet",
+    "torch:_C._get_tracing_state",
     "torch:_C._jit_resolve_packet",
     "torch:_C._dispatch_get_all_op_names",
     "torch:_C.parse_schema",
@@ -87,6 +97,47 @@ def test_name_exists(name):
 )
 def test_name_exists_in_thunders_nvfuser_executor(name):
     functools.reduce(getattr, name.split("."), nvfuser.impl())
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize(
+    "name",
+    [
+        "schedule.can_schedule",
+        "schedule.compute_heuristics",
+        "schedule.schedule",
+        "KernelExecutor.compile",
+        "KernelExecutor.run",
+        "Fusion.print_kernel",
+        "FusionExecutorCache.get_cuda_kernel",
+        *(f"SchedulerType.{kind}" for kind in schedules.KINDS),
+        *(f"ParallelType.{kind}" for kind in ("serial", "block_y", "grid_x", "grid_y")),
+    ],
+)
+def test_name_exists_in_nvfuser(name):
+    """upstream/scheduling.py"""
+    functools.reduce(getattr, name.split("."), nvfuser.api())
+
+
+@pytest.mark.nvfuser
+def test_nvfuser_has_each_scheduling_parameter_that_is_read_or_set():
+    """`p` in regions/schedules.py"""
+    nv, tree = nvfuser.api(), ast.parse(inspect.getsource(schedules))
+    holders = [nv.PointwiseParams, nv.ReductionParams, nv.LaunchParams, nv.CompileParams]
+    used = {
+        node.attr
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and re.search(r"\b(p|parameters|[lc]params)$", ast.unparse(node.value))
+    }
+    assert "maxrregcount" in used
+    assert not used - {name for holder in holders for name in dir(holder)}
+
+
+@pytest.mark.nvfuser
+def test_executing_a_definition_takes_options():
+    """`launcher` in upstream/nvfuser.py, and `with_options` in upstream/scheduling.py"""
+    parameters = inspect.signature(nvfuser.api().FusionDefinition.execute).parameters
+    assert {"device", "save_repro_inputs", "_enable_options", "_disable_options"} <= parameters.keys()
 
 
 @pytest.mark.parametrize(

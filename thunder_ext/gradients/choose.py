@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from ..lowering.lowering import Lowering
 from ..lowering.mirror import Blocked
 from ..ops.operator import FunctionOperator
-from ..upstream.library import Formula
 from .base import Gradient, Problem, Refused
 from .formula import Direct
 from .fused import Derived, Traced
@@ -35,8 +34,7 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
     op = problem.invocation.op
     if isinstance(op, FunctionOperator):
         # Its forward may launch kernels, so it cannot be tried on fake tensors.
-        formula = Formula(op.target.setup_context, op.target.backward) if op.has_setup_context else None
-        found = Probe(floating_outputs(problem), (), False, formula)
+        found = Probe(floating_outputs(problem), (), False, op.formula)
     else:
         found = probe(problem)
     if not found.differentiable:

@@ -42,7 +42,8 @@ def _apply(node: Node, args: Sequence[Any], kwargs: dict[str, Any], device: torc
     if node.op == "define_scalar":
         return args[0] if args else kwargs["value"]
     if node.op == "cast":
-        return args[0] if result.dtype else torch.tensor(args[0], dtype=_dtype_argument(args, kwargs))
+        operand = _argument(args, kwargs, 0, "arg")
+        return operand if result.dtype else torch.tensor(operand, dtype=_dtype_argument(args, kwargs))
     if node.op == "full":
         return torch.full(
             result.shape, _argument(args, kwargs, 1, "fill_value"), dtype=_wide(result.dtype), device=device
@@ -118,10 +119,16 @@ def _squeeze(arg: torch.Tensor, dims: Sequence[int], squeeze_expanded: bool = Fa
 def _reduction(fn: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def reduce(arg: torch.Tensor, dims: Any = None, keepdim: Any = False, dtype: Any = None, dim: Any = None) -> Any:
         dims = dim if dims is None else dims
+        types = nvfuser.api().DataType
+        if isinstance(dims, types):
+            dims, dtype = None, dims
+        if dtype is not None and dtype != types.Null:
+            # nvFuser casts the elements, not their total.
+            arg = _cast(arg, nvfuser.torch_dtype(dtype))
         dims = [dims] if isinstance(dims, int) else dims if isinstance(dims, (list, tuple)) else range(arg.ndim)
         arg = _widen(arg)
         for axis in sorted((d % arg.ndim for d in dims), reverse=True):
-            arg = fn(arg, axis, keepdim=keepdim is True)
+            arg = fn(arg, axis, keepdim=bool(keepdim))
         return arg
 
     return reduce

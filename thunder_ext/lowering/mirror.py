@@ -126,6 +126,9 @@ class Mirror:
     def _repeat(self, call: _TorchCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(call.func, (library.OpOverload, library.OpOverloadPacket)):
             raise NotImplementedError("it is a dispatcher op")
+        if call.name in ("relu", "relu_") and call.result.is_floating_point():
+            # Thunder's own turns NaN into zero.
+            return traces.ltorch.where(args[0] <= 0, 0.0, args[0])
         if call.in_place:
             return getattr(args[0], call.name[:-1])(*args[1:], **kwargs).to(call.result.dtype)
         if call.func in (torch.tensor, torch.as_tensor, torch.scalar_tensor) and call.result.ndim == 0:
@@ -135,9 +138,6 @@ class Mirror:
             return traces.ltorch.full(
                 tuple(call.result.shape), fill, dtype=call.result.dtype, device=call.result.device
             )
-        if call.name == "relu" and call.result.is_floating_point():
-            # Thunder's own turns NaN into zero.
-            return traces.ltorch.where(args[0] <= 0, 0.0, args[0])
         if call.name in ("clamp_min", "clamp_max") and not kwargs:
             return traces.ltorch.clamp(args[0], **{call.name.removeprefix("clamp_"): args[1]})
         if call.name in ("half", "bfloat16", "double", "int", "short", "char", "byte", "bool"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import functools
 import inspect
@@ -45,6 +46,10 @@ class Operator:
         args, kwargs = self.schema.split(values)
         return self._entry(*args, **kwargs)
 
+    def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Operator:
+        """The op for a call that is spelled with these arguments."""
+        return self
+
     def why_untraceable(self) -> str | None:
         if self.schema.returns == 0 or library.has_fake_kernel(self.target):
             return None
@@ -73,6 +78,22 @@ class FunctionOperator(Operator):
         self.schema_text = str(self.schema)
         self.is_random = self.is_composite = self.mutates = self.has_effect = self.returns_view = False
         self._entry = target.apply
+
+    @property
+    def formula(self) -> library.Formula | None:
+        """None if `forward` fills the context itself."""
+        has_vjp = self.target.vjp is not torch.autograd.Function.vjp
+        backward = self.target.vjp if has_vjp else self.target.backward
+        return library.Formula(self.target.setup_context, backward) if self.has_setup_context else None
+
+    def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Operator:
+        """Without `setup_context`, autograd fills in no default, and wants a gradient for each argument passed."""
+        count = len(args)
+        if self.has_setup_context or kwargs or count == len(self.schema.parameters):
+            return self
+        shorter = copy.copy(self)
+        shorter._entry = lambda *values: self._entry(*values[:count])
+        return shorter
 
     def why_untraceable(self) -> str | None:
         return None

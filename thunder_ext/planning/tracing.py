@@ -24,11 +24,11 @@ def make_treatment(op: Operator, lowering: Lowering, **options: Any) -> Treatmen
     return treatment
 
 
-def _invocation(treatment: Treatment, values: tuple[Any, ...], autocast: dict[str, Any]) -> Invocation:
+def _invocation(treatment: Treatment, op: Operator, values: tuple[Any, ...], autocast: dict[str, Any]) -> Invocation:
     # A Function has no fake kernel, so its reference says what it returns.
     by_reference = treatment.reference_predicts or isinstance(treatment.op, FunctionOperator)
     predict = treatment.lowering.reference if by_reference else None
-    return Invocation(treatment.op, describe(values), autocast, predict)
+    return Invocation(op, describe(values), autocast, predict)
 
 
 def trace_call(treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -45,9 +45,10 @@ def trace_call(treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, An
         for parameter, value in zip(schema.parameters, schema.bind(args, kwargs))
     )
     autocast = compilation.autocast_dtypes()
-    key = treatment, repr([structure(values), describe(values), autocast])
+    op = treatment.op.as_called(args, kwargs)
+    key = treatment, None if op is treatment.op else len(args), repr([structure(values), describe(values), autocast])
     if key not in memo:
-        memo[key] = _invocation(treatment, values, autocast)
+        memo[key] = _invocation(treatment, op, values, autocast)
     invocation = memo[key]
     cast = [
         tensor if TensorSpec.of(tensor).dtype == spec.dtype else traces.ltorch.to(tensor, spec.dtype)
@@ -61,7 +62,7 @@ def trace_call(treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, An
 
 def dry_run(treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Tensors like the op's results, made by built-in ops. ThunderFX traces this to see whether it can keep a call."""
-    invocation = _invocation(treatment, treatment.op.schema.bind(args, kwargs), {})
+    invocation = _invocation(treatment, treatment.op, treatment.op.schema.bind(args, kwargs), {})
     made: list[Proxy] = [
         traces.ltorch.zeros(spec.shape, dtype=spec.dtype, device=spec.device) for spec in tensors(invocation.outputs)
     ]

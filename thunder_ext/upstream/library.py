@@ -59,13 +59,21 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
     def read(argument: Any) -> Parameter:
         kind = str(argument.real_type)
         default = argument.default_value if argument.has_default_value() else REQUIRED
-        if "ScalarType" in kind and isinstance(default, int):
-            # A schema stores a default dtype as its number.
-            default = torch.ops.aten.empty.memory_format([], dtype=default, device="meta").dtype
+        if isinstance(default, int):
+            default = _numbered(kind, default)
         mutated = argument.alias_info is not None and argument.alias_info.is_write
         return Parameter(argument.name, kind, default, argument.kwarg_only, mutated, argument.N)
 
     return tuple(map(read, op._schema.arguments))
+
+
+def _numbered(kind: str, number: int) -> Any:
+    """A schema stores a default dtype, layout or memory format as its number."""
+    if "ScalarType" in kind:
+        return torch.ops.aten.empty.memory_format([], dtype=number, device="meta").dtype
+    if "MemoryFormat" in kind:
+        return (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)[number]
+    return torch.strided if "Layout" in kind and number == 0 else number
 
 
 def return_aliases(op: OpOverload) -> tuple[int | None, ...]:
