@@ -401,6 +401,54 @@ def test_other_function_classes_are_left_to_thunder():
     assert thunder_ext.explain(jitted).calls == []
 
 
+def scaled_by_a_constant(x):
+    with torch.no_grad():
+        scale = x.square().sum(-1, keepdim=True)
+    return x * scale
+
+
+def scaled_behind_autograd(x):
+    h = x * 2
+    with torch.no_grad():
+        h.mul_(3)
+    return h
+
+
+class Squared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize(
+    ("reference", "eager", "kind"),
+    [
+        (scaled_by_a_constant, scaled_by_a_constant, "fused"),
+        (scaled_behind_autograd, scaled_behind_autograd, "original"),
+        (torch.no_grad()(lambda x: x.sin() * x), lambda x: x.sin() * x, "fused"),
+        (lambda x: Squared.apply(x) * x, lambda x: x**3, "fused"),
+    ],
+)
+def test_the_gradient_of_a_reference_stops_at_no_grad(reference, eager, kind):
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            return torch.autograd.grad(eager(x), x, grad)
+
+    op = define("(Tensor x) -> Tensor", eager, backward=backward, setup_context=save_inputs)
+    thunder_ext.register(op, reference=reference, backward="fused")
+    fn = lambda x: op(x.sin())
+    jitted = jit(fn)
+    assert_like_eager(jitted, fn, randn(4, 8, grad=True))
+    assert thunder_ext.explain(jitted).calls[0].backward == kind
+
+
 @pytest.mark.nvfuser
 class TestFusedBackward:
     @staticmethod

@@ -59,6 +59,7 @@ REACHED = [
     "torch:nn.Module._wrapped_call_impl",
     "torch:_C._ensureCUDADeviceGuardSet",
     "torch:_C._get_tracing_state",
+    "torch:_C._set_grad_enabled",
     "torch:_C._jit_resolve_packet",
     "torch:_C._dispatch_get_all_op_names",
     "torch:_C.parse_schema",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,11 +21,12 @@ from .base import Gradient, Problem, fit_to
 from .formula import PythonBackward
 
 
-def _fusible(fn: Callable[[Any], Any], arguments: Any) -> tuple[Mirror, Mirror]:
+def _fusible(fn: Callable[[Any], Any], arguments: Any, *, differentiated: bool = False) -> tuple[Mirror, Mirror]:
     """The function mirrored for the tensors' own device, and for CUDA. Raises Blocked unless nvFuser takes it all."""
-    as_cuda = Mirror(fn, on_cuda(arguments))
+    mirror = functools.partial(Mirror, fn, differentiated=differentiated)
+    as_cuda = mirror(on_cuda(arguments))
     as_cuda.fusible_lines()
-    return (as_cuda if on_cuda(arguments) == arguments else Mirror(fn, arguments)), as_cuda
+    return (as_cuda if on_cuda(arguments) == arguments else mirror(arguments)), as_cuda
 
 
 class Traced(Gradient):
@@ -107,7 +109,7 @@ class Derived(Gradient):
         if (name := reference.unseen(problem.invocation.arguments)) is not None:
             raise Blocked(f"has no parameter for `{name}`")
         try:
-            self._mirror, as_cuda = _fusible(outputs, problem.invocation.arguments)
+            self._mirror, as_cuda = _fusible(outputs, problem.invocation.arguments, differentiated=True)
             as_cuda.check_backward_fuses(problem.wanted)
         except Blocked:
             raise

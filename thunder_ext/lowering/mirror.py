@@ -34,6 +34,7 @@ class _TorchCall:
     kwargs: dict[str, Any]
     result: Any
     in_place: bool
+    under_no_grad: bool
 
     @property
     def name(self) -> str:
@@ -51,9 +52,12 @@ class _Listener(fakes.TorchFunctionMode):
         # How many tensors see each storage. The caller sees an input too.
         self._owners = {fakes.storage_id(tensor): 2 for tensor in inputs}
         self._seen = {id(tensor) for tensor in inputs}
+        self._asked_no_grad = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is fakes.SET_GRAD_ENABLED:
+            self._asked_no_grad = not args[0]
         given = tensors((args, [*kwargs.values()]))
         versions = [*map(fakes.version, given)]
         if any(id(tensor) not in self._seen for tensor in given):
@@ -63,7 +67,9 @@ class _Listener(fakes.TorchFunctionMode):
         made = [tensor for tensor in tensors(result) if id(tensor) not in self._seen]
         if not written and not made:
             return result
-        call = _TorchCall(func, args, kwargs, result, bool(written))
+        # A Function's `forward` runs with gradients off too, but does not stop them.
+        under_no_grad = self._asked_no_grad and not torch.is_grad_enabled()
+        call = _TorchCall(func, args, kwargs, result, bool(written), under_no_grad)
         if written and not (self._is_private_update(call) and len(written) == 1):
             raise _Stop(f"writes in place with `{call.name}`; return new values instead")
         if len(self.calls) == MAX_STEPS:
@@ -85,10 +91,13 @@ class _Listener(fakes.TorchFunctionMode):
 
 
 class Mirror:
-    """One run of `fn(values)` for arguments with these specs. Raises Blocked, or whatever `fn` raises."""
+    """One run of `fn(values)` for arguments with these specs. Raises Blocked, or whatever `fn` raises.
 
-    def __init__(self, fn: Callable[[Any], Any], arguments: Any) -> None:
-        with fakes.faking():
+    If it is to be `differentiated`, what it computes under `torch.no_grad()` is replayed as a constant.
+    """
+
+    def __init__(self, fn: Callable[[Any], Any], arguments: Any, *, differentiated: bool = False) -> None:
+        with fakes.faking(grad=differentiated):
             values = fakes.empty_like_specs(arguments)
             self._inputs = tensors(values)
             try:
@@ -99,6 +108,10 @@ class Mirror:
             except fakes.NEEDS_DATA as error:
                 raise Blocked(f"needs the values in a tensor ({brief(error)})") from None
         self._calls = listener.calls
+        # Around the whole function, casts aside, `no_grad` says nothing of the op's gradient.
+        self._detaches = differentiated and not all(call.under_no_grad or call.name == "to" for call in self._calls)
+        if self._detaches and any(call.in_place and call.under_no_grad for call in self._calls):
+            raise Blocked("writes in place under `torch.no_grad()`, which Thunder would differentiate")
         self._specs = tensors(arguments)
         self._device = next((spec.device for spec in self._specs if spec.device.type != "cpu"), None)
         if not {*map(id, tensors(self.result))} <= listener._seen:
@@ -119,6 +132,8 @@ class Mirror:
             expected = [(spec.shape, spec.dtype) for spec in map(TensorSpec.of, tensors(call.result))]
             if [(spec.shape, spec.dtype) for spec in map(TensorSpec.of, tensors(got))] != expected:
                 raise Blocked(f"uses `{call.name}`, to which Thunder gives another shape or dtype than torch")
+            if self._detaches and call.under_no_grad:
+                got = [*map(traces.detached, tensors(got))]
             proxies.update(zip(map(id, tensors(call.result)), tensors(got)))
             after_each(call.name)
         return read(self.result)

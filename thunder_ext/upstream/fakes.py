@@ -19,6 +19,8 @@ from .proxies import NumberProxy, TensorSpec, leaves, map_leaves
 
 __all__ = ["FakeTensor", "TorchFunctionMode"]
 
+# What a function mode sees of `torch.no_grad()` and its kin.
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
 NEEDS_DATA = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
