@@ -492,3 +492,15 @@ def test_contiguous_under_no_grad_keeps_the_history_only_of_a_tensor_that_it_ret
     for x in (randn(4, 4), randn(4, 4).t()):
         assert_like_eager(jitted, fn, x.requires_grad_())
         way.verify(jitted)
+
+
+def test_a_copy_taken_before_a_write_in_the_same_kernel_keeps_the_old_values(way):
+    way.register(double_add_, REFERENCES[double_add_])
+
+    def fn(x, y):
+        before = x.clone()
+        double_add_(x, y)
+        return before
+
+    assert_like_eager(jitted := jit(fn), fn, randn(4, 4), randn(4, 4))
+    way.verify(jitted)

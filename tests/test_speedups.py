@@ -13,7 +13,7 @@ from benchmarks.run import Workload
 from benchmarks.ways import WAYS
 from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
 from thunder_ext import translators
-from thunder_ext.regions import region
+from thunder_ext.regions import program, region
 from thunder_ext.testing import assert_backward, assert_fused
 
 pytestmark = pytest.mark.nvfuser
@@ -113,6 +113,37 @@ def test_a_long_region_is_cut_into_equal_parts(grad, definitions):
     assert len(regions(jitted)) == 6
     assert len({definition.stages[0].program.fingerprint for definition in definitions[:6]}) <= 3
     assert (len(thunder_ext.explain(jitted).backward_regions) > 1) == grad
+
+
+@pytest.mark.parametrize(("name", "slices"), [("qknorm_rope", [[2], [2, 2]]), ("lltm_cell", [[0], [6]])])
+def test_a_dimension_that_chooses_between_formulas_is_written_out(name, slices, definitions, monkeypatch):
+    monkeypatch.setattr(program, "LARGE", 0)
+    trained(name)
+    assert [[len(stage.program.graph.writes) for stage in made.stages] for made in definitions] == slices
+    assert not any(stage.program.graph.uses(["iota"]) for made in definitions for stage in made.stages)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "slices"),
+    [
+        ((5, 3, 16), {}, 2),
+        ((1, 1, 16), {}, 2),
+        ((2, 1, 5, 3, 8), {}, 2),
+        # These halves are not aligned, these pairs are neighbours, and this rope ends in a `cat`.
+        ((5, 3, 12), {}, 0),
+        ((5, 3, 16), {"interleaved": True}, 0),
+        ((5, 3, 24), {"rotary_dim": 16}, 0),
+    ],
+)
+def test_rope_in_slices(shape, options, slices, definitions, monkeypatch):
+    monkeypatch.setattr(program, "LARGE", 0)
+    op = define("(Tensor x, Tensor cos, Tensor sin) -> Tensor", lambda *a: translators.rope.reference(*a, **options))
+    thunder_ext.register(op, translators.rope.fix(**options))
+    fn = lambda x, cos, sin: (op(x * 2, cos, sin), x.sum(-1))
+    angles = randn(2, *shape[:-2], 1, options.get("rotary_dim", shape[-1]))
+    assert_like_eager(jitted := jit(fn), fn, randn(*shape), *angles)
+    assert_fused(jitted, op)
+    assert len(definitions[0].stages[0].program.graph.writes) == slices
 
 
 def test_outputs_taken_apart_are_the_same(monkeypatch):

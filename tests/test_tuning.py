@@ -92,7 +92,12 @@ def test_descent_returns_to_the_first_knob_and_gets_past_failures():
 def chosen(monkeypatch, time_of, fast_math=False):
     schedule = SimpleNamespace(choices=lambda: {"a": (1, 2)}, untried=lambda: None, start=lambda: {"a": 1})
     monkeypatch.setattr(tuning, "whole_schedule", lambda *args: schedule)
-    builder = SimpleNamespace(programs=[0], examples=[0], written=[], fast_math=fast_math, may_schedule=lambda _: True)
+    builder = SimpleNamespace(
+        programs=[SimpleNamespace(graph=SimpleNamespace(writes=[]))],
+        examples=[0],
+        fast_math=fast_math,
+        may_schedule=lambda _: True,
+    )
     builder.stock_plan = lambda _: Plan(("fast_math",) * fast_math)
     return tuning.search(builder, time_of)
 

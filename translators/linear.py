@@ -18,13 +18,13 @@ __all__ = ["linear_gelu", "linear_relu"]
 # When to use nvFuser's matmul: it runs on tensor cores, and loads rows 16 bytes at a time.
 DTYPES = (torch.float16, torch.bfloat16)
 ALIGNMENT = 8
-# Its product is slower than cuBLAS's. The pass that fusing saves makes up for that only with a short K, and with enough
-# outputs to keep the whole GPU busy. In a product that fits one tile, the launch that it saves does.
-MAX_DEPTH, MIN_OUTPUTS, TILE = 1024, 2**24, 64
+# Its product is slower than cuBLAS's. The pass that fusing saves makes up for that only with a short K and very many
+# outputs, and never with GELU's arithmetic. A product that fits one tile gains the host a launch.
+MAX_DEPTH, MIN_OUTPUTS, TILE = 768, 2**25, 64
 
 
-def _is_faster_fused(rows: int, depth: int, columns: int) -> bool:
-    return max(rows, depth, columns) <= TILE or (depth <= MAX_DEPTH and rows * columns >= MIN_OUTPUTS)
+def _is_one_tile(x: Tensor, weight: Tensor) -> bool:
+    return max(x.numel() // x.shape[-1], *weight.shape) <= TILE
 
 
 def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool | Decline:
@@ -44,10 +44,6 @@ def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool | Decl
             all(size % ALIGNMENT == 0 for size in weight.shape),
             f"`weight` has shape {list(weight.shape)}, and nvFuser's matmul is only used for multiples of {ALIGNMENT}",
         )
-        and need(
-            _is_faster_fused(x.numel() // x.shape[-1], x.shape[-1], weight.shape[0]),
-            f"cuBLAS is faster, unless K is at most {MAX_DEPTH} and there are {MIN_OUTPUTS} outputs or more",
-        )
     )
 
 
@@ -65,6 +61,13 @@ def _linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return functional.linear(x, weight, bias).relu()
 
 
+def _check_linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool | Decline:
+    return _check_linear(x, weight, bias) and need(
+        _is_one_tile(x, weight) or (x.shape[-1] <= MAX_DEPTH and x.numel() // x.shape[-1] * len(weight) >= MIN_OUTPUTS),
+        f"cuBLAS is faster, unless K is at most {MAX_DEPTH} and there are {MIN_OUTPUTS} outputs or more",
+    )
+
+
 def _linear_relu_samples(dtype: torch.dtype, device: torch.device) -> Samples:
     new = Sampler(dtype, device)
     yield {"x": new.extreme(5, 16), "weight": new(24, 16), "bias": new(24)}
@@ -72,7 +75,7 @@ def _linear_relu_samples(dtype: torch.dtype, device: torch.device) -> Samples:
 
 
 linear_relu = Family(
-    "linear_relu", formula(linear_relu_formula), _linear_relu, _check_linear, samples=_linear_relu_samples
+    "linear_relu", formula(linear_relu_formula), _linear_relu, _check_linear_relu, samples=_linear_relu_samples
 )
 
 
@@ -85,7 +88,11 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None = None, approxim
 
 
 def _check_linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None, approximate: str) -> bool | Decline:
-    return _check_linear(x, weight, bias) and one_of(APPROXIMATIONS, approximate=approximate)
+    return (
+        _check_linear(x, weight, bias)
+        and one_of(APPROXIMATIONS, approximate=approximate)
+        and need(_is_one_tile(x, weight), f"cuBLAS and a GELU kernel are faster, unless no size is above {TILE}")
+    )
 
 
 def _linear_gelu_samples(dtype: torch.dtype, device: torch.device) -> Samples:

@@ -12,7 +12,8 @@ from benchmarks.run import Workload
 from benchmarks.ways import WAYS
 from tests import test_mutation
 from tests.support import assert_like_eager, define, launches, randn
-from thunder_ext.regions import choices, kernels, timing, tuning
+from thunder_ext.regions import choices, timing, tuning
+from thunder_ext.regions.program import LARGE
 from thunder_ext.regions.region import region_of
 from thunder_ext.testing import assert_fused, assert_not_fused
 from thunder_ext.upstream import scheduling
@@ -129,7 +130,7 @@ def test_equal_layers_compile_once():
 @pytest.mark.parametrize("name", ["adaln", "qknorm_rope", "lltm_cell"])
 def test_the_untried_schedules_are_right_at_uneven_sizes(name):
     workload = Workload(name, True, argparse.Namespace(tokens=4 * 1031, hidden=2880 + 32, dtype="float16"))
-    assert max(math.prod(tensor.shape) for tensor in workload.inputs) >= kernels.LARGE
+    assert max(math.prod(tensor.shape) for tensor in workload.inputs) >= LARGE
     _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
     assert error < 2e-3
     lines = [*thunder.last_traces(jitted)[-1].bound_symbols, *thunder.last_backward_traces(jitted)[-1].bound_symbols]

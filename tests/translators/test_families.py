@@ -309,6 +309,7 @@ DECLINED = [
     ("linear_relu", {"x": meta(0, 16)}, "the product is empty"),
     ("linear_relu", {"x": meta(512, 16)}, "cuBLAS is faster"),
     ("linear_relu", {"x": meta(8192, 4096), "weight": meta(4096, 4096), "bias": None}, "cuBLAS is faster"),
+    ("linear_gelu", {"x": meta(2**21, 16)}, "are faster"),
     ("linear_gelu", {"approximate": "quick"}, "`approximate` is 'quick'"),
 ]
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..errors import ThunderExtError
 from ..upstream import nvfuser
 from ..upstream.proxies import leaves, map_leaves
-from .graph import ELEMENTWISE, Graph, Node, Value
+from .graph import ELEMENTWISE, Graph, Node, Value, view_source
 
 
 def evaluate(graph: Graph, inputs: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
@@ -31,7 +31,10 @@ def evaluate(graph: Graph, inputs: Sequence[Any], device: torch.device) -> list[
                 known[value] = _cast(result.detach(), value.dtype) if value.dtype is not None else _number(result)
         outputs = [read(value) for value in graph.outputs]
         if graph.writes:
-            outputs = [output.clone() for output in outputs]
+            outputs = [
+                output if view_source(value) in graph.inputs else output.clone()
+                for value, output in zip(graph.outputs, outputs)
+            ]
             for value, target in [(read(value).clone(), read(target)) for value, target in graph.writes]:
                 target.copy_(value)
     return outputs

@@ -112,6 +112,15 @@ def view_source(value: Value) -> Value:
     return value
 
 
+def in_own_memory(fd: Any, value: Any) -> Any:
+    """The same elements, by a step that nvFuser cannot make a view."""
+    dtype = value.dtype()
+    if nvfuser.torch_dtype(dtype) is torch.bool:
+        return fd.ops.logical_and(value, value)
+    product = fd.ops.mul(value, 1)
+    return product if product.dtype() == dtype else fd.ops.cast(product, dtype)
+
+
 _BOUNDED = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 

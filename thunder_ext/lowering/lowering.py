@@ -198,10 +198,9 @@ class Lowered:
         ]
         finished = []
         for index, (value, spec) in enumerate(zip(self._checked(self._add(fd, operands)), self._expected)):
-            if index in self._shared:
-                # An op's result has memory of its own, where nvFuser would return a view.
-                value = fd.ops.logical_and(value, value) if spec.dtype is torch.bool else fd.ops.mul(value, 1)
             dtype = nvfuser.lcdtype_to_nvdtype(spec.dtype)
+            # An op's result has memory of its own, where nvFuser would return a view.
+            value = graph.in_own_memory(fd, value) if index in self._shared else value
             finished.append(value if value.dtype() == dtype else fd.ops.cast(value, dtype))
         return finished
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ..lowering.graph import MATRIX_PRODUCTS, RANDOM, Graph, Recorder
+from ..lowering.graph import MATRIX_PRODUCTS, RANDOM, Graph, Recorder, in_own_memory, view_source
 from ..ops.layout import Layout
 from ..upstream import nvfuser, steps
 from ..upstream.proxies import Proxy, TensorSpec
@@ -19,6 +19,7 @@ from . import terms
 from .columns import in_stages
 from .hoisting import hoist
 from .program import Input, Program, TensorInput, define_inputs
+from .unrolling import Unrolled, unrolled
 
 Runner = Callable[[Sequence[Any]], list[torch.Tensor]]
 
@@ -47,9 +48,23 @@ class Stage:
 
     program: Program
     picks: Sequence[tuple[int, Layout | None]]
+    # By position, the outputs that the program does not return. It writes their slices, its last arguments.
+    assembled: Mapping[int, tuple[TensorSpec, Sequence[Layout]]] = field(default_factory=dict)
 
-    def arguments(self, values: Sequence[Any]) -> list[Any]:
-        return [values[i] if view is None else _view(values[i], view) for i, view in self.picks]
+    def arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
+        """The arguments, and the outputs that they write."""
+        args, blanks = [values[i] if view is None else _view(values[i], view) for i, view in self.picks], {}
+        for position, (spec, slices) in self.assembled.items():
+            blanks[position] = torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)
+            args += [_view(blanks[position], layout) for layout in slices]
+        return args, blanks
+
+    def run(self, kernel: Runner, values: Sequence[Any]) -> list[torch.Tensor]:
+        args, blanks = self.arguments(values)
+        outputs = kernel(args)[: len(self.program.graph.outputs)]
+        for position, blank in blanks.items():
+            outputs.insert(position, blank)
+        return outputs
 
 
 @dataclass(frozen=True)
@@ -82,10 +97,17 @@ class Definition:
         """Arguments to compile each stage with."""
         values, found = [*args], []
         for stage in self.stages:
-            found.append(stage.arguments(values))
+            found.append(stage.arguments(values)[0])
             if stage is not self.stages[-1]:
-                values += [torch.empty(v.shape, dtype=v.dtype, device=device) for v in stage.program.graph.outputs]
+                blanks = [torch.empty(v.shape, dtype=v.dtype, device=device) for v in stage.program.graph.outputs]
+                values += stage.run(lambda _, blanks=blanks: blanks, values)  # type: ignore[misc]
         return found
+
+    @property
+    def written(self) -> list[int]:
+        """The positions of the region's arguments that it writes in place."""
+        first, graph = self.stages[0], self.stages[0].program.graph
+        return [] if first.assembled else [graph.inputs.index(target) for _, target in graph.writes]
 
     def runner(self, runs: Sequence[Runner], argument_count: int) -> Runner:
         """The whole, given what runs each stage."""
@@ -97,8 +119,8 @@ class Definition:
         def run(args: Sequence[Any]) -> list[torch.Tensor]:
             values = [*args]
             for stage, run_stage in earlier:
-                values += [output.contiguous() for output in run_stage(stage.arguments(values))]
-            values += run_last(last.arguments(values))
+                values += [output.contiguous() for output in stage.run(run_stage, values)]
+            values += last.run(run_last, values)
             return [values[i] if shape is None else values[i].reshape(shape) for i, shape in self.results]
 
         return run
@@ -126,13 +148,16 @@ def _translate(body: Body, args: Sequence[Any], fd: Any) -> tuple[Program, list[
     return Program(fd, recorder.graph, inputs), defined, [values[proxy] for proxy in body.results]
 
 
-def define(body: Body, args: Sequence[Any]) -> Definition:
-    """A definition that returns the results in new memory. nvFuser may split it into several kernels."""
+def define(body: Body, args: Sequence[Any], may_unroll: bool = False) -> Definition:
+    """A definition that returns the results in new memory. nvFuser may split it into several kernels.
+
+    With `may_unroll` a stage may write slices of its outputs, and then has to be scheduled whole.
+    """
     with nvfuser.defining() as fd:
         program, _, results = _translate(body, args, fd)
         for result in results:
             fd.add_output(result)
-    return _rearranged(body, args, program) or Definition.of(program)
+    return _rearranged(body, args, program, may_unroll and program.is_large) or Definition.of(program)
 
 
 def _can_rearrange(graph: Graph) -> bool:
@@ -140,7 +165,7 @@ def _can_rearrange(graph: Graph) -> bool:
     return is_plain and not graph.uses(RANDOM | MATRIX_PRODUCTS)
 
 
-def _rearranged(body: Body, args: Sequence[Any], program: Program) -> Definition | None:
+def _rearranged(body: Body, args: Sequence[Any], program: Program, unrolls: bool) -> Definition | None:
     graph = program.graph
     # A fused backward has slices and no op. Thunder's own reshapes alone are left as nvFuser knows them.
     hoists = graph.uses(["slice", "reshape"] if body.ops else ["slice"])
@@ -149,20 +174,30 @@ def _rearranged(body: Body, args: Sequence[Any], program: Program) -> Definition
     original = terms.from_graph(graph, args)
     outputs = hoist(original) if hoists else original
     parts, places = in_stages(outputs, len(args))
-    if parts == [original] and not any(term.is_thin_slice for term in terms.in_order(outputs)):
+    pieces = [(unrolls and _in_slices(part)) or part for part in parts]
+    if pieces == [original] and not any(term.is_thin_slice for term in terms.in_order(outputs)):
         return None
     known, stages = [*program.inputs], []
-    for part in parts:
-        stages.append(_stage(part, known))
-        known += [
-            TensorInput(TensorSpec(term.shape, term.dtype, body.device), (), False) for term in part if term.dtype
-        ]
+    for part, own in zip(parts, pieces):
+        specs = [TensorSpec(term.shape, term.dtype, body.device) for term in part if term.dtype]
+        stages.append(_stage(own, specs, known))
+        known += [TensorInput(spec, (), False) for spec in specs]
     shapes = [None if new.shape == old.shape else old.shape for new, old in zip(outputs, original)]
     return Definition(stages, [(len(args) + place, shape) for place, shape in zip(places, shapes)])
 
 
-def _stage(outputs: Sequence[terms.Term], known: Sequence[Input]) -> Stage:
-    leaves = [term for term in terms.in_order(outputs) if term.kind == "input"]
+def _in_slices(outputs: Sequence[terms.Term]) -> list[Unrolled] | None:
+    """nvFuser takes every destination to be aligned for the widest stores."""
+    found = unrolled(outputs)
+    cuts = [(whole, own[0]) for whole, own in zip(outputs, found or ()) if isinstance(own, tuple)]
+    steps_in_bytes = (math.prod(whole.shape[dim + 1 :]) * whole.dtype.itemsize for whole, dim in cuts if whole.dtype)
+    return found if all(step % 16 == 0 for step in steps_in_bytes) else None
+
+
+def _stage(outputs: Sequence[Unrolled], specs: Sequence[TensorSpec], known: Sequence[Input]) -> Stage:
+    returned = [output for output in outputs if not isinstance(output, tuple)]
+    written = [piece for output in outputs if isinstance(output, tuple) for piece in output[1]]
+    leaves = [term for term in terms.in_order([*returned, *written]) if term.kind == "input"]
     inputs: list[Input] = []
     picks: list[tuple[int, Layout | None]] = []
     for position, layout in (term.detail for term in leaves):
@@ -172,12 +207,21 @@ def _stage(outputs: Sequence[terms.Term], known: Sequence[Input]) -> Stage:
             layout = None if layout.shape == whole.spec.shape else layout
         inputs.append(given)
         picks.append((position, layout))
+    assembled = {}
+    for position, (output, spec) in enumerate(zip(outputs, specs)):
+        if isinstance(output, tuple):
+            (dim, pieces), strides = output, Layout.contiguous(spec.shape).strides
+            assembled[position] = spec, [Layout(p.shape, strides, i * strides[dim]) for i, p in enumerate(pieces)]
+            inputs += [TensorInput(dataclasses.replace(spec, shape=p.shape), strides, False, dim) for p in pieces]
     with nvfuser.defining() as fd:
         recorder = Recorder(fd)
         defined = define_inputs(fd, recorder, inputs)
-        for result in terms.emit(outputs, fd, dict(zip(leaves, defined))):
+        results = terms.emit([*returned, *written], fd, dict(zip(leaves, defined)))
+        for result in results[: len(returned)]:
             fd.add_output(fd.ops.set(result) if result in defined else result)
-    return Stage(Program(fd, recorder.graph, inputs), picks)
+        for result, destination in zip(results[len(returned) :], defined[len(leaves) :]):
+            fd.add_output(fd.ops.set(result), alias_input=destination)
+    return Stage(Program(fd, recorder.graph, inputs), picks, assembled)
 
 
 def define_in_place(
@@ -191,7 +235,9 @@ def define_in_place(
     with nvfuser.defining() as fd:
         program, inputs, results = _translate(body, args, fd)
         for result in results[:returned]:
-            fd.add_output(fd.ops.set(result))
+            # nvFuser would return a copy of an input as a view of it, and the input may be the one that is written.
+            is_view = view_source(fd.ops.value_of(result)) in program.graph.inputs
+            fd.add_output(in_own_memory(fd, result) if is_view else fd.ops.set(result))
         for source, target in stores:
             fd.add_output(fd.ops.set(results[source]), alias_input=inputs[target])
     graph = program.graph

@@ -16,9 +16,6 @@ from .definition import Runner
 from .program import Program
 from .schedules import KINDS, Schedule, schedule_of
 
-# Below this many elements a kernel takes less time than its launch, and nvFuser's own schedule launches soonest.
-LARGE = 2**23
-
 
 @dataclass(frozen=True)
 class Plan:

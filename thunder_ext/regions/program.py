@@ -20,19 +20,26 @@ class TensorInput:
     strides: tuple[int, ...]
     # A 0-d CPU tensor among CUDA ones.
     on_host: bool
+    # For a slice that is written: the dimension, of size one, in which it was cut from a contiguous tensor.
+    cut: int | None = None
 
+
+# Below this many elements a kernel takes less time than its launch, and nvFuser's own schedule launches soonest.
+LARGE = 2**23
 
 # A tensor, or the Python type of a number.
 Input = TensorInput | type
 
 
 def define_inputs(fd: Any, recorder: Recorder, inputs: Sequence[Input]) -> list[Any]:
-    return [
-        recorder.add_input(nvfuser.define_tensor(fd, given.spec, given.strides, is_cpu=given.on_host))
-        if isinstance(given, TensorInput)
-        else recorder.add_number_input(given)
-        for given in inputs
-    ]
+    def define(given: Input) -> Any:
+        if not isinstance(given, TensorInput):
+            return recorder.add_number_input(given)
+        if given.cut is not None:
+            return recorder.add_input(nvfuser.define_written_slice(fd, given.spec, given.strides, given.cut))
+        return recorder.add_input(nvfuser.define_tensor(fd, given.spec, given.strides, is_cpu=given.on_host))
+
+    return [*map(define, inputs)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +85,10 @@ class Program:
     def size(self) -> float:
         """The elements of its largest input or output."""
         return max((value.numel for value in (*self.graph.inputs, *self.graph.outputs)), default=0)
+
+    @property
+    def is_large(self) -> bool:
+        return self.size >= LARGE
 
     def in_full(self) -> list[Value]:
         """The inputs and outputs that are not broadcast or reduced."""

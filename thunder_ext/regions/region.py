@@ -136,7 +136,8 @@ class Region:
         definition = define_in_place(self.body, plain, self._returned, self._stores) if in_place else None
         if definition is not None and (way := self._way(definition, plain, aligned, lambda: self._unfused)):
             return finished(way, writes=True)
-        way = self._way(define(self.body, plain), plain, aligned, lambda: self._lines)
+        way = self._way(define(self.body, plain, aligned), plain, aligned, lambda: self._lines)
+        way = way or self._way(define(self.body, plain), plain, aligned, lambda: self._lines)
         assert way is not None
         return finished(way, writes=False)
 

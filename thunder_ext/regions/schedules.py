@@ -151,12 +151,13 @@ class ColumnSums(Schedule):
             "blocks_per_sm": (4, 8),
             "unroll": (1, 2),
             "width": (16, 8, 32),
+            "registers": (128, 64) if len(self.program.reductions()) > 2 else (64,),
         }
 
     def untried(self) -> Knobs | None:
-        """nvFuser unrolls as for a bare sum, and a kernel that also writes a gradient then spills its registers."""
-        writes_in_full = any(value in self.program.graph.outputs for value in self.program.in_full())
-        return self.start() if self.choices() and writes_in_full and self.parameters.vectorize_iter_dom else None
+        """nvFuser unrolls as for a bare sum, and a kernel that also works out a gradient then spills its registers."""
+        is_bare = len(self.program.in_full()) < 2
+        return self.start() if self.choices() and not is_bare and self.parameters.vectorize_iter_dom else None
 
     def turn(self, knobs: Knobs) -> None:
         p = self.parameters
@@ -169,7 +170,7 @@ class ColumnSums(Schedule):
         p.cross_grid_inner_reduction = p.split_grid_dim_inner_reduction = down > 1
         p.grid_dim_inner_reduction = parallel_type("grid_y" if down > 1 else "serial")
         p.unroll_factor_inner_reduction = knobs["unroll"]
-        p.cparams.maxrregcount = 64
+        p.cparams.maxrregcount = knobs["registers"]
 
 
 class RowsAndColumns(Schedule):

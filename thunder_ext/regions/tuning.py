@@ -63,7 +63,7 @@ def search(builder: Builder, time_of: Callable[[Plans | None], float]) -> Choice
 
             start = schedule.untried() or schedule.start()
             candidates.append(turned(descend(start, values, lambda knobs: time_of(turned(knobs)))))
-        if isinstance(schedule, Rows) and not builder.written:
+        if isinstance(schedule, Rows) and not program.graph.writes:
             candidates.append(changed(index, enable=(*stock[index].enable, _TMA)))
         for plans in candidates:
             best = plans if time_of(plans) < _MARGIN * time_of(best) else best

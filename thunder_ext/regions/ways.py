@@ -14,7 +14,7 @@ import torch
 from ..lowering.evaluate import evaluate
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM
 from .definition import Body, Definition, Runner
-from .kernels import LARGE, Kernel, Plan, kernel_for, whole_schedule
+from .kernels import Kernel, Plan, kernel_for, whole_schedule
 from .program import Program
 
 
@@ -48,8 +48,7 @@ class Builder:
         self.definition, self.body, self.fast_math = definition, body, fast_math
         self.programs = [stage.program for stage in definition.stages]
         self.examples = definition.examples(args, body.device)
-        graph = self.programs[0].graph
-        self.written = [graph.inputs.index(target) for _, target in graph.writes]
+        self.written = definition.written
         self._aligned = aligned
 
     def may_schedule(self, program: Program) -> bool:
@@ -63,13 +62,13 @@ class Builder:
         return Plan(
             (*self.body.stock.enable_options, *["fuse_matmul"] * products, *["fast_math"] * self.fast_math),
             (*self.body.stock.disable_options, *["matmul_expr_eval"] * products),
-            () if self.written else None,
+            () if program.graph.writes else None,
         )
 
     def untried_plan(self, index: int) -> Plan:
         program = self.programs[index]
         plan = self.stock_plan(program)
-        if program.size < LARGE or not self.may_schedule(program):
+        if not program.is_large or not self.may_schedule(program):
             return plan
         schedule = whole_schedule(program, self.examples[index])
         knobs = None if schedule is None else schedule.untried()
@@ -79,16 +78,15 @@ class Builder:
         return _built(self.definition, self.body, plans, self.examples, self.written)
 
     def untuned(self) -> Way | None:
-        """None if it writes in place and cannot be one kernel."""
+        """None if a program that writes cannot be one kernel."""
         stock = [*map(self.stock_plan, self.programs)]
         untried = [*map(self.untried_plan, range(len(stock)))]
-        if self.written and whole_schedule(self.programs[0], self.examples[0]) is None:
-            return None
+        writes = any(program.graph.writes for program in self.programs)
         # Only whole kernels are compiled here. The others are at their first run.
-        for plans in [untried] * (untried != stock) + [stock] * bool(self.written):
+        for plans in [untried] * (untried != stock) + [stock] * writes:
             with contextlib.suppress(RuntimeError, ValueError):
                 return self.build(plans)
-        if self.written:
+        if writes:
             return None
         return dataclasses.replace(self.build(stock), otherwise=self._second_try(stock))
 

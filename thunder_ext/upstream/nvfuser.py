@@ -178,6 +178,19 @@ def define_tensor(fd: Any, spec: proxies.TensorSpec, strides: Sequence[int], *, 
     return fd.define_tensor(shape=spec.shape, contiguity=contiguity, dtype=dtype, stride_order=order, is_cpu=is_cpu)
 
 
+def define_written_slice(fd: Any, spec: proxies.TensorSpec, strides: Sequence[int], dim: int) -> Any:
+    """A destination with descending strides and size one in `dim`.
+
+    nvFuser writes a destination as if it were contiguous, unless its dimensions are stored in another order than they
+    are listed. So `dim`, whose place does not matter, is declared the outermost. If it is the first, no gap is left.
+    """
+    others = [d for d in range(len(strides)) if d != dim]
+    contiguity, _ = api().compute_tensor_descriptor([spec.shape[d] for d in others], [strides[d] for d in others])
+    order = [len(others) - [dim, *others].index(d) for d in range(len(strides))]
+    dtype = lcdtype_to_nvdtype(spec.dtype)
+    return fd.define_tensor(shape=spec.shape, contiguity=[None, *contiguity], dtype=dtype, stride_order=order)
+
+
 def bind_input(proxy: Proxy, value: Any, values: Any) -> None:
     """Make `value` known to Thunder's translators as the proxy, and its sizes as the proxy's symbolic sizes."""
     values[proxy] = value
