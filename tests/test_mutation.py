@@ -504,3 +504,17 @@ def test_a_copy_taken_before_a_write_in_the_same_kernel_keeps_the_old_values(way
 
     assert_like_eager(jitted := jit(fn), fn, randn(4, 4), randn(4, 4))
     way.verify(jitted)
+
+
+def test_a_backward_that_has_nothing_to_do(way):
+    op = define("(Tensor x) -> Tensor", torch.neg, backward=lambda ctx, grad: -grad)
+    way.register(op, lambda x: -x)
+
+    def fn(x, weight):
+        unused = op(weight)
+        x.zero_()
+        with torch.no_grad():
+            unused.copy_(x.tanh())
+        return x + 0
+
+    assert_like_eager(jit(fn), fn, randn(4), randn(4, grad=True))

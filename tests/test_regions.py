@@ -172,3 +172,16 @@ def test_layouts_that_are_said_not_to_overlap_share_no_element():
             apart += 1
     assert apart > 1000
     assert not Layout.of(base[..., :4]).may_overlap(Layout.of(base[..., 4:]))
+
+
+def test_a_lookup_spelled_with_keywords_beside_a_sum():
+    op = define("(Tensor x, Tensor rows) -> Tensor", lambda x, rows: x[rows].sum(-1))
+
+    def translator(x, rows, *, fd, lc_to_nv_map):
+        return fd.ops.sum(fd.ops.index_select(lc_to_nv_map[x], dim=0, index=lc_to_nv_map[rows]), [1])
+
+    thunder_ext.register(op, translator)
+    x = randn(5, 4)
+    fn = lambda x, rows: op(x, rows)
+    assert_like_eager(jitted := jit(fn), fn, x, torch.tensor([3, 0, 3], device=x.device))
+    assert_fused(jitted, op)

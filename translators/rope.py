@@ -8,6 +8,7 @@ in the elements' order, or one per pair.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +64,12 @@ def rotate_reference(
     first, second = pairs.chunk(2, dim)
     turned = pairs * cos + torch.cat((-second, first), dim) * sin
     return torch.cat((turned.flatten(-2), h[..., width:]), -1).to(x.dtype)
+
+
+def rotated(x: Any, cos: Any, sin: Any, interleaved: bool, rotary_dim: int) -> Any:
+    """For a binding whose one function is both its reference and its translator."""
+    turn: Any = rotate if isinstance(x, Expr) else rotate_reference
+    return turn(x, cos, sin, interleaved, rotary_dim)
 
 
 def rotate_gradients(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM
 from ..upstream import compilation, nvfuser, steps, traces
+from ..upstream.lines import is_region
 from ..upstream.proxies import Proxy, tensors
 from ..upstream.steps import BoundSymbol
 
@@ -30,10 +31,10 @@ class _Pass(nvfuser.FusionExecutor):
         for index, line in enumerate(lines):
             for proxy in line.flat_proxy_args:
                 readers.setdefault(proxy.name, set()).add(index)
-        for index in (index for index in range(start) if _is_region(lines[index])):
+        for index in (index for index in range(start) if is_region(lines[index])):
             for tensor in tensors(lines[index].output):
                 places = readers.get(tensor.name, ())
-                if len(lines[index].output) == 1 or not all(i > start and _is_region(lines[i]) for i in places):
+                if len(lines[index].output) == 1 or not all(i > start and is_region(lines[i]) for i in places):
                     continue
                 recipe, sources = _recipe(lines[index], tensor)
                 unsaved = [p for p in sources if not any(start < i < len(lines) - 1 for i in readers.get(p.name, ()))]
@@ -47,10 +48,6 @@ class _Pass(nvfuser.FusionExecutor):
                     readers.setdefault(source.name, set()).update(places)
         changed = any(new is not old for new, old in zip(lines, trace.bound_symbols))
         return traces.with_lines(trace, lines, "Cheap tensors recomputed by thunder_ext") if changed else trace
-
-
-def _is_region(line: BoundSymbol) -> bool:
-    return line.sym.is_fusion and nvfuser.is_nvfuser(line.sym.executor)
 
 
 def _recipe(region: BoundSymbol, tensor: Proxy) -> tuple[list[BoundSymbol], list[Proxy]]:

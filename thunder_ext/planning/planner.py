@@ -65,7 +65,8 @@ class Planner(compilation.Transform):
         lines = [part for line in lines for part in in_parts(line)]
         if traces.is_backward_trace(trace):
             backward = traces.with_lines(trace, lines, "Regions run by thunder_ext")
-            return backward if len(lines) == len(trace.bound_symbols) else traces.with_deletes(backward)
+            was_cut = len(lines) != len(trace.bound_symbols)
+            return traces.releasing_cotangents(traces.with_deletes(backward) if was_cut else backward)
         for executor in compilation.executors():
             if isinstance(requirement := getattr(executor, "requirement", None), Requirement):
                 requirement.check(lines)

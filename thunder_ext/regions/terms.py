@@ -119,14 +119,17 @@ def _known(node: Node, result: Value, operands: tuple[Term, ...]) -> Term | None
     if node.op in ELEMENTWISE or node.op == "set":
         lifted = (align(t, [*[None] * (rank - len(t.shape)), *range(len(t.shape))]) if t.dtype else t for t in operands)
         return Term("elementwise", shape, result.dtype, tuple(lifted), node)
+    # Keywords come in any order, so beyond the last argument they leave the call as it was made.
+    if not node.args or len(node.kwargs) > 1 or node.args[:1] != tuple(node.operands[:1]):
+        return None
     if node.op == "index_select":
         return Term("lookup", shape, result.dtype, operands, rest[1] % rank)
-    if len(operands) != 1 or not operands[0].dtype or node.args[:1] != (node.operands[0],):
+    if len(operands) != 1 or not operands[0].dtype:
         return None
     (operand,) = operands
     if node.op in ("reshape", "broadcast", "squeeze") and node.operands[0].numel == result.numel:
         return reshape(operand, shape)
-    if node.op in ("broadcast_in_dim", "expand") and len(node.kwargs) < 2:
+    if node.op in ("broadcast_in_dim", "expand"):
         placed = list(rest[1] if node.op == "broadcast_in_dim" else range(rank))
         return align(operand, [placed.index(dim) if dim in placed else None for dim in range(rank)], shape)
     if node.op == "permute":

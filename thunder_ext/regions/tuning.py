@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.metadata
 import logging
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -115,7 +115,7 @@ def tuned(builder: Builder, args: Sequence[Any], untuned: Way, unfused: Callable
 def _key(builder: Builder) -> dict[str, Any]:
     return {
         "gpu": torch.cuda.get_device_name(),
-        "thunder_ext": importlib.metadata.version("thunder_ext"),
+        "thunder_ext": sys.modules["thunder_ext"].__version__,
         "torch": str(torch.__version__),
         "nvfuser": str(nvfuser.api().version()),
         "programs": [program.fingerprint for program in builder.programs],

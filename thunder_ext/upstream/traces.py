@@ -14,12 +14,13 @@ from thunder.core import prims
 from thunder.core.codeutils import SigInfo
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.prims import OpTags, PrimIDs
-from thunder.core.proxies import variableify
+from thunder.core.proxies import CollectionProxy, variableify
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag, has_tags
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, get_tracectx, tracectx
 from thunder.core.update_aliases import _is_view_creation_op
 from thunder.executors import passes
+from thunder.executors.pythonex import clear_mutable_collection
 from thunder.extend import TemporaryExecutor, get_always_executors
 from thunder.transforms.autocast import disable_autocast
 from thunder.transforms.autodiff import grad_transform_on_trace
@@ -201,8 +202,17 @@ def unfused(lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequ
 
 
 def with_deletes(trace: TraceCtx) -> TraceCtx:
-    """The forward trace with each `del` where it now belongs."""
+    """The trace with each `del` where it now belongs."""
     return passes.del_last_used(trace)
+
+
+def releasing_cotangents(backward: TraceCtx) -> TraceCtx:
+    """Thunder asserts that a backward empties its list of cotangents, which one that reads none of them does not."""
+    if any(proxy.name == "cotangents" for line in backward.bound_symbols for proxy in line.flat_proxy_args):
+        return backward
+    cotangents = scratch(lambda: CollectionProxy([], name="cotangents"))[0]
+    release = clear_mutable_collection.bind(cotangents, output=None)
+    return with_lines(backward, [release, *backward.bound_symbols], "Cotangents released by thunder_ext")
 
 
 def line_count() -> int:

@@ -22,9 +22,8 @@ from ..common import UNQUANTIZED, Gradients, Sampler, Samples, Tensors, has_elem
 from ..family import Family
 from ..formula import Expr, formula
 from ..norms import add_rms_norm, layer_norm, rms_norm
-from ..rope import rope, rotate_gradients
+from ..rope import rope, rotate_gradients, rotated
 from ..softmax import cross_entropy, cross_entropy_formula, softmax
-from .rotation import rotated
 
 Arguments = dict[str, Any]
 

@@ -19,8 +19,7 @@ from ..blocks import Blocks, check_groups
 from ..common import UNQUANTIZED, Sampler, Samples, has_elements, has_rows, need, shaped, typed, wide
 from ..formula import Expr, where
 from ..norms import add_rms_norm_formula, rms_norm_formula
-from ..rope import cached_rope, look_up
-from .rotation import rotated
+from ..rope import cached_rope, look_up, rotated
 from .stepwise import bind, scales
 
 _FP8, _FP8_MAX = torch.float8_e4m3fn, 448.0
