@@ -510,11 +510,14 @@ def test_a_backward_that_has_nothing_to_do(way):
     op = define("(Tensor x) -> Tensor", torch.neg, backward=lambda ctx, grad: -grad)
     way.register(op, lambda x: -x)
 
-    def fn(x, weight):
+    def fn(x, y, weight):
         unused = op(weight)
         x.zero_()
         with torch.no_grad():
-            unused.copy_(x.tanh())
-        return x + 0
+            value = y * x.tanh()
+        value.add_(y)
+        with torch.no_grad():
+            unused.copy_(value)
+        return x + 0, torch.zeros_like(x.reshape(2, -1)) + 0
 
-    assert_like_eager(jit(fn), fn, randn(4), randn(4, grad=True))
+    assert_like_eager(jit(fn), fn, randn(4), randn(4), randn(4, grad=True))

@@ -111,8 +111,27 @@ def test_a_long_region_is_cut_into_equal_parts(grad, definitions):
     assert_like_eager(jitted := jit(model(norm, activate)), plain, randn(4, 16, grad=grad), randn(16))
     assert_fused(jitted, norm)
     assert len(regions(jitted)) == 6
+    assert "its length" in thunder_ext.explain(jitted).regions[0].ended_by
     assert len({definition.stages[0].program.fingerprint for definition in definitions[:6]}) <= 3
     assert (len(thunder_ext.explain(jitted).backward_regions) > 1) == grad
+
+
+def test_a_long_backward_whose_values_thunder_renames_after_fusion():
+    def model(gate):
+        def fn(x, g):
+            kept = x
+            for layer in range(12):
+                x = gate(x, g) + kept
+                kept = x.detach() if layer == 9 else kept
+                g = g - g.mean(-1, keepdim=True) + x * 0.01
+            return x, g
+
+        return fn
+
+    plain = lambda x, g: x * g.sigmoid()
+    thunder_ext.register(op := define("(Tensor x, Tensor g) -> Tensor", plain), reference=plain, backward="fused")
+    assert_like_eager(jitted := jit(model(op)), model(plain), randn(4, 8, grad=True), randn(4, 8, grad=True))
+    assert any("_" in region.name for region in thunder_ext.explain(jitted).backward_regions)
 
 
 @pytest.mark.parametrize(("name", "slices"), [("qknorm_rope", [[2], [2, 2]]), ("lltm_cell", [[0], [6]])])

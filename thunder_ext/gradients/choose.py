@@ -47,10 +47,13 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
             return Choice(fused)
         reason = fused
     if found.formula is not None and found.formula.backward is None:
+        remedy = (
+            'register it with a reference and backward="fused"' if reason is None else "let its fused backward apply"
+        )
         message = (
             f"A gradient reached {op.full_name}, which has no backward. Give it one with "
-            'torch.library.register_autograd, register it with a reference and backward="fused", or detach its inputs.'
-        )
+            f"torch.library.register_autograd, {remedy}, or detach its inputs."
+        ) + ("" if reason is None else f' Here backward="fused" does not apply: {reason}.')
         return Choice(Refused(problem, found.differentiable, message), reason)
     if found.formula is not None and (direct := Direct.attempt(problem, found.formula, found.differentiable)):
         return Choice(direct, reason)

@@ -60,7 +60,8 @@ class Schema:
     def fit(self, fn: Any, role: str, extras: tuple[str, ...] = ()) -> Fitted:
         """Work out how to pass the op's arguments and the keywords `extras` to `fn`."""
         if not callable(fn):
-            raise RegistrationError(f"The {role} for {self.name} must be a function, not {type(fn).__name__}.")
+            hint = " A family goes in the translator's place: register(op, family)." * hasattr(fn, "fit")
+            raise RegistrationError(f"The {role} for {self.name} must be a function, not {type(fn).__name__}.{hint}")
         try:
             signature = inspect.signature(fn)
         except ValueError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -29,6 +30,11 @@ class Planner(compilation.Transform):
     ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
         if (tracing := compilation.take_tracing()) is None:
             return prologue, computation, epilogue
+        if compilation.option("plugins", "Only thunder.compile takes plugins."):
+            warnings.warn(
+                "thunder.jit ignores `plugins`. Pass executors=Plugin().executors(), or use thunder.compile.",
+                stacklevel=1,
+            )
         trace = compilation.trace_before_alias_updates()
         executor = next(filter(nvfuser.is_nvfuser, compilation.executors()), None)
         trains = compilation.builds_backward() and any(t.requires_grad for t in proxies.tensors(trace.args))
@@ -64,9 +70,11 @@ class Planner(compilation.Transform):
         lines = [take_over(line) if nvfuser.is_stock_region(line) else line for line in trace.bound_symbols]
         lines = [part for line in lines for part in in_parts(line)]
         if traces.is_backward_trace(trace):
-            backward = traces.with_lines(trace, lines, "Regions run by thunder_ext")
             was_cut = len(lines) != len(trace.bound_symbols)
-            return traces.releasing_cotangents(traces.with_deletes(backward) if was_cut else backward)
+            if (unread := traces.backward_arguments(trace)) is not None:
+                lines.insert(0, steps.Opaque("release", _release).bind(*unread, output=None))
+            backward = traces.with_lines(trace, lines, "Regions run by thunder_ext")
+            return traces.with_deletes(backward) if was_cut else backward
         for executor in compilation.executors():
             if isinstance(requirement := getattr(executor, "requirement", None), Requirement):
                 requirement.check(lines)
@@ -76,6 +84,11 @@ class Planner(compilation.Transform):
 
 
 PLANNER = Planner()
+
+
+def _release(saved: Sequence[list[Any]], cotangents: list[Any]) -> None:
+    saved[0].clear()
+    cotangents.clear()
 
 
 def _refuse_hidden_effects(calls: Iterable[Any]) -> None:
@@ -121,6 +134,14 @@ def _note_layouts(line: BoundSymbol, call: Call, memory: Memory) -> None:
     call.layouts = [place.layout if place.known else None for place in places]
 
 
+def _keep_random_numbers(lines: Sequence[BoundSymbol]) -> None:
+    """Under a checkpoint Thunder would draw them again for the backward, and get others."""
+    for line in filter(traces.draws_random_numbers, lines):
+        for output in line.flat_proxy_outs:
+            proxies.set_recomputed(output, False)
+        _keep_random_numbers(line.subsymbols)
+
+
 def _protect(lines: list[BoundSymbol], trace: TraceCtx, trains: bool) -> None:
     """Make every original op run once, in order and in the forward."""
     reorders = compilation.option("fusion_type", "Choose the type of fusion to use") not in (None, "consecutive")
@@ -140,6 +161,7 @@ def _protect(lines: list[BoundSymbol], trace: TraceCtx, trains: bool) -> None:
         if (step := steps.step_of(line)) is not None and (step.barrier or steps.is_effect(line)):
             for output in line.flat_proxy_outs:
                 proxies.set_recomputed(output, False)
+    _keep_random_numbers(lines)
     if trains and effects:
         tokens = [line.flat_proxy_outs[-1] for line in effects]
         lines.insert(-1, steps.keep_in_forward(tokens, proxies.tensors(trace.args)[0]))

@@ -37,7 +37,7 @@ def separate_writes(lines: Sequence[BoundSymbol], trains: bool) -> list[BoundSym
             if any(traces.is_copy(leaf) and leaf.args[1].name in inputs for leaf in traces.primitives(line)):
                 raise _unsupported(line, f"in {line.sym.name} writes to that Function's input", "Write to a clone")
             result.append(traces.swap_inputs(line, same))
-        elif line.subsymbols and any(traces.is_copy(leaf) or call_of(leaf) for leaf in traces.primitives(line)):
+        elif line.subsymbols and _hides_something(line):
             if traces.is_checkpoint(line):
                 results = {proxy.name for proxy in (*line.flat_proxy_args, *line.flat_proxy_outs)}
                 for proxy in (p for sub in line.subsymbols for p in sub.flat_proxy_outs if p.name not in results):
@@ -50,6 +50,12 @@ def separate_writes(lines: Sequence[BoundSymbol], trains: bool) -> list[BoundSym
     for line in lines:
         add(line)
     return result
+
+
+def _hides_something(line: BoundSymbol) -> bool:
+    if traces.is_checkpoint(line) and traces.draws_random_numbers(line):
+        return True
+    return any(traces.is_copy(leaf) or call_of(leaf) for leaf in traces.primitives(line))
 
 
 def destinations(line: BoundSymbol) -> list[TensorProxy]:

@@ -222,7 +222,9 @@ def in_parts(line: BoundSymbol) -> list[BoundSymbol]:
     # Under symbolic values a line may read the size of a tensor that only another part has.
     if (region := region_of(line)) is None or compilation.using_symbolic_values():
         return [line]
-    parts = [Region(part, len(part.results), (), Settings.current()) for part in parts_of(region.body)]
+    # Thunder may have renamed values since a simulated region was made.
+    body = dataclasses.replace(region.body, inputs=line.args, lines=line.subsymbols, results=line.output)
+    parts = [Region(part, len(part.results), (), Settings.current()) for part in parts_of(body)]
     return [
         nvfuser.region_line(line, part, part.body.inputs, part.body.results, part.body.lines, suffix=f"_{number}")
         for number, part in enumerate(parts)

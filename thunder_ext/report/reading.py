@@ -265,6 +265,8 @@ class Reading:
         ender = next(iter(later) if self._keeps_order else needing, None)
         if ender is None:
             return f"the end of the {direction}" if self._outer is None else "the end of its piece of the graph"
+        if ender.is_region and "_" in ender.name and ender.name.split("_")[0] == region.sym.name.split("_")[0]:
+            return "its length: a long region is cut into parts, which compile sooner"
         if ender.is_region:
             return f"a line before {ender.name} that computes no tensor, or that Thunder then moved or removed"
         line, op = ender.line, self._op_of(ender.members[0])

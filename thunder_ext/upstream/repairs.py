@@ -94,9 +94,26 @@ def _set_attribute(obj: Any, name: str, value: Any) -> Any:
     return result
 
 
+def _inference_mode() -> dict[Any, Callable[..., Any]]:
+    """Thunder traces through the block as if gradients were on."""
+    before: list[bool] = []
+
+    def enter(block: torch.inference_mode) -> None:
+        before.append(compilation.is_grad_enabled())
+        ltorch._set_grad_enabled_with_warning(not block.mode)
+
+    def leave(*_: Any) -> None:
+        ltorch._set_grad_enabled_with_warning(before.pop())
+
+    # Thunder's interpreter would make the object without its `mode`.
+    made = {torch.inference_mode: lambda *args, **kwargs: torch.inference_mode(*args, **kwargs)}
+    return {**made, torch.inference_mode.__enter__: enter, torch.inference_mode.__exit__: leave}
+
+
 def apply() -> None:
     """At the start of a trace: make these repairs in it."""
     lookasides = {key: interpreter.lookaside(fn) for key, fn in FUNCTIONS.items()}
+    lookasides |= _inference_mode()
     lookasides[FUNCTION_IN_FX] = function_in_fx()
     lookasides[object.__setattr__] = _set_attribute
     # Thunder's own dtypes equal none of torch's, so `x.dtype == torch.float32` would be False.

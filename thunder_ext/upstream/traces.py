@@ -20,7 +20,6 @@ from thunder.core.symbol import BoundSymbol, BoundSymbolTag, has_tags
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, get_tracectx, tracectx
 from thunder.core.update_aliases import _is_view_creation_op
 from thunder.executors import passes
-from thunder.executors.pythonex import clear_mutable_collection
 from thunder.extend import TemporaryExecutor, get_always_executors
 from thunder.transforms.autocast import disable_autocast
 from thunder.transforms.autodiff import grad_transform_on_trace
@@ -206,13 +205,17 @@ def with_deletes(trace: TraceCtx) -> TraceCtx:
     return passes.del_last_used(trace)
 
 
-def releasing_cotangents(backward: TraceCtx) -> TraceCtx:
-    """Thunder asserts that a backward empties its list of cotangents, which one that reads none of them does not."""
-    if any(proxy.name == "cotangents" for line in backward.bound_symbols for proxy in line.flat_proxy_args):
-        return backward
-    cotangents = scratch(lambda: CollectionProxy([], name="cotangents"))[0]
-    release = clear_mutable_collection.bind(cotangents, output=None)
-    return with_lines(backward, [release, *backward.bound_symbols], "Cotangents released by thunder_ext")
+def backward_arguments(backward: TraceCtx) -> list[Proxy] | None:
+    """The two lists that a backward is given, if it reads neither. Thunder still asserts that it has emptied them."""
+    names = ("saved_for_backward", "cotangents")
+    if any(proxy.name in names for line in backward.bound_symbols for proxy in line.flat_proxy_args):
+        return None
+    return scratch(lambda: [CollectionProxy([], name=name) for name in names])[0]
+
+
+def draws_random_numbers(bsym: BoundSymbol) -> bool:
+    untagged = (PrimIDs.RANDN, PrimIDs.RANDINT)
+    return any(is_random(leaf) or leaf.sym.id in untagged for leaf in primitives(bsym))
 
 
 def line_count() -> int:
