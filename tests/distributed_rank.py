@@ -40,7 +40,9 @@ def train(way, rank, device):
     if parallelism == "torch_ddp":
         runner = nn.parallel.DistributedDataParallel(jitted)
     elif parallelism == "ddp":
-        runner = jitted = thunder.distributed.ddp(jitted)
+        # Thunder broadcasts the parameters in place, which gloo lets autograd see for CUDA tensors.
+        with torch.no_grad():
+            runner = jitted = thunder.distributed.ddp(jitted)
     else:
         strategy = getattr(thunder.distributed.FSDPType, parallelism.upper())
         runner = jitted = thunder.distributed.fsdp(jitted, device=device, sharding_strategy=strategy)

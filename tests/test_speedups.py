@@ -1,6 +1,7 @@
 """Each rearrangement that is made for speed takes place, and keeps the values."""
 
 import argparse
+import dataclasses
 
 import pytest
 import thunder
@@ -163,6 +164,53 @@ def test_rope_in_slices(shape, options, slices, definitions, monkeypatch):
     assert_like_eager(jitted := jit(fn), fn, randn(*shape), *angles)
     assert_fused(jitted, op)
     assert len(definitions[0].stages[0].program.graph.writes) == slices
+
+
+def test_a_region_that_returns_an_input_or_a_value_twice_is_left_to_nvfusers_own_schedule(definitions):
+    op = define("(Tensor x) -> Tensor", torch.neg, backward=lambda ctx, grad: -grad)
+    thunder_ext.register(op, reference=lambda x: -x)
+    fn = lambda x, bias: op(x + bias)
+    assert_like_eager(
+        jit(fn), fn, randn(8, 4, dtype=torch.bfloat16, grad=True), randn(4, dtype=torch.bfloat16, grad=True)
+    )
+    forward, backward = (made.stages[0].program for made in definitions)
+    assert backward.graph.inputs[0] in backward.graph.outputs
+    twice = dataclasses.replace(forward, graph=dataclasses.replace(forward.graph, outputs=forward.graph.outputs * 2))
+    assert [each.can_be_whole for each in (forward, backward, twice)] == [True, False, False]
+
+
+@pytest.mark.parametrize("kind", ["in place", "random"])
+def test_a_reduction_of_a_slice_shares_no_kernel_with_a_longer_one(kind, definitions):
+    op = define("(Tensor x) -> Tensor", translators.rms_norm.reference)
+    thunder_ext.register(op, translators.rms_norm)
+
+    def fn(x, y):
+        whole, half = op(x), op(x[:, :2])
+        return half, y.add_(whole) if kind == "in place" else whole + (torch.rand_like(y) > 2)
+
+    assert_like_eager(jit(fn), fn, randn(4, 4), randn(4, 4))
+    # A write in place goes through `define` only if it cannot be scheduled whole.
+    (made,) = definitions
+    with made.stages[0].program.defined_again() as fd:
+        graph = fd.ops.graph
+    assert graph.uses(["slice"]) == graph.uses(["segment_set"]) == (kind == "random")
+
+
+def test_a_transpose_after_a_norm_shares_no_kernel_with_it(definitions):
+    norm = define("(Tensor x) -> Tensor", translators.rms_norm.reference)
+    rotate = define("(Tensor x, Tensor cos, Tensor sin) -> Tensor", translators.rope.reference)
+    thunder_ext.register(norm, translators.rms_norm)
+    thunder_ext.register(rotate, translators.rope)
+
+    def fn(q, k, angles):
+        cos, sin = angles.cos(), angles.sin()
+        return [rotate(norm(x).transpose(1, 2), cos, sin) for x in (q, k)]
+
+    assert_like_eager(jit(fn), fn, randn(2, 16, 4, 16), randn(2, 16, 2, 16), randn(1, 1, 16, 16))
+    with definitions[0].stages[0].program.defined_again() as fd:
+        permutes = [node for node in fd.ops.graph.needed() if node.op == "permute"]
+    assert permutes
+    assert all(node.operands[0].node.op == "segment_set" for node in permutes)
 
 
 def test_outputs_taken_apart_are_the_same(monkeypatch):

@@ -296,3 +296,14 @@ def test_dynamo_is_told_to_skip_ligers_dispatcher():
     """_call_skipped in upstream/dynamo.py"""
     pytest.importorskip(liger.DISPATCH)
     assert liger.dispatcher()._torchdynamo_disable
+
+
+@pytest.mark.gpu
+def test_nvfuser_miscounts_the_sum_of_a_slice_beside_a_longer_sum():
+    """`_apart` and `can_be_whole` in regions/program.py"""
+    x = randn(4, 4).abs() + 1
+    with nvfuser.defining() as fd:
+        whole = fd.from_pytorch(x, static_sizes=True)
+        for part in (whole, fd.ops.slice(whole, [0, 0], [4, 2])):
+            fd.add_output(fd.ops.mul(part, fd.ops.broadcast(fd.ops.sum(fd.ops.mul(part, part), [1]), [False, True])))
+    assert not torch.allclose(fd.execute([x])[1], x[:, :2] * x[:, :2].square().sum(1, keepdim=True))

@@ -136,3 +136,10 @@ def test_the_untried_schedules_are_right_at_uneven_sizes(name):
     lines = [*thunder.last_traces(jitted)[-1].bound_symbols, *thunder.last_backward_traces(jitted)[-1].bound_symbols]
     sources = [source for region in filter(None, map(region_of, lines)) for source in region.kernels()]
     assert any("CUDAGeneratedKernel" in source for source in sources), "nothing was scheduled whole"
+
+
+@pytest.mark.parametrize("name", ["bias_gelu", "lltm_cell"])
+def test_a_large_backward_region_that_hands_on_its_input(name):
+    workload = Workload(name, True, argparse.Namespace(tokens=2048, hidden=4096, dtype="float16"))
+    _, error = workload.checked(WAYS["fused"](workload.chain, "train_original_backward"))
+    assert error < 2e-3

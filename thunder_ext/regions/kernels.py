@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -56,6 +55,9 @@ class _Automatic(Kernel):
 
 class _Whole(Kernel):
     def __init__(self, program: Program, plan: Plan, args: Sequence[Any]) -> None:
+        if not program.can_be_whole:
+            raise ValueError("the definition needs nvFuser's automatic path")
+
         def build() -> None:
             with program.defined_again() as fd:
                 if (schedule := _schedule(program, fd, args)) is None:
@@ -76,7 +78,7 @@ def _schedule(program: Program, fd: Any, args: Sequence[Any]) -> Schedule | None
 
 def whole_schedule(program: Program, args: Sequence[Any]) -> Schedule | None:
     """nvFuser's schedule for the program as one kernel, if it has one."""
-    if program.fingerprint is None or not all(0 < value.numel < math.inf for value in program.graph.values()):
+    if not program.can_be_whole:
         return None
     try:
         with program.defined_again() as fd:

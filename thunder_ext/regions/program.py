@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..lowering.graph import REDUCTIONS, Graph, Recorder, Value
+from ..lowering.graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
 from ..upstream import nvfuser
 from ..upstream.proxies import TensorSpec, leaves, map_leaves
 
@@ -67,13 +68,47 @@ class Program:
             return None
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
+    @functools.cached_property
+    def _apart(self) -> set[Node]:
+        """The steps that nvFuser would put in one kernel with a reduction, and get wrong there.
+
+        It gives the reduction of a slice the threads of a longer one, which count its elements repeatedly. And after a
+        permutation it mistakes which blocks hold copies of a broadcast tensor, and leaves some of it unwritten.
+        """
+        nodes = self.graph.needed()
+        reduced = {node.operands[0].shape for node in nodes if node.op in REDUCTIONS}
+        slices = {node for node in nodes if node.op == "slice" and len(reduced) > 1}
+        return slices | {node for node in nodes if node.op == "permute" and reduced and len(node.results.shape) > 2}
+
+    @property
+    def can_be_whole(self) -> bool:
+        """Whether it is safe to schedule as it stands, without the passes that nvFuser's automatic path runs first."""
+        graph = self.graph
+        return (
+            self.fingerprint is not None
+            and all(0 < value.numel < math.inf for value in graph.values())
+            # An output that is an input, or another output, would be allocated and never written.
+            and len({*graph.inputs, *graph.outputs}) == len(graph.inputs) + len(graph.outputs)
+            and not self._apart
+            # Beside a reduction, each thread of a row may compute all of a slice.
+            and not (graph.uses(["slice", "pad", "cat"]) and graph.uses(REDUCTIONS))
+        )
+
     @contextlib.contextmanager
     def defined_again(self) -> Iterator[Any]:
         """A new definition, still open. Scheduling rewrites a definition, and executing takes it away."""
         with nvfuser.defining() as fd:
             values = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
             for node in self.graph.needed():
-                results = node.add_to(fd, [values[operand] for operand in node.operands])
+                operands = [values[operand] for operand in node.operands]
+                stands_apart = node in self._apart
+                # A view of an input costs nothing in a segment of its own.
+                is_free = stands_apart and view_source(node.operands[0]) in self.graph.inputs
+                if stands_apart and node.op == "permute" and not is_free:
+                    results = node.add_to(fd, [fd.ops.segment_set(operands[0]), *operands[1:]])
+                else:
+                    results = node.add_to(fd, operands)
+                    results = fd.ops.segment_set(results) if stands_apart else results
                 values.update(zip(leaves(node.results), leaves(results)))
             for value in self.graph.outputs:
                 fd.add_output(values[value])

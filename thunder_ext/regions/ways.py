@@ -34,7 +34,10 @@ class Way:
     otherwise: Callable[[], Way] | None = None
 
 
-def simulated(definition: Definition, body: Body) -> Way:
+def simulated(definition: Definition, body: Body) -> Way | None:
+    """None where a GPU would be refused too."""
+    if any(stage.program.graph.writes and not stage.program.can_be_whole for stage in definition.stages):
+        return None
     runs = [functools.partial(evaluate, stage.program.graph, device=body.device) for stage in definition.stages]
     return Way(definition.runner(runs, len(body.inputs)), definition.fd)
 
