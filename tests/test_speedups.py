@@ -196,7 +196,8 @@ def test_a_reduction_of_a_slice_shares_no_kernel_with_a_longer_one(kind, definit
     assert graph.uses(["slice"]) == graph.uses(["segment_set"]) == (kind == "random")
 
 
-def test_a_transpose_after_a_norm_shares_no_kernel_with_it(definitions):
+@pytest.mark.parametrize("movable", [True, False])
+def test_a_transpose_after_a_norm_moves_to_the_inputs_or_ends_the_kernel(movable, definitions):
     norm = define("(Tensor x) -> Tensor", translators.rms_norm.reference)
     rotate = define("(Tensor x, Tensor cos, Tensor sin) -> Tensor", translators.rope.reference)
     thunder_ext.register(norm, translators.rms_norm)
@@ -204,12 +205,12 @@ def test_a_transpose_after_a_norm_shares_no_kernel_with_it(definitions):
 
     def fn(q, k, angles):
         cos, sin = angles.cos(), angles.sin()
-        return [rotate(norm(x).transpose(1, 2), cos, sin) for x in (q, k)]
+        return [rotate(norm(x if movable else torch.cat([x, x.sin()])).transpose(1, 2), cos, sin) for x in (q, k)]
 
-    assert_like_eager(jit(fn), fn, randn(2, 16, 4, 16), randn(2, 16, 2, 16), randn(1, 1, 16, 16))
+    assert_like_eager(jit(fn), fn, randn(2, 16, 16, 16), randn(2, 16, 2, 16), randn(1, 1, 16, 16))
     with definitions[0].stages[0].program.defined_again() as fd:
         permutes = [node for node in fd.ops.graph.needed() if node.op == "permute"]
-    assert permutes
+    assert bool(permutes) != movable
     assert all(node.operands[0].node.op == "segment_set" for node in permutes)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..lowering.graph import MATRIX_PRODUCTS, RANDOM, Graph, Recorder, in_own_memory, view_source
+from ..lowering.graph import MATRIX_PRODUCTS, RANDOM, REDUCTIONS, Graph, Recorder, in_own_memory, view_source
 from ..ops.layout import Layout
 from ..upstream import nvfuser, steps
 from ..upstream.proxies import Proxy, TensorSpec
@@ -18,6 +18,7 @@ from ..upstream.steps import BoundSymbol
 from . import terms
 from .columns import in_stages
 from .hoisting import hoist
+from .ordering import in_one_order
 from .program import Input, Program, TensorInput, define_inputs
 from .unrolling import Unrolled, unrolled
 
@@ -172,7 +173,8 @@ def _rearranged(body: Body, args: Sequence[Any], program: Program, unrolls: bool
     if not (hoists or graph.uses(["sum"])) or not _can_rearrange(graph):
         return None
     original = terms.from_graph(graph, args)
-    outputs = hoist(original) if hoists else original
+    outputs = in_one_order(original) if graph.uses(["permute"]) and graph.uses(REDUCTIONS) else original
+    outputs = hoist(outputs) if hoists else outputs
     parts, places = in_stages(outputs, len(args))
     pieces = [(unrolls and _in_slices(part)) or part for part in parts]
     if pieces == [original] and not any(term.is_thin_slice for term in terms.in_order(outputs)):
@@ -181,7 +183,7 @@ def _rearranged(body: Body, args: Sequence[Any], program: Program, unrolls: bool
     for part, own in zip(parts, pieces):
         specs = [TensorSpec(term.shape, term.dtype, body.device) for term in part if term.dtype]
         stages.append(_stage(own, specs, known))
-        known += [TensorInput(spec, (), False) for spec in specs]
+        known += [TensorInput(spec, Layout.contiguous(spec.shape).strides, False) for spec in specs]
     shapes = [None if new.shape == old.shape else old.shape for new, old in zip(outputs, original)]
     return Definition(stages, [(len(args) + place, shape) for place, shape in zip(places, shapes)])
 
@@ -204,7 +206,7 @@ def _stage(outputs: Sequence[Unrolled], specs: Sequence[TensorSpec], known: Sequ
         whole = given = known[position]
         if isinstance(whole, TensorInput):
             given = TensorInput(dataclasses.replace(whole.spec, shape=layout.shape), layout.strides, whole.on_host)
-            layout = None if layout.shape == whole.spec.shape else layout
+            layout = None if given == whole else layout
         inputs.append(given)
         picks.append((position, layout))
     assembled = {}
