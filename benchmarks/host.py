@@ -37,12 +37,6 @@ def _written(op: ops.Op) -> Any:
     return op.formula
 
 
-def _registered(op: ops.Op) -> Any:
-    thunder_ext.unregister(ops.custom_op(op))
-    thunder_ext.register(ops.custom_op(op), op.family)
-    return ops.custom_op(op)
-
-
 def _check(got: Any, expected: Any) -> None:
     if not (error := relative_error(got, expected)) < 3e-2:
         raise ValueError(f"the relative error is {error:.2g}")
@@ -51,7 +45,7 @@ def _check(got: Any, expected: Any) -> None:
 def call_time() -> dict[str, Callable[[], Any]]:
     chain = CHAINS["add_rms"]
     inputs = chain.inputs(TOKENS, HIDDEN, torch.bfloat16, "cuda")
-    fused, plain = thunder.jit(chain.build(_registered)), thunder.jit(written_out(chain))
+    fused, plain = thunder.jit(chain.build(ops.registered)), thunder.jit(written_out(chain))
     _check(fused(*inputs), plain(*inputs))
     thunder_ext.testing.assert_fused(fused, ops.custom_op(ops.rms_norm))
     return {"fused op": lambda: fused(*inputs), "written out": lambda: plain(*inputs)}
@@ -116,7 +110,9 @@ def _decoder_inputs() -> list[Tensor]:
 def decode_time(products: bool) -> dict[str, Callable[[], Any]]:
     inputs, plain = _decoder_inputs(), Decoder(_written, 32, products)
     ways = {
-        "fused, with CUDA graphs": thunder.jit(Decoder(_registered, 32, products), transforms=[CUDAGraphTransform()]),
+        "fused, with CUDA graphs": thunder.jit(
+            Decoder(ops.registered, 32, products), transforms=[CUDAGraphTransform()]
+        ),
         "torch.compile, reduce-overhead": torch.compile(plain, mode="reduce-overhead", dynamic=False),
     }
     for fn in (fn for fn in ways.values() for _ in range(3)):
@@ -126,8 +122,8 @@ def decode_time(products: bool) -> dict[str, Callable[[], Any]]:
 
 def compile_seconds(fused: bool, calls: int, products: bool) -> float:
     """The first call of a new model, in a process that has already compiled something else."""
-    thunder.jit(CHAINS["bias_gelu"].build(_registered if fused else _written))(_randn(4, 8), _randn(8))
-    inputs, model = _decoder_inputs(), Decoder(_registered if fused else _written, calls // 3, products)
+    thunder.jit(CHAINS["bias_gelu"].build(ops.registered if fused else _written))(_randn(4, 8), _randn(8))
+    inputs, model = _decoder_inputs(), Decoder(ops.registered if fused else _written, calls // 3, products)
     start = time.perf_counter()
     thunder.jit(model)(*inputs)
     torch.cuda.synchronize()

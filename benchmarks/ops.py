@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
+import thunder_ext
 from thunder_ext import translators
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
@@ -73,6 +74,13 @@ def custom_op(op: Op) -> Any:
 
     forward.register_autograd(differentiate, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
     return forward
+
+
+def registered(op: Op, backward: str = "original") -> Any:
+    """The custom op, registered anew with its family."""
+    thunder_ext.unregister(custom_op(op))
+    thunder_ext.register(custom_op(op), op.family, backward=backward)
+    return custom_op(op)
 
 
 def translated_by(family: translators.Family) -> Callable[[Callable[..., Any]], Op]:

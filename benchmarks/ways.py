@@ -12,7 +12,7 @@ import torch
 import thunder_ext
 
 from .chains import Chain
-from .ops import Op, custom_op
+from .ops import custom_op, registered
 
 MODES = ("forward", "train", "train_original_backward")
 
@@ -50,14 +50,10 @@ def _inductor(chain: Chain, **options: bool) -> Run:
 
 
 def _ours(chain: Chain, mode: str, **settings: bool) -> Run:
-    def registered(op: Op) -> Any:
-        thunder_ext.unregister(custom_op(op))
-        thunder_ext.register(custom_op(op), op.family, backward="fused" if mode == "train" else "original")
-        return custom_op(op)
-
+    backward = "fused" if mode == "train" else "original"
     jit = thunder.jit if torch.cuda.is_available() else thunder_ext.testing.simulate
     executors = thunder_ext.Plugin(strict=True, **settings).executors()
-    return jit(chain.build(registered), executors=executors)
+    return jit(chain.build(lambda op: registered(op, backward)), executors=executors)
 
 
 def _tuned(chain: Chain, mode: str) -> Run:
