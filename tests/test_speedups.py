@@ -89,7 +89,8 @@ def test_cross_entropy_skips_the_maximum_only_if_the_logits_cannot_overflow(cap,
     # Each row is as far from its target, or as near, as the cap allows.
     x = torch.cat([randn(3, 999), randn(4, 999).sign() * 1e4])
     target = torch.cat([x[:2].argmax(-1), torch.tensor([-100], device=DEVICE), x[3:5].argmin(-1), x[5:].argmax(-1)])
-    assert_like_eager(jit(fn), fn, x, target)
+    assert_like_eager(jitted := jit(fn), fn, x, target)
+    assert_fused(jitted, op)
     assert 1 + definitions[-1].stages[0].program.graph.uses(["max"]) == passes
 
 
@@ -188,7 +189,8 @@ def test_a_reduction_of_a_slice_shares_no_kernel_with_a_longer_one(kind, definit
         whole, half = op(x), op(x[:, :2])
         return half, y.add_(whole) if kind == "in place" else whole + (torch.rand_like(y) > 2)
 
-    assert_like_eager(jit(fn), fn, randn(4, 4), randn(4, 4))
+    assert_like_eager(jitted := jit(fn), fn, randn(4, 4), randn(4, 4))
+    assert_fused(jitted, op)
     # A write in place goes through `define` only if it cannot be scheduled whole.
     (made,) = definitions
     with made.stages[0].program.defined_again() as fd:
@@ -207,7 +209,9 @@ def test_a_transpose_after_a_norm_moves_to_the_inputs_or_ends_the_kernel(movable
         cos, sin = angles.cos(), angles.sin()
         return [rotate(norm(x if movable else torch.cat([x, x.sin()])).transpose(1, 2), cos, sin) for x in (q, k)]
 
-    assert_like_eager(jit(fn), fn, randn(2, 16, 16, 16), randn(2, 16, 2, 16), randn(1, 1, 16, 16))
+    assert_like_eager(jitted := jit(fn), fn, randn(2, 16, 16, 16), randn(2, 16, 2, 16), randn(1, 1, 16, 16))
+    assert_fused(jitted, norm)
+    assert_fused(jitted, rotate)
     with definitions[0].stages[0].program.defined_again() as fd:
         permutes = [node for node in fd.ops.graph.needed() if node.op == "permute"]
     assert bool(permutes) != movable
