@@ -146,7 +146,7 @@ def _time_calls(name: str, gpu: Any, compiled: Any) -> Figures:
     finally:
         compiled.wait()
     with gpu:
-        return {f"{name}: {way} (µs)": us for way, us in zip(calls, wall_us([*calls.values()]))}
+        return {f"{name}: {way} (µs)": us for way, (us, _) in zip(calls, wall_us([*calls.values()]))}
 
 
 def _time_compilation(fused: bool, calls: int, products: bool, compiled: Any) -> Figures:

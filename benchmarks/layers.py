@@ -8,10 +8,8 @@ import copy
 import itertools
 import json
 import multiprocessing
-import statistics
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -26,11 +24,12 @@ from torch.nn import functional
 import thunder_ext
 
 from . import ops
+from .measuring import Timing, measure, relative_error, wall_us
 
 MODES = ("forward", "train")
 WAYS = ("eager", "compile", "fused")
-# The ways take turns, so that a drift of the GPU's clock reaches them all. A sample is a few calls in a row.
-ROUNDS, SAMPLES, CALLS = 5, 3, 4
+# The GPU's clock swings with its power draw, by more than the ways differ. So they take many turns.
+ROUNDS, CALLS = 36, 4
 # Against float32. One bfloat16 rounding is about 2e-3, and a gradient has been through a few dozen.
 LIMITS = {torch.bfloat16: 3e-2, torch.float32: 1e-4}
 
@@ -151,8 +150,7 @@ def _checked_call(chain: str, mode: str, way: str, small: bool, gpu: Any) -> tup
     with gpu:
         wide = [tensor.detach().float().requires_grad_(tensor.requires_grad) for tensor in inputs]
         expected = _step(plain.float(), plain, wide, None if grad is None else grad.float())
-        errors = [(a.float() - b).norm() / b.norm() for a, b in zip(got, expected, strict=True)]
-        error = float(torch.stack(errors).max())
+        error = relative_error(got, [tensor.detach() for tensor in expected])
         del plain, wide, got, expected
         torch.cuda.empty_cache()
     if not error <= LIMITS[dtype]:
@@ -160,50 +158,25 @@ def _checked_call(chain: str, mode: str, way: str, small: bool, gpu: Any) -> tup
     return lambda: _step(runner, layer, inputs, grad), error
 
 
-def _wall_us(call: Callable[[], Any]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        call()
-    wait()
-    return (time.perf_counter() - start) / CALLS * 1e6
-
-
-def _kernels_and_peak(call: Callable[[], Any]) -> tuple[int, int]:
-    """The peak is what one call allocates, beyond the weights and the inputs."""
-    if not torch.cuda.is_available():
-        return 0, 0
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    kernels = sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
-    return kernels, torch.cuda.max_memory_allocated() - before
-
-
-def _row(chain: str, mode: str, way: str, small: bool, gpu: Any, together: Any) -> dict[str, Any]:
-    """Rows compile side by side. Once all have, they take turns on the GPU."""
-    times: list[float] = []
-    meetings = iter(range(ROUNDS + 1))
-    try:
-        call, error = _checked_call(chain, mode, way, small, gpu)
-        for _ in itertools.islice(meetings, ROUNDS):
-            together.wait()
-            with gpu:
-                call()
-                times += [_wall_us(call) for _ in range(SAMPLES)]
-    finally:
-        # After a failure the others still count on this row.
-        for _ in meetings:
-            together.wait()
+def _rows(
+    chain: str, mode: str, ways: Sequence[str], small: bool, gpu: Any, compiled: Any
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """One layer's ways in one mode, and a line for each that failed. Timing starts once every process has compiled."""
+    ready, failures = {}, []
+    for way in ways:
+        try:
+            ready[way] = _checked_call(chain, mode, way, small, gpu)
+        except Exception as error:
+            failures.append(f"{chain}, {mode}, {way}: {type(error).__name__}: {error}")
+    compiled.wait()
+    rows = []
     with gpu:
-        kernels, peak = _kernels_and_peak(call)
-    lower, median, upper = statistics.quantiles(times, n=4)
-    figures = {"us": median, "spread_us": upper - lower, "kernels": kernels, "peak_bytes": peak, "error": error}
-    return {"chain": chain, "mode": mode, "way": way, **figures}
+        times = wall_us([call for call, _ in ready.values()], CALLS, 3 if small else ROUNDS)
+        for (way, (call, error)), (us, spread) in zip(ready.items(), times):
+            timing = measure(call) if torch.cuda.is_available() else Timing(0.0, 0.0, (), 0)
+            figures = {"us": us, "spread_us": spread, "kernels": len(timing.kernels), "peak_bytes": timing.peak_bytes}
+            rows.append({"chain": chain, "mode": mode, "way": way, **figures, "error": error})
+    return rows, failures
 
 
 def _start_process() -> None:
@@ -219,36 +192,28 @@ def run(
     modes: Sequence[str] = MODES,
     ways: Sequence[str] = WAYS,
     *,
-    jobs: int = 12,
+    jobs: int = 4,
     small: bool = False,
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """The rows, and a line for each that failed. Up to `jobs` processes compile at once, each with about 5 GB of GPU.
+    """The rows, and a line for each that failed. Up to `jobs` processes compile at once, each with about 10 GB of GPU.
 
     Without a GPU the layers are small, nvFuser is simulated, and the times mean nothing.
     """
     on_gpu = torch.cuda.is_available()
-    cases, small = list(itertools.product(chains, modes, ways)), small or not on_gpu
-    rows, failures = [], []
-
-    def collect(case: Sequence[str], result: Callable[[], dict[str, Any]]) -> None:
-        try:
-            rows.append(result())
-        except Exception as error:
-            failures.append(f"{', '.join(case)}: {type(error).__name__}: {error}")
-
+    cases, small = list(itertools.product(chains, modes)), small or not on_gpu
     if jobs == 1 and not on_gpu:
-        for case in cases:
-            collect(case, lambda case=case: _row(*case, small, threading.Lock(), threading.Barrier(1)))
-        return rows, failures
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        for start in range(0, len(cases), jobs):
-            batch = cases[start : start + jobs]
-            shared = small, manager.Lock(), manager.Barrier(len(batch))
-            with ProcessPoolExecutor(len(batch), context, _start_process) as pool:
-                for case, future in [(case, pool.submit(_row, *case, *shared)) for case in batch]:
-                    collect(case, future.result)
-    return rows, failures
+        results = [_rows(*case, ways, small, threading.Lock(), threading.Barrier(1)) for case in cases]
+    else:
+        context, results = multiprocessing.get_context("spawn"), []
+        with context.Manager() as manager:
+            for batch in (cases[start : start + jobs] for start in range(0, len(cases), jobs)):
+                shared = ways, small, manager.Lock(), manager.Barrier(len(batch))
+                with ProcessPoolExecutor(len(batch), context, _start_process) as pool:
+                    futures = [pool.submit(_rows, *case, *shared) for case in batch]
+                for case, future in zip(batch, futures):
+                    error = future.exception()
+                    results.append(future.result() if error is None else ([], [f"{', '.join(case)}: {error}"]))
+    return [row for rows, _ in results for row in rows], [line for _, failures in results for line in failures]
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
@@ -269,7 +234,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--chains", nargs="+", choices=list(LAYERS), default=list(LAYERS))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
-    parser.add_argument("--jobs", type=int, default=12 if on_gpu else 1, help="rows that compile at once, at 5 GB each")
+    parser.add_argument(
+        "--jobs", type=int, default=4 if on_gpu else 1, help="processes that compile at once, at 10 GB each"
+    )
     parser.add_argument("--small", action="store_true", help="tiny layers, as without a GPU")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args(arguments)

@@ -1,4 +1,4 @@
-"""A call's error, and its GPU time from torch's profiler."""
+"""A call's error, its GPU time from torch's profiler, and its wall time."""
 
 from __future__ import annotations
 
@@ -45,21 +45,30 @@ def measure(call: Callable[[], Any], repeats: int = 20) -> Timing:
         raise RuntimeError(f"The profiler saw {len(events)} kernels in {repeats} equal calls.")
     events.sort(key=lambda event: event.time_range.start)
     totals = [sum(event.device_time for event in events[i : i + count]) for i in range(0, len(events), count)]
-    lower, median, upper = statistics.quantiles(totals, n=4)
-    return Timing(median, upper - lower, tuple(event.name for event in events[:count]), peak_bytes)
+    return Timing(*_median_and_spread(totals), tuple(event.name for event in events[:count]), peak_bytes)
 
 
-def wall_us(calls: Sequence[Callable[[], Any]], repeats: int = 100, rounds: int = 15) -> list[float]:
-    """The median wall time of each call. They take turns, so that a busy moment of the host costs them alike."""
+def wall_us(calls: Sequence[Callable[[], Any]], repeats: int = 100, rounds: int = 15) -> list[tuple[float, float]]:
+    """Each call's median wall time, and the distance between its quartiles.
+
+    The calls take turns, and each goes first in turn, so that a busy host or a hot GPU costs them alike.
+    """
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds + 1):
-        for call, found in zip(calls, times):
+    for number in range(rounds + 1):
+        for index in ((number + place) % len(calls) for place in range(len(calls))):
+            wait()
             start = time.perf_counter()
             for _ in range(repeats):
-                call()
-            torch.cuda.synchronize()
-            found.append((time.perf_counter() - start) / repeats * 1e6)
-    return [statistics.median(found[1:]) for found in times]
+                calls[index]()
+            wait()
+            times[index].append((time.perf_counter() - start) / repeats * 1e6)
+    return [_median_and_spread(found[1:]) for found in times]
+
+
+def _median_and_spread(times: Sequence[float]) -> tuple[float, float]:
+    lower, median, upper = statistics.quantiles(times, n=4)
+    return median, upper - lower
 
 
 def relative_error(got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import jit, randn, unique_name
-from thunder_ext.upstream import huggingface, liger, nvfuser
+from thunder_ext.upstream import huggingface, liger, nvfuser, scheduling
 
 
 @pytest.mark.nvfuser
@@ -307,3 +307,17 @@ def test_nvfuser_miscounts_the_sum_of_a_slice_beside_a_longer_sum():
         for part in (whole, fd.ops.slice(whole, [0, 0], [4, 2])):
             fd.add_output(fd.ops.mul(part, fd.ops.broadcast(fd.ops.sum(fd.ops.mul(part, part), [1]), [False, True])))
     assert not torch.allclose(fd.execute([x])[1], x[:, :2] * x[:, :2].square().sum(1, keepdim=True))
+
+
+@pytest.mark.gpu
+def test_a_kernel_scheduled_whole_leaves_unwritten_an_output_that_is_an_input():
+    """`can_be_whole` in regions/program.py"""
+    x = randn(64, 64)
+    with nvfuser.defining() as fd:
+        given = fd.from_pytorch(x, static_sizes=True)
+        fd.add_output(fd.ops.sum(given, [0]))
+        fd.add_output(given)
+        run = scheduling.compile_scheduled(fd, [x], scheduling.heuristics(fd, [x], ["reduction"])[1])
+    total, same = run([x.add_(7)])
+    torch.testing.assert_close(total, x.sum(0))
+    assert not torch.equal(same, x)

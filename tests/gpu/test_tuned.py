@@ -12,8 +12,8 @@ from benchmarks.run import Workload
 from benchmarks.ways import WAYS
 from tests import test_mutation
 from tests.support import assert_like_eager, define, launches, randn
-from thunder_ext.regions import choices, timing, tuning
-from thunder_ext.regions.program import LARGE
+from thunder_ext.regions import choices, confirming, timing, tuning
+from thunder_ext.regions.program import LARGE, Program
 from thunder_ext.regions.region import region_of
 from thunder_ext.testing import assert_fused, assert_not_fused
 from thunder_ext.upstream import scheduling
@@ -143,3 +143,23 @@ def test_a_large_backward_region_that_hands_on_its_input(name):
     workload = Workload(name, True, argparse.Namespace(tokens=2048, hidden=4096, dtype="float16"))
     _, error = workload.checked(WAYS["fused"](workload.chain, "train_original_backward"))
     assert error < 2e-3
+
+
+def test_a_large_kernel_that_is_wrong_when_scheduled_whole_gives_way(monkeypatch):
+    monkeypatch.setattr(Program, "can_be_whole", True)
+    workload = Workload("bias_gelu", True, argparse.Namespace(tokens=2048, hidden=4096, dtype="float16"))
+    _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "train_original_backward"))
+    assert error < 2e-3
+    assert "gave other results" in thunder_ext.explain(jitted).backward_regions[-1].choice
+
+
+def test_a_large_kernel_is_confirmed_once_and_on_copies_of_what_it_writes(monkeypatch):
+    verdicts = []
+    monkeypatch.setattr(confirming, "agree", lambda *args: verdicts.append(timing.agree(*args)) or verdicts[-1])
+    op, fn = test_mutation.add_norm_, test_mutation.on_inputs
+    thunder_ext.register(op, reference=test_mutation.REFERENCES[op])
+    functions, args = [thunder.jit(fn), thunder.jit(fn)], (randn(2048, 4096), randn(2048, 4096), randn(4096))
+    for jitted in functions:
+        assert_like_eager(jitted, fn, *args)
+        assert choices_of(jitted) == [None]
+    assert verdicts == [True]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..lowering.graph import RANDOM
 from ..upstream import nvfuser, scheduling
 from .definition import Runner
 from .program import Program
@@ -30,12 +31,15 @@ class Kernel:
 
     run: Runner
     sources: Callable[[], list[str]]
+    program: Program
     fd: Any
+    # Until its results have once agreed with those of nvFuser's automatic path.
+    needs_confirming = False
 
 
 class _Automatic(Kernel):
     def __init__(self, program: Program, plan: Plan, device: torch.device, keeps_inputs: bool) -> None:
-        self.fd = program.fd
+        self.program, self.fd = program, program.fd
         if program.fingerprint is not None:
             with program.defined_again() as self.fd:
                 pass
@@ -67,7 +71,8 @@ class _Whole(Kernel):
                 self.run = scheduling.compile_scheduled(fd, args, schedule.parameters)
             self.sources = functools.cache(lambda: [scheduling.scheduled_source(fd, schedule.parameters)])
 
-        self.fd = program.fd
+        self.program, self.fd = program, program.fd
+        self.needs_confirming = program.is_large and not program.graph.uses(RANDOM)
         scheduling.with_options(plan.enable, plan.disable, build)
 
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..lowering.graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
 from ..upstream import nvfuser
 from ..upstream.proxies import TensorSpec, leaves, map_leaves
@@ -124,6 +126,12 @@ class Program:
     @property
     def is_large(self) -> bool:
         return self.size >= LARGE
+
+    @property
+    def precision(self) -> float:
+        """One rounding of the narrowest 16-bit float in it, or zero."""
+        dtypes = {value.dtype for value in self.graph.values()} & {torch.float16, torch.bfloat16}
+        return max((torch.finfo(dtype).eps for dtype in dtypes if dtype), default=0.0)
 
     def in_full(self) -> list[Value]:
         """The inputs and outputs that are not broadcast or reduced."""

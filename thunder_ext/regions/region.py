@@ -18,6 +18,7 @@ from ..upstream import compilation, fakes, nvfuser, proxies, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol
 from . import ways
+from .confirming import confirmed
 from .cutting import parts_of
 from .definition import Body, Definition, Runner, define, define_in_place
 from .tuning import tuned
@@ -82,7 +83,7 @@ class Region:
 
     @property
     def choice(self) -> str | None:
-        """What tuning chose for the last call."""
+        """What tuning chose for the last call, or why a schedule was given up."""
         return self._last.choice
 
     @property
@@ -132,14 +133,21 @@ class Region:
                 otherwise=otherwise and (lambda: finished(otherwise(), writes)),
             )
 
+        def automatic() -> Way:
+            fast_math = self._settings.fast_math
+            way = ways.Builder(define(self.body, plain), self.body, plain, fast_math=fast_math, aligned=False).untuned()
+            assert way is not None
+            return finished(way, writes=False)
+
+        written = [target for _, target in self._stores]
         aligned = all(type(args[i]) in _PLAIN and args[i].data_ptr() % 16 == 0 for i in self._tensors)
         definition = define_in_place(self.body, plain, self._returned, self._stores) if in_place else None
         if definition is not None and (way := self._way(definition, plain, aligned, lambda: self._unfused)):
-            return finished(way, writes=True)
+            return confirmed(finished(way, writes=True), automatic, args, written)
         way = self._way(define(self.body, plain, aligned), plain, aligned, lambda: self._lines)
         way = way or self._way(define(self.body, plain), plain, aligned, lambda: self._lines)
         assert way is not None
-        return finished(way, writes=False)
+        return confirmed(finished(way, writes=False), automatic, args, written)
 
     def _way(
         self, definition: Definition, args: Sequence[Any], aligned: bool, unfused: Callable[[], Runner]

@@ -12,6 +12,7 @@ import filelock
 import torch
 
 from . import choices
+from .definition import Runner
 
 _REPEATS = 9
 # No GPU fills the scratch tensor sooner.
@@ -44,6 +45,16 @@ class Stopwatch:
                 end.record()
             spans[-1][1].synchronize()
         return min(1000 * start.elapsed_time(end) for start, end in spans)
+
+
+def with_copies(args: Sequence[Any], written: Sequence[int]) -> list[Any]:
+    return [arg.clone() if position in written else arg for position, arg in enumerate(args)]
+
+
+def outcome(run: Runner, args: Sequence[Any], written: Sequence[int]) -> list[torch.Tensor]:
+    """What `run` returns, then what it would have written into the arguments at those positions."""
+    copies = with_copies(args, written)
+    return [*run(copies), *(copies[position] for position in written)]
 
 
 def agree(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], precision: float) -> bool:

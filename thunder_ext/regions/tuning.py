@@ -22,7 +22,7 @@ from .choices import Choice
 from .definition import Runner
 from .kernels import Plan, whole_schedule
 from .schedules import Knobs, Rows
-from .timing import Stopwatch, agree
+from .timing import Stopwatch, agree, outcome, with_copies
 from .ways import Builder, Way
 
 _log = logging.getLogger("thunder_ext.tuning")
@@ -126,27 +126,15 @@ def _key(builder: Builder) -> dict[str, Any]:
     }
 
 
-def _on_copies(builder: Builder, args: Sequence[Any]) -> list[Any]:
-    return [arg.clone() if position in builder.written else arg for position, arg in enumerate(args)]
-
-
 def _judge(builder: Builder, args: Sequence[Any]) -> Callable[[Runner], bool]:
     """Tells whether a candidate returns and writes what nvFuser's own choices do."""
-
-    def outcome(run: Runner) -> list[torch.Tensor]:
-        copies = _on_copies(builder, args)
-        return [*run(copies), *(copies[position] for position in builder.written)]
-
-    dtypes = {value.dtype for program in builder.programs for value in program.graph.values()}
-    precision = max(
-        (torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16) if dtype in dtypes), default=0.0
-    )
-    expected = outcome(builder.build([*map(builder.stock_plan, builder.programs)]).run)
-    return lambda run: agree(outcome(run), expected, precision)
+    precision = max(program.precision for program in builder.programs)
+    expected = outcome(builder.build([*map(builder.stock_plan, builder.programs)]).run, args, builder.written)
+    return lambda run: agree(outcome(run, args, builder.written), expected, precision)
 
 
 def _measure(builder: Builder, args: Sequence[Any], unfused: Callable[[], Runner], tried: list[Way]) -> Choice:
-    agrees, scratch_args, stopwatch = _judge(builder, args), _on_copies(builder, args), Stopwatch()
+    agrees, scratch_args, stopwatch = _judge(builder, args), with_copies(args, builder.written), Stopwatch()
     subject = ", ".join(builder.body.ops) or f"a region of {len(builder.body.lines)} built-in ops"
     times: list[float] = []
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)

@@ -28,7 +28,7 @@ class Way:
     kernels: Sequence[Kernel] | None = None
     # Why it runs unfused.
     failure: str | None = None
-    # What tuning chose.
+    # What tuning chose, or why a schedule was given up.
     choice: str | None = None
     # What to try if nvFuser fails on this.
     otherwise: Callable[[], Way] | None = None
