@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
+import math
 import multiprocessing
+import signal
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -120,14 +124,16 @@ def decode_time(products: bool) -> dict[str, Callable[[], Any]]:
     return {name: lambda fn=fn: fn(*inputs) for name, fn in ways.items()}
 
 
-def compile_seconds(fused: bool, calls: int, products: bool) -> float:
-    """The first call of a new model, in a process that has already compiled something else."""
+def time_compilation(fused: bool, calls: int, products: bool, limit: int, seconds: Any) -> None:
+    """The first call of a new model, in a process that has already compiled something else. It dies at the limit."""
     thunder.jit(CHAINS["bias_gelu"].build(ops.registered if fused else _written))(_randn(4, 8), _randn(8))
     inputs, model = _decoder_inputs(), Decoder(ops.registered if fused else _written, calls // 3, products)
+    signal.alarm(limit)
     start = time.perf_counter()
     thunder.jit(model)(*inputs)
     torch.cuda.synchronize()
-    return time.perf_counter() - start
+    seconds.value = time.perf_counter() - start
+    signal.alarm(0)
 
 
 CALLS: dict[str, Callable[[], dict[str, Callable[[], Any]]]] = {
@@ -136,8 +142,14 @@ CALLS: dict[str, Callable[[], dict[str, Callable[[], Any]]]] = {
     "32 layers on 16 tokens": lambda: decode_time(products=False),
     "32 layers on 16 tokens, each with a linear": lambda: decode_time(products=True),
 }
-COMPILATIONS = [(fused, calls, True) for calls in (30, 300) for fused in (True, False)]
-COMPILATIONS += [(True, 30, False), (True, 300, False), (False, 30, False)]
+COMPILATIONS = {
+    f"compiling {calls} op calls{', with linears' * products}: {'fused' if fused else 'written out'} (s)": (
+        fused,
+        calls,
+        products,
+    )
+    for products, calls, fused in itertools.product((True, False), (30, 300), (True, False))
+}
 
 
 def _time_calls(name: str, gpu: Any, compiled: Any) -> Figures:
@@ -149,34 +161,47 @@ def _time_calls(name: str, gpu: Any, compiled: Any) -> Figures:
         return {f"{name}: {way} (µs)": us for way, (us, _) in zip(calls, wall_us([*calls.values()]))}
 
 
-def _time_compilation(fused: bool, calls: int, products: bool, compiled: Any) -> Figures:
-    name = f"compiling {calls} op calls{', with linears' * products}: {'fused' if fused else 'written out'} (s)"
-    try:
-        return {name: compile_seconds(fused, calls, products)}
-    finally:
-        compiled.wait()
+def _time_compilations(context: Any, limit: int) -> tuple[Figures, list[str]]:
+    """One that was stopped at the limit is infinite."""
+    seconds = {name: context.Value("d", math.inf) for name in COMPILATIONS}
+    processes = {
+        name: context.Process(target=time_compilation, args=(*case, limit, seconds[name]))
+        for name, case in COMPILATIONS.items()
+    }
+    for process in processes.values():
+        process.start()
+    for process in processes.values():
+        process.join()
+    failed = [name for name, process in processes.items() if process.exitcode not in (0, -signal.SIGALRM)]
+    return {name: value.value for name, value in seconds.items() if name not in failed}, failed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--limit", type=int, default=120, help="seconds after which a compilation is stopped")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file; null is over the limit")
     options = parser.parse_args()
+    if options.limit < 1:
+        parser.error("--limit must be at least 1")
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA GPU")
-    context, count = multiprocessing.get_context("spawn"), len(CALLS) + len(COMPILATIONS)
-    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
-        gpu, compiled = manager.Lock(), manager.Barrier(count)
-        results = [pool.submit(_time_calls, name, gpu, compiled) for name in CALLS]
-        results += [pool.submit(_time_compilation, *case, compiled) for case in COMPILATIONS]
-        failures = [error for result in results if (error := result.exception()) is not None]
-    figures = {name: value for r in results if r.exception() is None for name, value in r.result().items()}
-    print(
-        "\n".join(
-            [*(f"{value:9.1f}  {name}" for name, value in figures.items()), *map("FAILED: {!r}".format, failures)]
-        )
-    )
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(CALLS), context) as pool:
+        gpu, compiled = manager.Lock(), manager.Barrier(len(CALLS) + 1)
+        results = {name: pool.submit(_time_calls, name, gpu, compiled) for name in CALLS}
+        figures, failures = _time_compilations(context, options.limit)
+        compiled.wait()
+        for name, result in results.items():
+            if result.exception() is None:
+                figures |= result.result()
+            else:
+                failures.append(f"{name}: {result.exception()!r}")
+    for name, value in figures.items():
+        print(f"{f'over {options.limit}' if math.isinf(value) else f'{value:.1f}':>9}  {name}")
+    for failure in failures:
+        print(f"FAILED: {failure}", file=sys.stderr)
     if options.json is not None:
-        options.json.write_text(json.dumps(figures, indent=1))
+        options.json.write_text(json.dumps({k: None if math.isinf(v) else v for k, v in figures.items()}, indent=1))
     return int(bool(failures))
 
 

@@ -14,6 +14,7 @@ from benchmarks.run import Workload
 from benchmarks.ways import WAYS
 from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
 from thunder_ext import translators
+from thunder_ext.ops import layout
 from thunder_ext.regions import program, region
 from thunder_ext.testing import assert_backward, assert_fused
 
@@ -40,6 +41,11 @@ def saved_by(jitted):
 def definitions(monkeypatch):
     made, real = [], region.define
     monkeypatch.setattr(region, "define", lambda *args: made.append(real(*args)) or made[-1])
+    # On a GPU, what a large kernel is compared with would be among them.
+    confirmed = region.confirmed
+    monkeypatch.setattr(
+        region, "confirmed", lambda way, automatic, *rest: confirmed(way, lambda: (automatic(), made.pop())[0], *rest)
+    )
     return made
 
 
@@ -216,6 +222,42 @@ def test_a_transpose_after_a_norm_moves_to_the_inputs_or_ends_the_kernel(movable
         permutes = [node for node in fd.ops.graph.needed() if node.op == "permute"]
     assert bool(permutes) != movable
     assert all(node.operands[0].node.op == "segment_set" for node in permutes)
+
+
+@pytest.mark.parametrize("heads", [2, 4, 16])
+def test_a_broadcast_tensor_beside_a_transposed_norm_is_written_whole(heads):
+    def fn(q, k, angles):
+        cos = angles.cos()
+        return *((x * (x.square().mean(-1, True) + 1e-6).rsqrt()).transpose(1, 2) * cos for x in (q, k)), cos
+
+    jitted = jit(fn, executors=thunder_ext.Plugin().executors())
+    assert_like_eager(jitted, fn, randn(2, 16, heads, 16), randn(2, 16, 2, 16), randn(1, 1, 16, 16))
+    assert len(regions(jitted)) == 1
+
+
+@pytest.mark.parametrize(
+    ("view", "shape", "is_wide"),
+    [
+        (lambda x: x.unsqueeze(1).expand(-1, 3, -1, -1), (12, 6, 32), True),
+        (lambda x: x.transpose(0, 1), (6, 128), True),
+        (lambda x: x[..., 16:], (4, 96), True),
+        (lambda x: x[..., 1:17], (4, 96), False),
+        (lambda x: x[..., :3], (4, 18), False),
+        (lambda x: x[..., ::2], (384,), False),
+        (lambda x: x.transpose(0, 1), (6, 4, 2, 16), False),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+def test_a_reshape_that_copies_keeps_every_bit(view, shape, is_wide, dtype, monkeypatch):
+    monkeypatch.setattr(layout, "_WORTH_WIDENING", 0)
+    bits = torch.randint(256, (4, 6, 32 * dtype.itemsize), dtype=torch.uint8, device=DEVICE)
+    # As wider floats, these are NaNs of many kinds.
+    bits[..., 6::8], bits[..., 7::8] = 0xF1, 0x7F
+    x = view(bits.view(dtype))
+    got, expected = layout.reshaped(x, shape), x.reshape(shape)
+    assert layout._is_copied_wide(layout.Layout.of(x), shape) == is_wide
+    assert (got.shape, got.stride(), got.dtype) == (expected.shape, expected.stride(), dtype)
+    assert torch.equal(got.contiguous().view(torch.uint8), expected.contiguous().view(torch.uint8))
 
 
 def test_outputs_taken_apart_are_the_same(monkeypatch):

@@ -321,3 +321,15 @@ def test_a_kernel_scheduled_whole_leaves_unwritten_an_output_that_is_an_input():
     total, same = run([x.add_(7)])
     torch.testing.assert_close(total, x.sum(0))
     assert not torch.equal(same, x)
+
+
+@pytest.mark.gpu
+def test_nvfuser_leaves_part_of_a_broadcast_tensor_unwritten_after_a_transpose():
+    """regions/ordering.py, and `_apart` in regions/program.py"""
+
+    def fn(x, angles):
+        cos = angles.cos()
+        return (x * (x.square().mean(-1, True) + 1e-6).rsqrt()).transpose(1, 2) * cos, cos
+
+    x, angles = randn(2, 16, 2, 16), randn(1, 1, 16, 16) + 0.123
+    assert not torch.allclose(thunder.jit(fn)(x, angles)[1], angles.cos(), atol=1e-4)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
 import torch
+
+_WORTH_WIDENING = 2**20
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,27 @@ class Layout:
         if not self.is_dense:
             return tensor.contiguous()
         return tensor.new_empty_strided(self.shape, self.strides).copy_(tensor)
+
+
+def reshaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """`tensor.reshape(shape)`. Torch copies a strided tensor element by element, so here an element is 16 bytes."""
+    if tensor.numel() < _WORTH_WIDENING or tensor.data_ptr() % 16 or not _is_copied_wide(Layout.of(tensor), shape):
+        return tensor.reshape(shape)
+    result = tensor.new_empty(shape)
+    result.view(tensor.shape).view(torch.complex128).copy_(tensor.view(torch.complex128))
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_copied_wide(layout: Layout, shape: tuple[int, ...]) -> bool:
+    steps = (layout.offset, layout.shape[-1], *layout.strides[:-1])
+    if layout.strides[-1] != 1 or any(step * layout.itemsize % 16 for step in steps):
+        return False
+    try:
+        torch.empty_strided(layout.shape, layout.strides, device="meta").view(shape)
+    except RuntimeError:
+        return True
+    return False
 
 
 def impose(layout: Layout | None, tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..upstream import compilation, fakes, interpreter, proxies, steps, traces
+from ..upstream import compilation, fakes, interpreter, overhead, proxies, steps, traces
 from ..upstream.compilation import Tracing
 from ..upstream.proxies import TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque
@@ -76,7 +76,7 @@ def guarded(prologue: traces.TraceCtx, trace: traces.TraceCtx, tracing: Tracing,
         add("check_strides", _strides, _strides([real[p.name] for p in varying]), varying)
     if writes:
         add("check_aliasing", _aliasing, _aliasing([real[p.name] for p in inputs]), inputs)
-    *body, last = prologue.bound_symbols
+    *body, last = overhead.with_checks_merged(prologue.bound_symbols)
     return traces.with_lines(prologue, [*body, *(c for c in checks if c.args), last], "Guards of thunder_ext")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM, REDUCTIONS, Graph, Recorder, in_own_memory, view_source
-from ..ops.layout import Layout
+from ..ops.layout import Layout, reshaped
 from ..upstream import nvfuser, steps
 from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.steps import BoundSymbol
@@ -122,7 +122,7 @@ class Definition:
             for stage, run_stage in earlier:
                 values += [output.contiguous() for output in stage.run(run_stage, values)]
             values += last.run(run_last, values)
-            return [values[i] if shape is None else values[i].reshape(shape) for i, shape in self.results]
+            return [values[i] if shape is None else reshaped(values[i], shape) for i, shape in self.results]
 
         return run
 

@@ -3,10 +3,21 @@
 from . import versions
 
 try:
-    from . import compilation, fakes, interpreter, library, nvfuser, proxies, steps, traces
+    from . import compilation, fakes, interpreter, library, nvfuser, overhead, proxies, steps, traces
 except (ImportError, AttributeError) as error:
     if (problem := versions.problem()) is None:
         raise
     raise ImportError(problem) from error
 
-__all__ = ["compilation", "fakes", "interpreter", "library", "nvfuser", "proxies", "steps", "traces", "versions"]
+__all__ = [
+    "compilation",
+    "fakes",
+    "interpreter",
+    "library",
+    "nvfuser",
+    "overhead",
+    "proxies",
+    "steps",
+    "traces",
+    "versions",
+]
