@@ -8,17 +8,18 @@ import json
 import math
 import multiprocessing
 import signal
+import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import thunder
 import torch
 from thunder.transforms.cudagraph import CUDAGraphTransform
+from thunder.transforms.prune_prologue_checks import PrunePrologueChecks
 from torch import Tensor
 from torch.nn import functional
 
@@ -31,6 +32,8 @@ from .ways import written_out
 
 TOKENS, HIDDEN = 16, 4096
 Figures = dict[str, float]
+# Each is a call to time, or a list in which the calls note times of their own.
+Calls = dict[str, Callable[[], Any] | list[float]]
 
 
 def _randn(*shape: int) -> Tensor:
@@ -46,7 +49,7 @@ def _check(got: Any, expected: Any) -> None:
         raise ValueError(f"the relative error is {error:.2g}")
 
 
-def call_time() -> dict[str, Callable[[], Any]]:
+def call_time() -> Calls:
     chain = CHAINS["add_rms"]
     inputs = chain.inputs(TOKENS, HIDDEN, torch.bfloat16, "cuda")
     fused, plain = thunder.jit(chain.build(ops.registered)), thunder.jit(written_out(chain))
@@ -55,15 +58,22 @@ def call_time() -> dict[str, Callable[[], Any]]:
     return {"fused op": lambda: fused(*inputs), "written out": lambda: plain(*inputs)}
 
 
-def backward_time() -> dict[str, Callable[[], Any]]:
+def backward_time() -> Calls:
     """Calling the original backward adds the first time, less the other two."""
+    # Waking autograd's own thread takes hundreds of µs, and varies by more than is to be measured.
+    torch.autograd.set_multithreading_enabled(False)
+    spent: list[float] = []
 
     @torch.library.custom_op("benchmark::product", mutates_args=())
     def product(a: Tensor, b: Tensor) -> Tensor:
         return a * b
 
     def formula(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad * ctx.saved_tensors[1], grad * ctx.saved_tensors[0]
+        start = time.perf_counter()
+        a, b = ctx.saved_tensors
+        grads = grad * b, grad * a
+        spent.append((time.perf_counter() - start) * 1e6)
+        return grads
 
     product.register_fake(torch.mul)
     product.register_autograd(formula, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
@@ -74,8 +84,7 @@ def backward_time() -> dict[str, Callable[[], Any]]:
             jitted = thunder.jit(lambda a, b: product(a, b).relu())
             calls[f"{backward} backward"] = call = lambda f=jitted: torch.autograd.grad(f(*inputs), inputs, grad)
             _check(call(), torch.autograd.grad(product(*inputs).relu(), inputs, grad))
-    context = SimpleNamespace(saved_tensors=[tensor.detach() for tensor in inputs])
-    return {**calls, "its formula alone": lambda: formula(context, grad)}
+    return {**calls, "the formula itself, within the first": spent}
 
 
 class Layer(torch.nn.Module):
@@ -111,15 +120,20 @@ def _decoder_inputs() -> list[Tensor]:
     return [_randn(TOKENS, HIDDEN), angles.cos(), angles.sin()]
 
 
-def decode_time(products: bool) -> dict[str, Callable[[], Any]]:
+def decode_time(products: bool) -> Calls:
     inputs, plain = _decoder_inputs(), Decoder(_written, 32, products)
+
+    def graphed(*transforms: Any) -> Any:
+        return thunder.jit(Decoder(ops.registered, 32, products), transforms=[*transforms, CUDAGraphTransform()])
+
+    # Inductor captures first: it frees cuBLAS's workspaces, which an earlier graph of Thunder's would go on using.
     ways = {
-        "fused, with CUDA graphs": thunder.jit(
-            Decoder(ops.registered, 32, products), transforms=[CUDAGraphTransform()]
-        ),
         "torch.compile, reduce-overhead": torch.compile(plain, mode="reduce-overhead", dynamic=False),
+        "fused, with CUDA graphs": graphed(),
     }
-    for fn in (fn for fn in ways.values() for _ in range(3)):
+    if not products:
+        ways["the same, with no checks of the module"] = graphed(PrunePrologueChecks())
+    for fn in (fn for _ in range(2) for fn in ways.values() for _ in range(3)):
         _check([fn(*inputs)], [plain(*inputs)])
     return {name: lambda fn=fn: fn(*inputs) for name, fn in ways.items()}
 
@@ -136,7 +150,7 @@ def time_compilation(fused: bool, calls: int, products: bool, limit: int, second
     signal.alarm(0)
 
 
-CALLS: dict[str, Callable[[], dict[str, Callable[[], Any]]]] = {
+CALLS: dict[str, Callable[[], Calls]] = {
     "add_rms on 16 tokens": call_time,
     "a training step on 16 tokens": backward_time,
     "32 layers on 16 tokens": lambda: decode_time(products=False),
@@ -157,8 +171,10 @@ def _time_calls(name: str, gpu: Any, compiled: Any) -> Figures:
         calls = CALLS[name]()
     finally:
         compiled.wait()
+    timed = {way: call for way, call in calls.items() if callable(call)}
     with gpu:
-        return {f"{name}: {way} (µs)": us for way, (us, _) in zip(calls, wall_us([*calls.values()]))}
+        found = {way: us for way, (us, _) in zip(timed, wall_us([*timed.values()], rounds=30))}
+    return {f"{name}: {way} (µs)": found[way] if way in found else statistics.median(calls[way]) for way in calls}
 
 
 def _time_compilations(context: Any, limit: int) -> tuple[Figures, list[str]]:

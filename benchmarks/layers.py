@@ -29,7 +29,7 @@ from .measuring import Timing, measure, relative_error, wall_us
 MODES = ("forward", "train")
 WAYS = ("eager", "compile", "fused")
 # The GPU's clock swings with its power draw, by more than the ways differ. So they take many turns.
-ROUNDS, CALLS = 36, 4
+ROUNDS, CALLS = 24, 8
 # Against float32. One bfloat16 rounding is about 2e-3, and a gradient has been through a few dozen.
 LIMITS = {torch.bfloat16: 3e-2, torch.float32: 1e-4}
 

@@ -15,7 +15,7 @@ from benchmarks.ways import WAYS
 from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
 from thunder_ext import translators
 from thunder_ext.ops import layout
-from thunder_ext.regions import program, region
+from thunder_ext.regions import columns, program, region
 from thunder_ext.testing import assert_backward, assert_fused
 
 pytestmark = pytest.mark.nvfuser
@@ -82,6 +82,14 @@ def test_nothing_is_recomputed_from_a_tensor_that_is_written_afterwards():
 @pytest.mark.parametrize(("name", "stages"), [("qknorm_rope", 2), ("adaln", 2), ("bias_gelu", 1)])
 def test_column_sums_leave_a_kernel_that_they_would_slow(name, stages, definitions):
     trained(name)
+    assert [len(definition.stages) for definition in definitions] == [1, stages]
+
+
+@pytest.mark.parametrize(("limit", "stages"), [(2**20, 2), (0, 1)])
+def test_the_backward_of_a_norm_with_long_rows_is_one_stage_only_if_it_is_big(limit, stages, definitions, monkeypatch):
+    monkeypatch.setattr(columns, "_READ_TWICE", limit)
+    monkeypatch.setattr(SMALL, "hidden", 1024)
+    trained("add_rms")
     assert [len(definition.stages) for definition in definitions] == [1, stages]
 
 

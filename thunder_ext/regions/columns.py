@@ -14,9 +14,8 @@ from .terms import Term, in_order, rebuilt
 
 # A shorter row leaves most of a block's threads idle.
 _SHORT_ROW = 512
-# That kernel spends over 10 µs on joining its blocks' sums. With so many elements, reading them again from the cache
-# costs less. With fewer, a further launch costs more.
-_CACHED = range(2**20, 2**23)
+# That kernel spends over 10 µs on joining its blocks' sums. Up to so many elements, reading them again costs less.
+_READ_TWICE = 3 * 2**22
 
 
 def _is_along_rows(term: Term) -> bool:
@@ -40,8 +39,8 @@ def in_stages(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Term
     if not rows or not columns or not set(columns).isdisjoint(in_order(rows)):
         return whole
     kinds = {(term.operands[0].shape, term.detail[1]) for term in columns}
-    is_cached = math.prod(columns[0].operands[0].shape) in _CACHED
-    if len(kinds) == 1 and max(map(_length, rows)) >= _SHORT_ROW and not is_cached:
+    is_big = math.prod(columns[0].operands[0].shape) > _READ_TWICE
+    if len(kinds) == 1 and max(map(_length, rows)) >= _SHORT_ROW and is_big:
         return whole
     late = [output for output in outputs if not set(columns).isdisjoint(in_order([output]))]
     first = [output for output in outputs if output not in late]
