@@ -132,3 +132,33 @@ def test_having_no_sample_to_try_fails():
     thunder_ext.register(op, thunder_ext.Translation(formula(norm), samples=lambda dtype, device: []))
     with pytest.raises(AssertionError, match="None of the samples fits"):
         check(op)
+
+
+def test_the_gradients_of_a_function_that_is_called_without_its_defaults_are_compared():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, by=2.0):
+            return x * by
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    with thunder_ext.register(Scaled, reference=lambda x, by: x * by, backward="fused"):
+        check(Scaled, torch.randn(5, 33))
+    thunder_ext.register(Scaled, reference=lambda x, by: x + x.detach(), backward="fused")
+    with pytest.raises(AssertionError, match="the gradient of `x`"):
+        check(Scaled, torch.randn(5, 33))
+
+
+def test_a_backward_that_raises_is_not_passed_over_in_silence(recwarn):
+    def backward(ctx, grad):
+        raise NotImplementedError("no kernel")
+
+    without, broken = (define("(Tensor x) -> Tensor", torch.sin, backward=given) for given in (None, backward))
+    for op in (without, broken):
+        thunder_ext.register(op, reference=lambda x: x.sin())
+        check(op, torch.randn(5, 33))
+    (message,) = (str(w.message) for w in recwarn if "gradients were not compared" in str(w.message))
+    assert broken.name() in message
+    assert "no kernel" in message

@@ -131,7 +131,10 @@ class _Fit:
         for name, parameter in family.parameters.items():
             if name not in sources:
                 if name not in family._fixed and parameter.default is _REQUIRED:
-                    raise self._misfit(f"nothing supplies {name!r}. Use .map(...) or .fix(...)")
+                    hint = ", or .updates(...) in place of .writes(...) for an argument that is also read" * bool(
+                        unread
+                    )
+                    raise self._misfit(f"nothing supplies {name!r}. Use .map(...) or .fix(...){hint}")
                 continue
             theirs = self._op[sources[name]].type
             if _differ(parameter.annotation, theirs, strictly=name in unfilled):

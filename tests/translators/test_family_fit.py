@@ -207,6 +207,7 @@ def test_samples_are_those_that_the_op_can_take():
         (rms_norm, "(Tensor(a!) out, Tensor x) -> ()", "the op mutates ['out'], and results go into []"),
         (rms_norm.updates("x"), "(Tensor x) -> Tensor", "the op mutates [], and results go into ['x']"),
         (rms_norm, "(Tensor x, Tensor w, float e, float o, bool r, int n) -> Tensor", "takes the op's argument 'n'"),
+        (rms_norm.writes("x"), "(Tensor(a!) x) -> ()", "or .updates(...) in place of .writes(...)"),
         (swiglu, "(Tensor x) -> Tensor", "nothing supplies 'up'"),
         (rms_norm, "(Tensor x, float epsilon) -> Tensor", "would get the op's float 'epsilon'"),
         (rms_norm, "(Tensor x, Tensor w, Tensor bias) -> Tensor", "would get the op's Tensor 'bias'"),

@@ -20,6 +20,9 @@ from .schema import Schema
 class Operator:
     """One overload of a torch.library op."""
 
+    # How many of the arguments reach the op, if not all.
+    passed: int | None = None
+
     def __init__(self, target: OpOverload) -> None:
         self.target: Any = target
         self.name = library.name_of(target)
@@ -92,6 +95,7 @@ class FunctionOperator(Operator):
         if self.has_setup_context or kwargs or count == len(self.schema.parameters):
             return self
         shorter = copy.copy(self)
+        shorter.passed = count
         shorter._entry = lambda *values: self._entry(*values[:count])
         return shorter
 

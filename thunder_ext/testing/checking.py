@@ -36,11 +36,12 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> None:
             cases = [schema.bind(*schema.split(sample)) for sample in found]
         if not cases:
             raise AssertionError(f"None of the samples fits {treatment.op.full_name}. Pass check some arguments.")
+        called = treatment.op.as_called(args, kwargs) if args else treatment.op
         for values in cases:
             values = map_leaves(lambda leaf: _moved(leaf, device), values)
-            Trial(treatment, device, "given", values).run()
+            Trial(treatment, called, device, "given", values).run()
             for name, variant in variants(values):
-                Trial(treatment, device, name, variant).run()
+                Trial(treatment, called, device, name, variant).run()
 
 
 def _moved(leaf: Any, device: torch.device) -> Any:

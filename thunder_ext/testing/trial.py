@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from ..errors import ThunderExtError, TranslationError, UnsupportedCallError, brief
 from ..ops.invocation import replace_tensors, show
+from ..ops.operator import Operator
 from ..planning.call import Treatment
 from ..report import CallReport, explain
 from ..upstream import compilation, interpreter, traces
@@ -31,12 +33,12 @@ class _Outcome:
 class _Compiled:
     """The op compiled alone. It mutates clones of the `cloned` inputs, as it would a model's intermediates."""
 
-    def __init__(self, treatment: Treatment, template: Any, cloned: Sequence[int], on_gpu: bool) -> None:
+    def __init__(self, treatment: Treatment, op: Operator, template: Any, cloned: Sequence[int], on_gpu: bool) -> None:
         @interpreter.uninterpreted
         def trace(*inputs: Any) -> Any:
             given = [traces.ltorch.clone(t) if number in cloned else t for number, t in enumerate(inputs)]
-            args, kwargs = treatment.op.schema.split(replace_tensors(describe(template), given))
-            return treatment.symbol(*args, **kwargs), [given[number] for number in cloned]
+            args, kwargs = op.schema.split(replace_tensors(describe(template), given))
+            return treatment.symbol(*args[: op.passed], **kwargs), [given[number] for number in cloned]
 
         self._cloned = cloned
         self.jitted = (thunder.jit if on_gpu else simulate)(lambda *inputs: trace(*inputs), thunder_ext_strict=True)
@@ -53,8 +55,8 @@ class _Compiled:
 
 
 class Trial:
-    def __init__(self, treatment: Treatment, device: torch.device, name: str, values: tuple[Any, ...]) -> None:
-        self._treatment, self._op, self._name, self._values = treatment, treatment.op, name, values
+    def __init__(self, treatment: Treatment, op: Operator, device: torch.device, name: str, values: Any) -> None:
+        self._treatment, self._op, self._name, self._values = treatment, op, name, values
         self._on_gpu, self._is_variant = device.type == "cuda", name != "given"
         # A kernel that is given a raw pointer assumes contiguous memory.
         self._plain = map_tensors(torch.Tensor.contiguous, values) if name == "strided" else values
@@ -77,7 +79,7 @@ class Trial:
     def _compare(self, wanted: Sequence[int], cloned: Sequence[int], *, must_fuse: bool = False) -> bool:
         """Returns whether the call fused. The original never meets a variant that does not: it may not bear it."""
         __tracebackhide__ = True
-        compiled = _Compiled(self._treatment, self._values, cloned, self._on_gpu)
+        compiled = _Compiled(self._treatment, self._op, self._values, cloned, self._on_gpu)
         try:
             with torch.set_grad_enabled(bool(wanted)):
                 call = compiled.plan(_copies(self._values, wanted))
@@ -122,9 +124,20 @@ class Trial:
     def _differentiable_inputs(self) -> list[int]:
         try:
             outcome = self._observe(self._op, self._plain, self._floats)
-        except Exception:
-            return []  # It has no backward.
+        except Exception as error:
+            if not self._is_variant and self._has_backward():
+                problem = f"its gradients were not compared, because the original raised {brief(error)}"
+                warnings.warn(str(self._failure(problem)), stacklevel=4)
+            return []
         return [number for number in self._floats if f"the gradient of {self._labels[number]}" in outcome.tensors]
+
+    def _has_backward(self) -> bool:
+        compiled = _Compiled(self._treatment, self._op, self._values, (), self._on_gpu)
+        try:
+            with torch.enable_grad():
+                return compiled.plan(_copies(self._values, self._floats)).backward not in (None, "none")
+        except ThunderExtError:
+            return False
 
     def _observe(self, run: Callable[[Any], Any], values: Any, wanted: Sequence[int]) -> _Outcome:
         values = _copies(values, wanted)
