@@ -14,6 +14,7 @@ import thunder_ext
 from tests.support import DEVICE, assert_like_eager, define, jit, launches, randn, unique_name
 from thunder_ext import RegistrationError
 from thunder_ext.testing import assert_fused, assert_not_fused
+from thunder_ext.translators import formula
 
 
 def tables():
@@ -221,3 +222,15 @@ assert torch.cuda.is_available() or "nvfuser_direct" not in sys.modules
 
 def test_importing_patches_nothing():
     subprocess.run([sys.executable, "-W", "ignore", "-c", IMPORT_PROBE], check=True)
+
+
+def test_a_formula_that_is_given_as_a_reference_is_told_its_place():
+    with pytest.raises(thunder_ext.RegistrationError, match="is a translator. Pass it as register's second"):
+        thunder_ext.register(define("(Tensor x) -> Tensor", torch.neg), reference=formula(lambda x: -x))
+
+
+@pytest.mark.nvfuser
+def test_simulating_an_op_that_is_not_registered_gives_the_remedy():
+    op = define("(Tensor x) -> Tensor", torch.neg)
+    with pytest.raises(NotImplementedError, match="scratch:: is called, and is not registered. Call thunder_ext"):
+        thunder_ext.testing.simulate(lambda x: op(x))(torch.ones(2))

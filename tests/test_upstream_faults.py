@@ -212,6 +212,14 @@ def test_only_the_first_attribute_that_is_set_is_kept():
     assert (box.first.item(), box.second.item()) == (1, 0)
 
 
+def test_a_jitted_module_keeps_the_parameters_that_it_had():
+    """upstream/modules.py"""
+    jitted = thunder.jit(model := torch.nn.Linear(1, 1))
+    before = jitted(torch.ones(1))
+    model.bias = torch.nn.Parameter(model.bias + 1)
+    assert torch.equal(jitted(torch.ones(1)), before)
+
+
 def test_changes_to_python_objects_are_lost():
     """The warning from upstream/state.py"""
 

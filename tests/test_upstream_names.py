@@ -28,6 +28,7 @@ IMPORTED = sorted(
 )
 REACHED = [
     "thunder:_get_cache_info",
+    "thunder.transforms.cudagraph:CUDAGraphRunner.make_cache_key",
     "thunder:_with_cache_info_ctx",
     "thunder.core.utils:is_cpu_scalar_tensor",
     "thunder.core.jit_ext:_general_jit_lookaside_map",
@@ -231,3 +232,9 @@ def test_ligers_loss_has_the_parameters_that_its_fake_kernel_names():
     theirs = [*inspect.signature(getattr(pytest.importorskip(module), function).forward).parameters][1:]
     *ours, _ = inspect.signature(fake_kernel).parameters
     assert theirs[: len(ours)] == ours
+
+
+@pytest.mark.parametrize("name", ["_model", "_module_cache", "_overrides_parameters", "_overrides_buffers"])
+def test_name_exists_in_a_jitted_module(name):
+    jitted = thunder.jit(model := torch.nn.Linear(1, 1))
+    getattr(thunder.compile_data(jitted)._thunder_module_map[id(model)], name)

@@ -98,6 +98,10 @@ class Schema:
             parameters=[p.replace(annotation=p.empty) for p in signature.parameters.values()],
             return_annotation=signature.empty,
         )
+        if not extras and {"fd", "lc_to_nv_map"} <= set(signature.parameters):
+            return RegistrationError(
+                f"The {role} {source_of(fn)} of {self.name} is a translator. Pass it as register's second argument."
+            )
         return RegistrationError(
             f"The {role} {source_of(fn)} has the signature {bare}, which does not fit the schema of {self.name}: "
             f"{why}. Give it the parameters ({', '.join(names)})"

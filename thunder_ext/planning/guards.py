@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..upstream import compilation, fakes, interpreter, overhead, proxies, steps, traces
+from ..upstream import compilation, fakes, interpreter, modules, overhead, proxies, steps, traces
 from ..upstream.compilation import Tracing
 from ..upstream.proxies import TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque
@@ -77,6 +77,12 @@ def guarded(prologue: traces.TraceCtx, trace: traces.TraceCtx, tracing: Tracing,
     if writes:
         add("check_aliasing", _aliasing, _aliasing([real[p.name] for p in inputs]), inputs)
     *body, last = overhead.with_checks_merged(prologue.bound_symbols)
+    if (edition := modules.edition_of_jitted()) is not None:
+        # Before any parameter is fetched.
+        args, kwargs = compilation.call_proxies(prologue)
+        place = next(index for index, line in enumerate(body) if line.output is kwargs) + 1
+        step = _check("check_module", lambda _: edition(), edition())
+        body.insert(place, steps.mark_effect(step.bind(args, output=None)))
     return traces.with_lines(prologue, [*body, *(c for c in checks if c.args), last], "Guards of thunder_ext")
 
 

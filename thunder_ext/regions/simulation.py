@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import thunder
@@ -21,5 +23,20 @@ def simulating_jit(fn: Any, *, executors: Sequence[Any] | None = None, **options
     # Thunder would otherwise ask the GPU for its generator's state.
     options = {"disable_replace_uniform": True, **options}
     jitted = thunder.jit(fn, executors=with_executor(executors, nvfuser.simulated_executor(take_over)), **options)
-    compilation.around_compilation(jitted, nvfuser.no_host_scalars)
+    compilation.around_compilation(jitted, _compiling)
     return jitted
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    try:
+        with nvfuser.no_host_scalars():
+            yield
+    except NotImplementedError as error:
+        # Thunder names no more of a custom op than its namespace.
+        if (found := re.search(r"Trying to call function torch\._ops\.(\w+)", str(error))) is None:
+            raise
+        raise NotImplementedError(
+            f"An op of the namespace {found[1]}:: is called, and is not registered. Call thunder_ext.register on it, "
+            "or pass executors=thunder_ext.Plugin().executors(). `plugins=` is for thunder.compile only."
+        ) from error

@@ -3,7 +3,7 @@
 from . import versions
 
 try:
-    from . import compilation, fakes, interpreter, library, nvfuser, overhead, proxies, steps, traces
+    from . import compilation, fakes, interpreter, library, modules, nvfuser, overhead, proxies, steps, traces
 except (ImportError, AttributeError) as error:
     if (problem := versions.problem()) is None:
         raise
@@ -14,6 +14,7 @@ __all__ = [
     "fakes",
     "interpreter",
     "library",
+    "modules",
     "nvfuser",
     "overhead",
     "proxies",
