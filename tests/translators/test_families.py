@@ -51,7 +51,8 @@ def op_of(family, sample):
         return results if len(results) > 1 else results[0]
 
     def setup_context(ctx, inputs, output):
-        ctx.inputs = inputs
+        # Autograd hands a dtype over as its number.
+        ctx.inputs = [arguments[n] if isinstance(arguments[n], torch.dtype) else x for n, x in zip(names, inputs)]
 
     def backward(ctx, *grads):
         args = [value.detach().requires_grad_() if is_float(value) else value for value in ctx.inputs]
@@ -84,6 +85,7 @@ def op_of(family, sample):
         for dtype in DTYPES
     ],
 )
+@pytest.mark.filterwarnings("error:.*gradients were not compared")
 def test_family_fuses_and_agrees_with_its_op(name, dtype):
     family = FAMILIES[name]
     samples = list(family.samples(dtype, DEVICE))
