@@ -51,7 +51,7 @@ def op_of(family, sample):
         return results if len(results) > 1 else results[0]
 
     def setup_context(ctx, inputs, output):
-        # Autograd hands a dtype over as its number.
+        # A dtype that equals its default arrives as a number.
         ctx.inputs = [arguments[n] if isinstance(arguments[n], torch.dtype) else x for n, x in zip(names, inputs)]
 
     def backward(ctx, *grads):
