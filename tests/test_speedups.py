@@ -93,6 +93,12 @@ def test_the_backward_of_a_norm_with_long_rows_is_one_stage_only_if_it_is_big(li
     assert [len(definition.stages) for definition in definitions] == [1, stages]
 
 
+def test_a_sum_into_few_columns_takes_two_steps(definitions, monkeypatch):
+    monkeypatch.setattr(columns, "_JOINED_APART", range(2**20))
+    trained("qknorm_rope")
+    assert definitions[1].stages[1].program.reductions() == [(256, 32), (128, 2)]
+
+
 @pytest.mark.parametrize(("cap", "passes"), [(30.0, 1), (-30.0, 1), (50.0, 2), (None, 2)])
 def test_cross_entropy_skips_the_maximum_only_if_the_logits_cannot_overflow(cap, passes, definitions):
     op = define(

@@ -16,6 +16,8 @@ from .terms import Term, in_order, rebuilt
 _SHORT_ROW = 512
 # That kernel spends over 10 µs on joining its blocks' sums. Up to so many elements, reading them again costs less.
 _READ_TWICE = 3 * 2**22
+# Few columns make too few blocks, unless these join their sums. At such sizes a second, tiny kernel joins them sooner.
+_JOINED_APART = range(2**20, 2**23)
 
 
 def _is_along_rows(term: Term) -> bool:
@@ -58,10 +60,11 @@ def in_stages(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Term
 
 
 def _in_two_steps(term: Term, kinds: set[tuple[tuple[int, ...], tuple[int, ...]]]) -> Term:
-    """First over the dimensions of another sum, so that the two read their inputs together."""
+    """First over the dimensions of another sum, so that the two read their inputs together; or over all but one."""
     op, dims = term.detail
     (operand,) = term.operands
-    for shape, fewer in sorted(kinds):
+    is_narrow = len(dims) > 1 and math.prod(term.shape) < _SHORT_ROW and math.prod(operand.shape) in _JOINED_APART
+    for shape, fewer in [*sorted(kinds), *[(operand.shape, dims[:-1])] * is_narrow]:
         if shape == operand.shape and set(fewer) < set(dims):
             kept = [dim for dim in range(len(shape)) if dim not in fewer]
             partial = term.but(shape=tuple(shape[dim] for dim in kept), detail=(op, fewer))
