@@ -130,6 +130,32 @@ def test_a_line_that_feeds_no_output_moves_into_the_backward():
     assert len(log) == 1
 
 
+def test_a_backward_with_nothing_to_do_fails_an_assertion():
+    """`_release` in planning/planner.py"""
+
+    def fn(x, weight):
+        unused = weight * 2
+        with torch.no_grad():
+            unused.copy_(x)
+        return x + 0
+
+    result = thunder.jit(fn)(torch.ones(2), torch.ones(2, requires_grad=True))
+    with pytest.raises(AssertionError):
+        result.sum().backward()
+
+
+@pytest.mark.nvfuser
+def test_nvfuser_fails_on_slices_of_length_one_that_are_broadcast():
+    """`is_thin_slice` in regions/terms.py"""
+    with nvfuser.defining() as fd:
+        h = fd.ops.tanh(fd.define_tensor([4, 48], contiguity=True))
+        for _ in range(2):
+            h = fd.ops.add(fd.ops.expand(fd.ops.slice(h, [0, 0], [4, 1]), [4, 48]), h)
+        fd.add_output(h)
+        with pytest.raises(RuntimeError, match="No potential concrete_id"):
+            scheduling.heuristics(fd, [torch.empty(4, 48, device="meta")], ["pointwise"])
+
+
 def test_a_string_in_a_list_loses_its_escapes():
     """The printer in upstream/steps.py"""
     assert eval(thunder.core.codeutils.prettyprint(["a\nb"])) != ["a\nb"]
