@@ -9,6 +9,7 @@ from torch import nn
 
 import thunder_ext
 from tests.support import DEVICE, define, jit, randn
+from thunder_ext.testing import assert_fused
 
 pytestmark = pytest.mark.nvfuser
 SINE = define("(Tensor x) -> Tensor", torch.sin)
@@ -59,6 +60,7 @@ def test_the_next_call_follows_the_module(change):
     assert not torch.equal(before, expected) or before.dtype != expected.dtype
     for _ in range(2):
         torch.testing.assert_close(got := jitted(x), expected)
+    assert_fused(jitted, SINE)
     got.sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
     assert thunder.cache_misses(jitted) == (1 if keeps_trace else 2)
@@ -83,3 +85,4 @@ def test_weights_that_are_assigned_to_the_jitted_module_stay_and_a_doubt_is_a_wa
             jitted(x)
         model.shift = other.shift
         torch.testing.assert_close(jitted(x), other(x))
+    assert_fused(jitted, SINE)

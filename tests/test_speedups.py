@@ -28,7 +28,7 @@ def trained(name):
     workload = Workload(name, True, SMALL, str(DEVICE))
     _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
     assert error < 1e-5
-    assert {call.backward for call in thunder_ext.explain(jitted).calls} == {"fused"}
+    assert {(call.fused, call.backward) for call in thunder_ext.explain(jitted).calls} == {(True, "fused")}
     return jitted
 
 
@@ -191,9 +191,9 @@ def test_a_region_that_returns_an_input_or_a_value_twice_is_left_to_nvfusers_own
     op = define("(Tensor x) -> Tensor", torch.neg, backward=lambda ctx, grad: -grad)
     thunder_ext.register(op, reference=lambda x: -x)
     fn = lambda x, bias: op(x + bias)
-    assert_like_eager(
-        jit(fn), fn, randn(8, 4, dtype=torch.bfloat16, grad=True), randn(4, dtype=torch.bfloat16, grad=True)
-    )
+    args = randn(8, 4, dtype=torch.bfloat16, grad=True), randn(4, dtype=torch.bfloat16, grad=True)
+    assert_like_eager(jitted := jit(fn), fn, *args)
+    assert_fused(jitted, op)
     forward, backward = (made.stages[0].program for made in definitions)
     assert backward.graph.inputs[0] in backward.graph.outputs
     twice = dataclasses.replace(forward, graph=dataclasses.replace(forward.graph, outputs=forward.graph.outputs * 2))
