@@ -1,15 +1,19 @@
 """The quicker checks of a function's inputs notice all that Thunder's own do."""
 
+import collections
+import contextlib
+import gc
 import math
+import weakref
 
 import pytest
 import thunder
 import torch
-from thunder.transforms.cudagraph import CUDAGraphTransform
 from thunder.transforms.prune_prologue_checks import PrunePrologueChecks
 
 from tests.support import randn, top_level
 from thunder_ext import Plugin
+from thunder_ext.upstream import lookup
 
 
 class Scale(torch.nn.Module):
@@ -74,12 +78,108 @@ def test_a_later_transform_finds_thunders_own_lines():
     assert checks(jitted).count("check_tensor_metadata") == 1
 
 
-def test_a_cuda_graphs_key_is_the_one_that_thunder_makes():
-    transform, x = CUDAGraphTransform(), torch.randn(4, 4)
-    jitted = under_plugin(lambda x: x.sin().cos(), transforms=[transform])
-    thunder.compile_data(jitted).get_computation_and_inputs(x)
-    runner = transform.cuda_graph_runner
-    (name,) = runner.python_callables
-    assert runner.make_cache_key(name, x) is runner.make_cache_key(name, x + 1)
-    for value in (x.t(), x, x[1:], x.half(), 3, 4, x):
-        assert runner.make_cache_key(name, value) == type(runner).make_cache_key(runner, name, value)
+class Pair(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.tied = Scale(), Scale(), Scale()
+        self.tied.gain = self.first.gain
+        self.register_buffer("low", torch.randn(4))
+        self.register_buffer("high", torch.randn(4))
+
+    def forward(self, x):
+        return self.tied(self.second(self.first(x) + self.low)) - self.high
+
+
+def test_a_modules_parts_are_fetched_together_and_anew_on_each_call():
+    jitted, x = under_plugin(model := Pair()), torch.randn(3, 4)
+    jitted(x)
+    assert {"get_parameters", "get_buffers", "get_submodules"} <= set(checks(jitted))
+    model.high, model.second.gain = torch.randn(4), torch.nn.Parameter(torch.randn(4), False)
+    torch.testing.assert_close(jitted(x), model(x))
+    assert thunder.cache_misses(jitted) == 1
+    model.second.eval()
+    torch.testing.assert_close(jitted(x), model(x))
+    model.low = model.high = torch.randn(4)
+    torch.testing.assert_close(jitted(x), model(x))
+    del model.low
+    model.low = 3
+    torch.testing.assert_close(jitted(x), model(x))
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+STATES = {
+    "plain": (contextlib.nullcontext, True),
+    "no_grad": (torch.no_grad, True),
+    "inference_mode": (torch.inference_mode, True),
+    "default dtype": (lambda: default_dtype(torch.float64), True),
+    "default device": (lambda: torch.device("meta"), True),
+    "autocast": (lambda: torch.autocast("cpu"), False),
+    "no_sync": (thunder.distributed.skip_data_parallel_grad_sync, False),
+}
+Point = collections.namedtuple("Point", "x y")
+ARGUMENTS = {
+    "apart": (lambda x, y: (x, [y, {"by": 2.0}], None, "mean"), True),
+    "a parameter twice": (lambda x, y: (p := torch.nn.Parameter(x), p, x), True),
+    "twice": (lambda x, y: (x, x), False),
+    "a view in a dict in a list": (lambda x, y: (x, [y, {"view": x[1:]}]), False),
+    "empty": (lambda x, y: (torch.empty(0), torch.empty(0)), False),
+    "in a named tuple": (lambda x, y: (Point(x, x),), False),
+    "sparse": (lambda x, y: (x.to_sparse(), y), False),
+}
+
+
+@pytest.mark.parametrize("arguments", ARGUMENTS)
+@pytest.mark.parametrize("state", STATES)
+def test_the_quick_lookup_finds_the_state_that_thunder_finds_or_leaves_the_call_to_it(state, arguments):
+    (context, state_is_plain), (make, arguments_are_plain) = STATES[state], ARGUMENTS[arguments]
+    args, jitted, thunders = make(torch.randn(4), torch.randn(4)), thunder.jit(torch.sin), {}
+    with context():
+        thunder.compile_data(jitted).populate_cache_info(thunders, *args)
+        assert lookup.plain_state(args) == (thunders if state_is_plain and arguments_are_plain else None)
+
+
+def test_calls_in_changing_states_each_find_their_own_trace(monkeypatch):
+    def fn(x, y, weight):
+        y.add_(1)
+        return x @ weight, torch.ones(2)
+
+    def calls(fn):
+        for state in ("plain", "no_grad", "default dtype", "autocast"):
+            for shared in (False, True):
+                x, weight = torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)
+                with STATES[state][0]():
+                    y, ones = fn(x, y=x if shared else x.clone(), weight=weight)
+                    yield y.tolist(), y.dtype, ones.dtype, torch.is_grad_enabled()
+
+    jitted, quick, first_fit = under_plugin(fn), [], lookup._first_fit
+    assert [*calls(jitted)] == [*calls(fn)]
+    monkeypatch.setattr(lookup, "_first_fit", lambda *args: quick.append(first_fit(*args)) or quick[-1])
+    assert [*calls(jitted)] == [*calls(fn)]
+    assert (thunder.cache_misses(jitted), thunder.cache_hits(jitted), sum(map(bool, quick))) == (8, 8, 3)
+
+
+def test_thunders_tools_show_the_trace_that_the_quick_lookup_found():
+    jitted, shown = under_plugin(lambda x: x.sin()), []
+    for size in (2, 3, 2):
+        jitted(torch.ones(size))
+        shown.append((thunder.last_traces(jitted), thunder.last_prologue_traces(jitted)))
+    assert shown[0] == shown[2] != shown[1]
+
+
+def test_the_quick_lookup_keeps_no_argument_and_no_module_alive():
+    jitted, x = under_plugin(model := Scale()), torch.randn(3, 4)
+    jitted(torch.randn(3, 4)), jitted(x)
+    argument, module = weakref.ref(x), weakref.ref(model)
+    del x
+    assert argument() is None
+    del jitted, model
+    gc.collect()
+    assert module() is None

@@ -10,6 +10,7 @@ import pytest
 import thunder
 import torch
 from thunder.torch import custom_op
+from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -367,3 +368,28 @@ def test_nvfuser_leaves_part_of_a_broadcast_tensor_unwritten_after_a_transpose()
 
     x, angles = randn(2, 16, 2, 16), randn(1, 1, 16, 16) + 0.123
     assert not torch.allclose(thunder.jit(fn)(x, angles)[1], angles.cos(), atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_loses_a_write_to_an_argument():
+    """upstream/cuda_graphs.py"""
+    x = randn(4, 4)
+    before = x.clone()
+    thunder.jit(lambda x: x.add_(1) @ x, transforms=[CUDAGraphTransform()])(x)
+    assert torch.equal(x, before)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_writes_a_buffer_four_times_and_misses_that_it_has_moved():
+    """upstream/cuda_graphs.py"""
+
+    class Counter(torch.nn.Module):
+        def forward(self, x):
+            return self.count.add_(1) @ x
+
+    model, x = Counter(), randn(4, 4)
+    model.register_buffer("count", torch.zeros_like(x))
+    (jitted := thunder.jit(model, transforms=[CUDAGraphTransform()]))(x)
+    old, model.count.data = model.count.data, torch.zeros_like(x)
+    jitted(x)
+    assert (old.unique().tolist(), model.count.unique().tolist()) == ([5], [0])

@@ -28,6 +28,8 @@ IMPORTED = sorted(
 )
 REACHED = [
     "thunder:_get_cache_info",
+    "thunder.transforms.cudagraph:CUDAGraphRunner.build_cuda_graph",
+    "thunder.transforms.cudagraph:CUDAGraphRunner.call_cuda_graph",
     "thunder.transforms.cudagraph:CUDAGraphRunner.make_cache_key",
     "thunder:_with_cache_info_ctx",
     "thunder.core.utils:is_cpu_scalar_tensor",
@@ -60,6 +62,7 @@ REACHED = [
     "torch:nn.Module._wrapped_call_impl",
     "torch:_C._ensureCUDADeviceGuardSet",
     "torch:_C._get_tracing_state",
+    "torch:_C._is_any_autocast_enabled",
     "torch:_C._set_grad_enabled",
     "torch:_C._jit_resolve_packet",
     "torch:_C._dispatch_get_all_op_names",

@@ -141,8 +141,9 @@ def test_the_untried_schedules_are_right_at_uneven_sizes(name):
 @pytest.mark.parametrize("name", ["bias_gelu", "lltm_cell"])
 def test_a_large_backward_region_that_hands_on_its_input(name):
     workload = Workload(name, True, argparse.Namespace(tokens=2048, hidden=4096, dtype="float16"))
-    _, error = workload.checked(WAYS["fused"](workload.chain, "train_original_backward"))
+    _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "train_original_backward"))
     assert error < 2e-3
+    assert {(call.fused, call.backward) for call in thunder_ext.explain(jitted).calls} == {(True, "original")}
 
 
 def test_a_large_kernel_that_is_wrong_when_scheduled_whole_gives_way(monkeypatch):
@@ -150,6 +151,7 @@ def test_a_large_kernel_that_is_wrong_when_scheduled_whole_gives_way(monkeypatch
     workload = Workload("bias_gelu", True, argparse.Namespace(tokens=2048, hidden=4096, dtype="float16"))
     _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "train_original_backward"))
     assert error < 2e-3
+    assert {(call.fused, call.backward) for call in thunder_ext.explain(jitted).calls} == {(True, "original")}
     assert "gave other results" in thunder_ext.explain(jitted).backward_regions[-1].choice
 
 

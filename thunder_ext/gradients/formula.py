@@ -51,12 +51,13 @@ class PythonBackward:
         self.problem, self._formula = problem, formula
         invocation = problem.invocation
         numbers = replace_tensors(invocation.arguments, map(_Slot, range(len(invocation.inputs))))
-        self._places = {
+        places = {
             slot.number: (position, item if isinstance(argument, list) else None)
             for position, argument in enumerate(numbers)
             for item, slot in enumerate(argument if isinstance(argument, list) else [argument])
             if isinstance(slot, _Slot)
         }
+        self._wanted = [places[number] for number in problem.wanted]
 
         def needs(argument: Any) -> Any:
             if isinstance(argument, list) and any(isinstance(item, _Slot) for item in argument):
@@ -92,7 +93,7 @@ class PythonBackward:
             result = self._formula.backward(context, *(p if isinstance(p, list) or tensors(p) else None for p in parts))
         result = result if isinstance(result, tuple) else (result,)
         found = []
-        for position, item in (self._places[number] for number in self.problem.wanted):
+        for position, item in self._wanted:
             if position >= len(result):
                 raise RuntimeError(
                     f"The backward of {self.problem.invocation.op.full_name} returned {len(result)} gradients, "
@@ -159,7 +160,14 @@ class Direct(Gradient):
         self._backward, self._blanks, self._selection = backward, blanks, selection
         self._latest: Any = None
         self._specs = self.problem.specs
+        self._layouts = [self.problem.layouts[number] for number in selection.numbers]
         self._outputs = self.problem.output_numbers
+        # The usual case: the line's arguments are the saved tensors and then the gradients, as the formula takes them.
+        self._is_in_order = (
+            selection.saved == tuple(map(_Slot, selection.numbers))
+            and not selection.attributes
+            and self.differentiable == tuple(self._outputs)
+        )
 
     def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol | None:
         """An attribute may come from mutable state, unless it is one of the arguments or describes a tensor."""
@@ -190,18 +198,20 @@ class Direct(Gradient):
         return self.opaque_backward(self._run, *saved, *grads, *([] if self._latest is None else [self._latest]))
 
     def _run(self, *args: Any) -> list[Any]:
+        context, laid_out = Context(self._backward.needs_input_grad), tuple(map(impose, self._layouts, args))
+        if self._is_in_order:
+            context.saved_tensors = laid_out
+            return self._backward(context, args[len(laid_out) :])
         selection = self._selection if self._latest is None else args[-1]
-        numbers, layouts = self._selection.numbers, self.problem.layouts
-        saved = {number: impose(layouts[number], tensor) for number, tensor in zip(numbers, args)}
+        saved = dict(zip(self._selection.numbers, laid_out))
 
         def fill(value: Any) -> Any:
             return saved[value.number] if type(value) is _Slot else value
 
-        context = Context(self._backward.needs_input_grad)
         context.saved_tensors = tuple(map(fill, selection.saved))
         for name, value in selection.attributes.items():
             setattr(context, name, _map(fill, value))
-        given = dict(zip(self.differentiable, args[len(numbers) :]))
+        given = dict(zip(self.differentiable, args[len(saved) :]))
         grads = [
             given[n] if n in given else zeros(self._specs[n]) if selection.materialize else None for n in self._outputs
         ]

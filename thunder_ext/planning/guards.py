@@ -76,7 +76,7 @@ def guarded(prologue: traces.TraceCtx, trace: traces.TraceCtx, tracing: Tracing,
         add("check_strides", _strides, _strides([real[p.name] for p in varying]), varying)
     if writes:
         add("check_aliasing", _aliasing, _aliasing([real[p.name] for p in inputs]), inputs)
-    *body, last = overhead.with_checks_merged(prologue.bound_symbols)
+    *body, last = overhead.with_lines_merged(prologue.bound_symbols)
     if (edition := modules.edition_of_jitted()) is not None:
         # Before any parameter is fetched.
         args, kwargs = compilation.call_proxies(prologue)

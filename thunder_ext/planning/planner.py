@@ -12,7 +12,7 @@ from ..lowering.translation import Decline
 from ..ops.operator import FunctionOperator
 from ..regions import segments, stores
 from ..regions.region import in_parts, region_of, take_over
-from ..upstream import compilation, nvfuser, overhead, proxies, steps, traces
+from ..upstream import compilation, cuda_graphs, lookup, nvfuser, proxies, steps, traces
 from ..upstream.steps import BoundSymbol
 from ..upstream.traces import TraceCtx
 from . import guards, writes
@@ -63,7 +63,8 @@ class Planner(compilation.Transform):
             # A fused result need not have the layout that a later `view` relied on in eager.
             attach_gradients([*map(traces.as_reshape, lines)], planned, Flow(trains), executor, tracing.memo)
         _protect(planned, trace, trains)
-        overhead.quicken_cuda_graphs()
+        lookup.quicken()
+        cuda_graphs.take_over_runners()
         prologue = guards.guarded(prologue, trace, tracing, layouts=needs_layouts or asked_layouts, writes=has_writes)
         return prologue, traces.with_lines(trace, planned, "Planned by thunder_ext"), epilogue
 

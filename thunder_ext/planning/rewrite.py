@@ -264,6 +264,7 @@ class Rewriter:
                 values[tensor.name] = Rerouted(tensor, place.layout.impose).emit(*[values[tensor.name]] * 2)
         for storage in self._storages.values():
             if storage.inputs and not storage.real:
+                proxies.mark_written(storage.inputs[0])
                 self.lines.append(store(self._read(storage.inputs[0]), storage.inputs[0]))
         self.lines.append(traces.returning(line, values))
 

@@ -56,7 +56,7 @@ def join(transform: Transform) -> Tracing:
     if transform not in data.transforms:
         # A new list, because the old one is the caller's and may serve other functions.
         data.transforms = [transform, *data.transforms]
-        _cell(data.apply_transforms_and_build_cache_entry, "transforms").cell_contents = data.transforms
+        cell_of(data.apply_transforms_and_build_cache_entry, "transforms").cell_contents = data.transforms
     owner, tracing = _current.get()
     if tracing is None or owner is not thunder._get_cache_info():
         call = locals_of_caller(jit_ext.thunder_general_jit.__code__)
@@ -72,18 +72,18 @@ def take_tracing() -> Tracing | None:
     return tracing if owner is thunder._get_cache_info() else None
 
 
-def _cell(fn: Any, name: str) -> Any:
+def cell_of(fn: Any, name: str) -> Any:
     return fn.__closure__[fn.__code__.co_freevars.index(name)]
 
 
 def around_compilation(jitted: Any, context: Callable[[], Any]) -> None:
     """Enter `context()` whenever `jitted` traces or compiles, at no cost to the calls that do neither."""
-    entry = _cell(thunder.compile_data(jitted).get_computation_and_inputs, "get_computation_and_inputs_fn")
+    entry = cell_of(thunder.compile_data(jitted).get_computation_and_inputs, "get_computation_and_inputs_fn")
     lookup = entry.cell_contents
     while "acquire_initial_trace" not in lookup.__code__.co_freevars:
-        lookup = getattr(lookup, "__wrapped__", None) or _cell(lookup, "fn").cell_contents
+        lookup = getattr(lookup, "__wrapped__", None) or cell_of(lookup, "fn").cell_contents
     for name in ("acquire_initial_trace", "apply_transforms_and_build_cache_entry"):
-        cell = _cell(lookup, name)
+        cell = cell_of(lookup, name)
 
         def within(*args: Any, phase: Any = cell.cell_contents) -> Any:
             with context():
@@ -117,6 +117,19 @@ def set_executors(replacements: Sequence[Any]) -> None:
 
 def option(name: str, description: str) -> Any:
     return get_compile_option(name, description)
+
+
+def transforms_define(method: str) -> bool:
+    """Inside the first transform: whether any later one has this method of its own."""
+    return any(
+        getattr(type(later), method) is not getattr(Transform, method) for later in get_compile_data().transforms[1:]
+    )
+
+
+def jitted_module() -> Any:
+    """While compiling: what `thunder.jit` returned for a module, or None for a function."""
+    data = get_compile_data()
+    return data._thunder_module_map.get(id(data.fn))
 
 
 def is_part_of_fx_graph() -> bool:

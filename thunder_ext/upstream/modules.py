@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from thunder.core.compile_data import get_compile_data
-from thunder.core.transform_common import Transform
+
+from .compilation import jitted_module, transforms_define
 
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
@@ -75,11 +75,9 @@ def _outline(parts: list[Any]) -> list[Any]:
 
 def edition_of_jitted() -> Callable[[], int] | None:
     """While compiling: what tells how often the jitted module has changed. None if there is none to follow."""
-    data = get_compile_data()
-    jitted = data._thunder_module_map.get(id(data.fn))
+    jitted = jitted_module()
     # Sharding and quantizing give the jitted module tensors of its own.
-    has_own = any(type(transform).transform_module is not Transform.transform_module for transform in data.transforms)
-    if jitted is None or has_own or isinstance(data.fn, torch.fx.GraphModule):
+    if jitted is None or transforms_define("transform_module") or isinstance(jitted._model, torch.fx.GraphModule):
         return None
     if "_thunder_ext_watch" not in vars(jitted):
         jitted._thunder_ext_watch = _Watch(jitted)

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from thunder.core import prims
-from thunder.core.compile_data import get_compile_data, using_symbolic_values
-from thunder.core.transform_common import Transform
 from thunder.executors.pythonex import _check_number_type_and_value_impl, _check_tensor_shape_and_metadata_impl
-from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch._C._dynamo.guards import TensorGuards
 
+from .compilation import jitted_module, transforms_define, using_symbolic_values
 from .steps import BoundSymbol, Opaque, mark_effect
 
+# The jitted module's method behind each kind of line, and the table that it looks in first.
+_FETCHES = {
+    prims.unpack_parameter: ("get_parameter", "_overrides_parameters"),
+    prims.unpack_buffer: ("get_buffer", "_overrides_buffers"),
+    prims.unpack_submodule: ("get_submodule", "_module_cache"),
+}
 
-def _is_plain(value: Any) -> bool:
+
+def is_plain(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_nested
 
 
-def _remembering(fn: Callable[..., Any]) -> Callable[..., Any]:
+def remembering(fn: Callable[..., Any]) -> Callable[..., Any]:
     """For a function of its tensors' metadata alone: it is not called again while Dynamo's guard finds no change."""
     last: Any = None
 
@@ -29,7 +35,7 @@ def _remembering(fn: Callable[..., Any]) -> Callable[..., Any]:
         if (known := last) is not None and known[0].check(*values):
             return known[1]
         result = fn(*values)
-        if all(map(_is_plain, values)):
+        if all(map(is_plain, values)):
             last = TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None), result
         return result
 
@@ -41,7 +47,7 @@ def _tensor_check(expected: Sequence[Sequence[Any]]) -> Opaque:
         for tensor, metadata in zip(tensors, expected):
             _check_tensor_shape_and_metadata_impl(tensor, *metadata)
 
-    return Opaque("check_tensors", _remembering(check))
+    return Opaque("check_tensors", remembering(check))
 
 
 def _number_check(expected: Sequence[Sequence[Any]]) -> Opaque:
@@ -57,15 +63,15 @@ def _number_check(expected: Sequence[Sequence[Any]]) -> Opaque:
     return Opaque("check_numbers", check)
 
 
-def with_checks_merged(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
-    """Inside the first transform: a prologue's lines, with one check of all its tensors and one of all its numbers."""
-    edits_prologue = (
-        type(later).transform_traces_pre_prologue is not Transform.transform_traces_pre_prologue
-        for later in get_compile_data().transforms[1:]
-    )
+def with_lines_merged(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """Inside the first transform: a prologue's lines, with one in place of each kind that comes once per input."""
     # FSDP, quantization and others look for Thunder's own lines, and change them.
-    if using_symbolic_values() or any(edits_prologue):
+    if using_symbolic_values() or transforms_define("transform_traces_pre_prologue"):
         return [*lines]
+    return _with_checks_merged(_with_fetches_merged(lines))
+
+
+def _with_checks_merged(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     merges = {prims.check_tensor_shape_and_metadata: _tensor_check, prims.check_number_type_and_value: _number_check}
     *body, last = (line for line in lines if line.sym not in merges)
     for symbol, merge in merges.items():
@@ -75,20 +81,31 @@ def with_checks_merged(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     return [*body, last]
 
 
-def quicken_cuda_graphs() -> None:
-    """While compiling: have this function's CUDA graph transform describe a graph's inputs only when they change."""
-    for transform in get_compile_data().transforms:
-        # A subclass may look at more than metadata.
-        if type(transform) is CUDAGraphTransform and "make_cache_key" not in vars(transform.cuda_graph_runner):
-            transform.cuda_graph_runner.make_cache_key = _keys_of(transform.cuda_graph_runner.make_cache_key)
+def _with_fetches_merged(lines: Sequence[BoundSymbol]) -> Sequence[BoundSymbol]:
+    if (jitted := jitted_module()) is None:
+        return lines
+    itself = {line.output.name for line in lines if line.sym is prims.unpack_function_obj}
+    roots = {
+        line.output.name for line in lines if line.sym is prims.unpack_thunder_module and line.args[0].name in itself
+    }
+    for symbol, (method, table) in _FETCHES.items():
+        # The second name of a tied weight is not in the table.
+        own = [x for x in lines if x.sym is symbol and x.args[0].name in roots and x.args[1] in getattr(jitted, table)]
+        if len(own) > 1:
+            outputs, taken = tuple(line.output for line in own), {*map(id, own)}
+            step = Opaque(f"{method}s", _fetcher(method, table, [line.args[1] for line in own]), outputs)
+            merged = step.bind(own[0].args[0], output=outputs)
+            lines = [merged if line is own[0] else line for line in lines if line is own[0] or id(line) not in taken]
+    return lines
 
 
-def _keys_of(make_key: Callable[..., Any]) -> Callable[..., Any]:
-    by_graph: dict[str, Callable[..., Any]] = {}
+def _fetcher(method: str, table: str, names: Sequence[str]) -> Callable[[Any], Any]:
+    pick = operator.itemgetter(*names)
 
-    def key(name: str, *args: Any) -> Any:
-        if name not in by_graph:
-            by_graph[name] = _remembering(lambda *values: make_key(name, *values))
-        return by_graph[name](*args)
+    def fetch(jitted: Any) -> Any:
+        try:
+            return pick(getattr(jitted, table))
+        except KeyError:
+            return [*map(getattr(jitted, method), names)]
 
-    return key
+    return fetch
