@@ -19,7 +19,6 @@ from typing import Any
 import thunder
 import torch
 from thunder.transforms.cudagraph import CUDAGraphTransform
-from thunder.transforms.prune_prologue_checks import PrunePrologueChecks
 from torch import Tensor
 from torch.nn import functional
 
@@ -122,19 +121,15 @@ def _decoder_inputs() -> list[Tensor]:
 
 def decode_time(products: bool) -> Calls:
     inputs, plain = _decoder_inputs(), Decoder(_written, 32, products)
-
-    def graphed(*transforms: Any) -> Any:
-        return thunder.jit(Decoder(ops.registered, 32, products), transforms=[*transforms, CUDAGraphTransform()])
-
+    fused = thunder.jit(Decoder(ops.registered, 32, products), transforms=[CUDAGraphTransform()])
     # Inductor captures first: it frees cuBLAS's workspaces, which an earlier graph of Thunder's would go on using.
     ways = {
         "torch.compile, reduce-overhead": torch.compile(plain, mode="reduce-overhead", dynamic=False),
-        "fused, with CUDA graphs": graphed(),
+        "fused, with CUDA graphs": fused,
     }
-    if not products:
-        ways["the same, with no checks of the module"] = graphed(PrunePrologueChecks())
     for fn in (fn for _ in range(2) for fn in ways.values() for _ in range(3)):
         _check([fn(*inputs)], [plain(*inputs)])
+    thunder_ext.testing.assert_fused(fused, ops.custom_op(ops.rope))
     return {name: lambda fn=fn: fn(*inputs) for name, fn in ways.items()}
 
 

@@ -72,6 +72,20 @@ def test_each_layout_is_captured_once_and_gets_new_values(captures):
     assert len(captures) == 2
 
 
+def test_arguments_of_many_dtypes_and_layouts_all_arrive(captures):
+    dtypes = [torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.bool, torch.float64, torch.uint8]
+
+    def fn(x, others):
+        return product(x, x) @ x, [other.flip(0) for other in others]
+
+    jitted = graphed(fn)
+    for _ in range(3):
+        others = [(randn(size, 3).relu() * 9).to(dtype) for dtype in dtypes for size in (1, 5)]
+        others += [randn(1, 3).half().expand(5, 3), randn(5, 6).half()[:, ::2], randn(2**19, 3)]
+        assert_like_eager(jitted, fn, randn(4, 4), others)
+    assert len(captures) == 1
+
+
 @pytest.mark.parametrize("backward", ["original", "fused"])
 def test_forward_and_backward_are_each_captured_once(backward, captures):
     op = define("(Tensor a, Tensor b) -> Tensor", torch.mul, backward=product_backward, setup_context=save_inputs)

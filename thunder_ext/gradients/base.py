@@ -76,10 +76,13 @@ class _Backward(Step):
     def new_outputs(self) -> list[Any]:
         return [spec.proxy() for spec in self._specs]
 
-    def run(self, *args: Any) -> list[torch.Tensor]:
-        return [
-            zeros(spec) if grad is None else fit_to(spec, grad) for grad, spec in zip(self._compute(*args), self._specs)
-        ]
+    def run(self, *args: Any) -> Sequence[torch.Tensor]:
+        grads = self._compute(*args)
+        for grad, spec in zip(grads, self._specs):
+            # A scalar's gradient may also be on another device.
+            if grad is None or grad.dtype is not spec.dtype or grad.shape != spec.shape or not spec.shape:
+                return [zeros(s) if g is None else fit_to(s, g) for g, s in zip(grads, self._specs)]
+        return grads
 
 
 def zeros(spec: TensorSpec) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,7 @@ class PythonBackward:
     """A formula, called with the structures that autograd gives it."""
 
     def __init__(self, problem: Problem, formula: Formula) -> None:
-        self.problem, self._formula = problem, formula
+        self.problem, self.formula = problem, formula
         invocation = problem.invocation
         numbers = replace_tensors(invocation.arguments, map(_Slot, range(len(invocation.inputs))))
         places = {
@@ -72,7 +72,7 @@ class PythonBackward:
         values = replace_tensors(invocation.arguments, numbered[:count])
         inputs, keywords = invocation.op.schema.split(values)
         output = invocation.result_from(numbered[count:], values)
-        if (setup_context := self._formula.setup_context) is None:
+        if (setup_context := self.formula.setup_context) is None:
             pass
         elif isinstance(invocation.op, FunctionOperator):
             setup_context(context, inputs, output)
@@ -84,13 +84,16 @@ class PythonBackward:
 
     def __call__(self, context: Context, grads: Sequence[Any]) -> list[Any]:
         """From a gradient or None per tensor output, the gradients of the wanted inputs."""
-        assert self._formula.backward is not None
+        assert self.formula.backward is not None
         structure = self.problem.invocation.result
         if isinstance(structure, TensorSpec):
-            result = self._formula.backward(context, *grads)
+            result = self.formula.backward(context, *grads)
         else:
             parts = replace_tensors(structure if isinstance(structure, tuple) else (structure,), grads)
-            result = self._formula.backward(context, *(p if isinstance(p, list) or tensors(p) else None for p in parts))
+            result = self.formula.backward(context, *(p if isinstance(p, list) or tensors(p) else None for p in parts))
+        return self.wanted_among(result)
+
+    def wanted_among(self, result: Any) -> list[Any]:
         result = result if isinstance(result, tuple) else (result,)
         found = []
         for position, item in self._wanted:
@@ -160,14 +163,7 @@ class Direct(Gradient):
         self._backward, self._blanks, self._selection = backward, blanks, selection
         self._latest: Any = None
         self._specs = self.problem.specs
-        self._layouts = [self.problem.layouts[number] for number in selection.numbers]
         self._outputs = self.problem.output_numbers
-        # The usual case: the line's arguments are the saved tensors and then the gradients, as the formula takes them.
-        self._is_in_order = (
-            selection.saved == tuple(map(_Slot, selection.numbers))
-            and not selection.attributes
-            and self.differentiable == tuple(self._outputs)
-        )
 
     def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol | None:
         """An attribute may come from mutable state, unless it is one of the arguments or describes a tensor."""
@@ -195,23 +191,51 @@ class Direct(Gradient):
 
     def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
         saved = [numbered[number] for number in self._selection.numbers]
-        return self.opaque_backward(self._run, *saved, *grads, *([] if self._latest is None else [self._latest]))
+        run = self._shortcut() or self._run
+        return self.opaque_backward(run, *saved, *grads, *([] if self._latest is None else [self._latest]))
+
+    def _shortcut(self) -> Callable[..., list[Any]] | None:
+        """`_run`, where the line's arguments are already what the formula takes: the saved tensors, then gradients."""
+        selection, backward, result = self._selection, self._backward, self.problem.invocation.result
+        attributes, count = selection.attributes, len(selection.numbers)
+        if (
+            self._latest is not None
+            or selection.saved != tuple(map(_Slot, selection.numbers))
+            or any(isinstance(value, _Slot) or type(value) in (list, tuple) for value in attributes.values())
+            or not all(isinstance(part, TensorSpec) for part in (result if isinstance(result, tuple) else (result,)))
+            or self.differentiable != tuple(self._outputs)
+        ):
+            return None
+        layouts = enumerate(self.problem.layouts[number] for number in selection.numbers)
+        known_strides = [(position, layout.strides) for position, layout in layouts if layout is not None]
+        formula, needs_input_grad = backward.formula.backward, backward.needs_input_grad
+        assert formula is not None
+
+        def run(*args: Any) -> list[Any]:
+            for position, strides in known_strides:
+                if args[position].stride() != strides:
+                    return self._run(*args)
+            context = Context(needs_input_grad)
+            context.saved_tensors = args[:count]
+            if attributes:
+                vars(context).update(attributes)
+            return backward.wanted_among(formula(context, *args[count:]))
+
+        return run
 
     def _run(self, *args: Any) -> list[Any]:
-        context, laid_out = Context(self._backward.needs_input_grad), tuple(map(impose, self._layouts, args))
-        if self._is_in_order:
-            context.saved_tensors = laid_out
-            return self._backward(context, args[len(laid_out) :])
         selection = self._selection if self._latest is None else args[-1]
-        saved = dict(zip(self._selection.numbers, laid_out))
+        numbers, layouts = self._selection.numbers, self.problem.layouts
+        saved = {number: impose(layouts[number], tensor) for number, tensor in zip(numbers, args)}
 
         def fill(value: Any) -> Any:
             return saved[value.number] if type(value) is _Slot else value
 
+        context = Context(self._backward.needs_input_grad)
         context.saved_tensors = tuple(map(fill, selection.saved))
         for name, value in selection.attributes.items():
             setattr(context, name, _map(fill, value))
-        given = dict(zip(self.differentiable, args[len(saved) :]))
+        given = dict(zip(self.differentiable, args[len(numbers) :]))
         grads = [
             given[n] if n in given else zeros(self._specs[n]) if selection.materialize else None for n in self._outputs
         ]

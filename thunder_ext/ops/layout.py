@@ -112,4 +112,4 @@ def _is_copied_wide(layout: Layout, shape: tuple[int, ...]) -> bool:
 
 
 def impose(layout: Layout | None, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if layout is None or tensor.stride() == layout.strides else layout.impose(tensor)
+    return tensor if layout is None else layout.impose(tensor)

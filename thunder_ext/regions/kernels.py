@@ -43,14 +43,15 @@ class _Automatic(Kernel):
         if program.fingerprint is not None:
             with program.defined_again() as self.fd:
                 pass
-        self._execute = nvfuser.launcher(self.fd, device.index, plan.enable, plan.disable, keeps_inputs)
-        self._device = device
+        self._device, self._options = device, (plan.enable, plan.disable, keeps_inputs)
+        self._execute = nvfuser.launcher(self.fd, device.index, *self._options)
         self._sources: list[str] | None = None
 
     def run(self, args: Sequence[Any]) -> list[torch.Tensor]:
         results = self._execute(args)
         if self._sources is None:
             self._sources = scheduling.executed_sources(self.fd, args, self._device.index)
+            self._execute = nvfuser.launcher(self.fd, self._device.index, *self._options)
         return results
 
     def sources(self) -> list[str]:

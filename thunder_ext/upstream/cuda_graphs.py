@@ -22,6 +22,8 @@ from .proxies import is_written
 
 # A graph is captured anew for inputs that have moved, as long as that is rare.
 _FREE_CAPTURES, _REPLAYS_PER_CAPTURE = 3, 100
+_BATCHED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
+_BATCHED_ELEMENTS = 2**20
 
 
 def take_over_runners() -> None:
@@ -65,8 +67,11 @@ class _Graph:
                 self.run = lambda args: self._lines(*args)  # type: ignore[method-assign]
                 return self.run(args)
             self._capture(args)
-        for position, place in self._copied:
-            place.copy_(args[position])
+        for places, positions in self._copied:
+            if len(places) == 1:
+                places[0].copy_(args[positions[0]])
+            else:
+                torch._foreach_copy_(places, [args[position] for position in positions])
         self._graph.replay()
         self._replays += 1
         if self._changed:
@@ -99,11 +104,20 @@ class _Graph:
         with _restoring([args[i] for i in self._written]):
             made = self._runner.cuda_graph_cache[self._key] = self._runner.build_cuda_graph(self._lines, args, mask)
         self._graph, places, self._outputs = made
-        self._copied = [(i, p) for i, p in enumerate(places) if isinstance(p, torch.Tensor) and not mask[i]]
+        self._copied = _in_batches({i: p for i, p in enumerate(places) if isinstance(p, torch.Tensor) and not mask[i]})
         self._changed = [i for i, version in versions.items() if args[i]._version != version]
         self._address = torch.Tensor.data_ptr if all(is_plain(args[i]) for i in self._in_place) else id
         self._addresses = self._addresses_of(args)
         self._captures += 1
+
+
+def _in_batches(places: dict[int, torch.Tensor]) -> list[tuple[list[torch.Tensor], list[int]]]:
+    """The places that one launch can fill, with their positions. For a small tensor the launch is the whole cost."""
+    batches: dict[Any, list[int]] = {}
+    for position, place in places.items():
+        joins = is_plain(place) and place.dtype in _BATCHED_DTYPES and place.numel() <= _BATCHED_ELEMENTS
+        batches.setdefault(place.dtype if joins else position, []).append(position)
+    return [([places[position] for position in batch], batch) for batch in batches.values()]
 
 
 @contextlib.contextmanager

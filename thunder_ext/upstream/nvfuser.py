@@ -208,14 +208,11 @@ def static_shape(value: Any) -> tuple[int | None, ...]:
 def launcher(
     fd: Any, device: int | None, enable: Sequence[str], disable: Sequence[str], keeps_inputs: bool
 ) -> Callable[..., list[torch.Tensor]]:
-    """What runs a definition. `keeps_inputs` is for Thunder's scripts that reproduce a region."""
-    return functools.partial(
-        fd.execute,
-        device=device,
-        save_repro_inputs=keeps_inputs,
-        _enable_options=[*enable],
-        _disable_options=[*disable],
-    )
+    """What runs a definition, more quickly if it has run before. `keeps_inputs` is for Thunder's repro scripts."""
+    options = {name: [*given] for name, given in (("_enable_options", enable), ("_disable_options", disable)) if given}
+    if hasattr(fd, "fec") and not keeps_inputs:
+        return functools.partial(fd.fec.execute, device=device, **options)
+    return functools.partial(fd.execute, device=device, save_repro_inputs=keeps_inputs, **options)
 
 
 def waited_for(tensor: Any) -> Any:

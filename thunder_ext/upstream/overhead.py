@@ -35,7 +35,8 @@ def remembering(fn: Callable[..., Any]) -> Callable[..., Any]:
         if (known := last) is not None and known[0].check(*values):
             return known[1]
         result = fn(*values)
-        if all(map(is_plain, values)):
+        # The guard never passes a tensor that is there twice.
+        if all(map(is_plain, values)) and len({*map(id, values)}) == len(values):
             last = TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None), result
         return result
 
