@@ -9,7 +9,7 @@ import torch
 from thunder.transforms.cudagraph import CUDAGraphRunner, CUDAGraphTransform
 
 import thunder_ext
-from tests.support import ON_GPU, assert_like_eager, define, jit, randn, save_inputs, tensors_in
+from tests.support import ON_GPU, assert_like_eager, define, jit, launches, randn, save_inputs, tensors_in
 from thunder_ext import FallbackWarning
 from thunder_ext.testing import assert_backward, assert_fused
 
@@ -207,6 +207,24 @@ def test_autograd_notices_a_write_by_a_replay():
         loss.backward()
 
 
+def test_a_backward_after_the_next_forward_is_an_error():
+    jitted = graphed(lambda x: (product(x, x) @ x).sin() @ x)
+    first, _ = (jitted(randn(4, 4, grad=True)).sum() for _ in range(2))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        first.backward()
+
+
+def test_a_result_that_is_a_view_of_a_parameter_does_not_count_as_written():
+    class WithView(Scale):
+        def forward(self, x):
+            return super().forward(x), self.gain.view(16)
+
+    jitted, x = graphed(model := WithView()), randn(4, 4, grad=True)
+    loss = (x * model.gain).sum()
+    assert jitted(x.detach())[1].data_ptr() == model.gain.data_ptr()
+    torch.testing.assert_close(*torch.autograd.grad(loss, x), model.gain)
+
+
 def test_a_write_under_inference_mode():
     thunder_ext.register(add_, reference=lambda total, x: total + x)
     with torch.inference_mode():
@@ -243,3 +261,114 @@ def test_a_function_with_no_registered_op_keeps_thunders_runner():
     transform = CUDAGraphTransform()
     thunder.jit(lambda x: x.sin() @ x, transforms=[transform])(randn(4, 4))
     assert "call_cuda_graph" not in vars(transform.cuda_graph_runner)
+
+
+def computing_setup(ctx, inputs, output):
+    ctx.save_for_backward(*(x * 1 for x in inputs))
+
+
+def test_autograds_own_graph_of_a_call_stays_outside(way, captures):
+    op = define("(Tensor a, Tensor b) -> Tensor", torch.mul, backward=product_backward, setup_context=computing_setup)
+    way.register(op, lambda a, b: a * b)
+    jitted = graphed(fn := lambda a, b: (op(a.sin() @ b, b) @ a).tanh() @ b)
+    for _ in range(6):
+        assert_like_eager(jitted, fn, randn(4, 4, grad=True), randn(4, 4, grad=True))
+    way.verify(jitted)
+    assert len(captures) == 4
+
+
+def test_a_gradient_that_an_op_cannot_give_is_an_error_only_when_asked_for(way):
+    way.register(op := define("(Tensor x) -> Tensor", torch.sin), lambda x: x.sin())
+    jitted, x = graphed(lambda x: (x.cos() @ x, op(x) @ x)), randn(4, 4, grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (jitted(x)[0], x.cos() @ x)))
+    with pytest.raises(RuntimeError, match="which has no backward"):
+        jitted(x)[1].sum().backward()
+
+
+def test_an_op_with_a_side_effect_runs_once_a_call():
+    seen = []
+    thunder_ext.register(note := define("(Tensor x) -> ()", lambda x: seen.append(x.sum().item()), fake=lambda x: None))
+
+    def fn(x):
+        note(y := product(x, x) @ x)
+        return y.sin() @ x
+
+    jitted, inputs = graphed(fn), [randn(4, 4) for _ in range(3)]
+    for x in inputs:
+        jitted(x)
+    assert seen == pytest.approx([((x * x) @ x).sum().item() for x in inputs], abs=1e-4)
+
+
+def test_a_number_that_an_op_returns_is_not_frozen():
+    op = define("(Tensor x) -> float", lambda x: x.sum().item(), fake=lambda x: 0.0)
+    thunder_ext.register(op)
+    jitted = graphed(fn := lambda x: (x * op(product(x, x) @ x)) @ x)
+    for _ in range(3):
+        assert_like_eager(jitted, fn, randn(4, 4))
+        assert launches(op) == 1
+
+
+def test_a_backward_sees_the_state_of_its_own_forward(captures):
+    state = types.SimpleNamespace(scale=1)
+    op = define(
+        "(Tensor x) -> Tensor",
+        torch.neg,
+        backward=lambda ctx, grad: grad * ctx.scale,
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "scale", state.scale),
+    )
+    thunder_ext.register(op, reference=lambda x: -x)
+    jitted = graphed(fn := lambda x: op(x @ x) @ x)
+    for state.scale in (1, 1, 2, 2, 2):
+        assert_like_eager(jitted, fn, randn(4, 4, grad=True))
+    assert_fused(jitted, op)
+    assert len(captures) == 3
+
+
+def test_a_function_class_that_is_run_again_in_the_backward(captures):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x * 2)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0]
+
+    thunder_ext.register(Square, reference=lambda x: x * x)
+    jitted = graphed(fn := lambda x: Square.apply(x @ x).tanh() @ x)
+    for _ in range(3):
+        assert_like_eager(jitted, fn, randn(4, 4, grad=True))
+    assert_backward(jitted, Square, "recomputed")
+    assert len(captures) == 2
+
+
+def long_chain(x, y):
+    for _ in range(20):
+        x = product(x, y).softmax(-1)
+    return x
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        pytest.param(lambda x, y: product(x.detach(), y) @ y, id="has no gradient to give"),
+        pytest.param(lambda x, y: product(x.detach(), y).argmax(0), id="has nothing to do"),
+        pytest.param(lambda x, y: (product(y, y) @ y + x).t() * 2, id="needs nothing saved"),
+        pytest.param(long_chain, id="is cut into parts"),
+    ],
+)
+def test_a_backward_that(fn):
+    thunder_ext.unregister(product)
+    thunder_ext.register(product, reference=lambda a, b: a * b, backward="fused")
+    jitted = graphed(fn)
+    for _ in range(2):
+        assert_like_eager(jitted, fn, randn(4, 4, grad=True), randn(4, 4))
+    assert_fused(jitted, product)
+
+
+def test_what_the_forward_saves_is_not_copied_for_the_backward():
+    jitted = jit(fn := lambda x: (product(x, x) @ x).sin() @ x, transforms=[transform := CUDAGraphTransform()])
+    assert_like_eager(jitted, fn, randn(4, 4, grad=True))
+    (_, _, made), (_, read, _) = transform.cuda_graph_runner.cuda_graph_cache.values()
+    assert len({tensor.data_ptr() for tensor in made} & {tensor.data_ptr() for tensor in read}) >= 2

@@ -372,7 +372,7 @@ def test_nvfuser_leaves_part_of_a_broadcast_tensor_unwritten_after_a_transpose()
 
 @pytest.mark.gpu
 def test_a_cuda_graph_loses_a_write_to_an_argument():
-    """upstream/cuda_graphs.py"""
+    """upstream/replaying.py"""
     x = randn(4, 4)
     before = x.clone()
     thunder.jit(lambda x: x.add_(1) @ x, transforms=[CUDAGraphTransform()])(x)
@@ -381,7 +381,7 @@ def test_a_cuda_graph_loses_a_write_to_an_argument():
 
 @pytest.mark.gpu
 def test_a_cuda_graph_writes_a_buffer_four_times_and_misses_that_it_has_moved():
-    """upstream/cuda_graphs.py"""
+    """upstream/replaying.py"""
 
     class Counter(torch.nn.Module):
         def forward(self, x):
@@ -393,3 +393,10 @@ def test_a_cuda_graph_writes_a_buffer_four_times_and_misses_that_it_has_moved():
     old, model.count.data = model.count.data, torch.zeros_like(x)
     jitted(x)
     assert (old.unique().tolist(), model.count.unique().tolist()) == ([5], [0])
+
+
+def test_the_cuda_graph_transform_fails_on_a_backward_that_saves_a_number():
+    """upstream/cuda_graphs.py"""
+    jitted = thunder.jit(lambda x, by: x.sin() * by.item(), transforms=[CUDAGraphTransform()])
+    with pytest.raises(AssertionError):
+        thunder.compile_data(jitted).get_computation_and_inputs(torch.ones(2, requires_grad=True), torch.ones(()))

@@ -10,6 +10,7 @@ import re
 import pytest
 import thunder
 import torch
+from thunder.transforms.cudagraph import CUDAGraphTransform
 
 import thunder_ext
 from thunder_ext.regions import schedules
@@ -31,6 +32,8 @@ REACHED = [
     "thunder.transforms.cudagraph:CUDAGraphRunner.build_cuda_graph",
     "thunder.transforms.cudagraph:CUDAGraphRunner.call_cuda_graph",
     "thunder.transforms.cudagraph:CUDAGraphRunner.make_cache_key",
+    "thunder.transforms.cudagraph:CUDAGraphTransform.can_fuse",
+    "thunder.transforms.cudagraph:CUDAGraphTransform.generate_fused_trace",
     "thunder:_with_cache_info_ctx",
     "thunder.core.utils:is_cpu_scalar_tensor",
     "thunder.core.jit_ext:_general_jit_lookaside_map",
@@ -181,6 +184,17 @@ def test_name_exists_on_a_custom_op(name):
     from examples.mul import mul
 
     functools.reduce(getattr, name.split("."), mul)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "outputs_from_forward",
+        *(f"cuda_graph_runner.{x}" for x in ("cuda_graph_cache", "python_callables", "trace_symbols")),
+    ],
+)
+def test_name_exists_on_a_cuda_graph_transform(name):
+    functools.reduce(getattr, name.split("."), CUDAGraphTransform())
 
 
 def test_fake_mode_can_forbid_data_pointers():

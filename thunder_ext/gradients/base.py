@@ -40,6 +40,8 @@ class Gradient:
     kind = "original"
     # Whether the original op has to be run by `record`, which returns one more value.
     records = False
+    # Whether the line `<op>_backward` stays out of CUDA graphs.
+    needs_python = False
 
     def __init__(self, problem: Problem, differentiable: Sequence[int]) -> None:
         self.problem, self.differentiable = problem, tuple(differentiable)
@@ -64,13 +66,13 @@ class Gradient:
 
     def opaque_backward(self, run: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
         """Trace `run(*args)` as the line `<op>_backward`. It returns a gradient or None per wanted input."""
-        return _Backward(self.problem, run).emit(*args)
+        return _Backward(self.problem, run, self.needs_python).emit(*args)
 
 
 class _Backward(Step):
-    def __init__(self, problem: Problem, compute: Callable[..., Sequence[Any]]) -> None:
+    def __init__(self, problem: Problem, compute: Callable[..., Sequence[Any]], needs_python: bool) -> None:
         super().__init__(helper_symbol(f"{problem.name}_backward"))
-        self._compute = compute
+        self._compute, self.needs_python = compute, needs_python
         self._specs = [problem.invocation.inputs[number] for number in problem.wanted]
 
     def new_outputs(self) -> list[Any]:
@@ -107,6 +109,7 @@ class Refused(Gradient):
     """There is no gradient. As in eager, that is an error only when one is asked for."""
 
     kind = "none"
+    needs_python = True
 
     def __init__(self, problem: Problem, differentiable: Sequence[int], message: str) -> None:
         super().__init__(problem, differentiable)

@@ -161,6 +161,7 @@ class Direct(Gradient):
     ) -> None:
         super().__init__(backward.problem, [n for n in differentiable if n not in selection.non_differentiable])
         self._backward, self._blanks, self._selection = backward, blanks, selection
+        self._newest = selection
         self._latest: Any = None
         self._specs = self.problem.specs
         self._outputs = self.problem.output_numbers
@@ -177,7 +178,7 @@ class Direct(Gradient):
         if all(map(is_fixed, self._selection.attributes.values())):
             return None
         self._latest = opaque_value()
-        return Opaque("setup_context", self._select_again, self._latest).bind(output=self._latest)
+        return Opaque("setup_context", self._select_again, self._latest, needs_python=True).bind(output=self._latest)
 
     def _select_again(self) -> _Selection:
         selection = _Selection(self._backward.set_up(self._blanks), self._blanks)
@@ -187,7 +188,9 @@ class Direct(Gradient):
                 "for the same arguments. Pass the state that it reads as an argument, or call thunder.jit again."
             )
         # The same object each time lets a CUDA graph of the backward be reused.
-        return self._selection if vars(selection) == vars(self._selection) else selection
+        if vars(selection) != vars(self._newest):
+            self._newest = selection
+        return self._newest
 
     def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
         saved = [numbered[number] for number in self._selection.numbers]

@@ -66,7 +66,7 @@ class Tape:
 class Recorded(Gradient):
     """The original op runs under autograd."""
 
-    records = True
+    records = needs_python = True
 
     def record(self, values: Sequence[Any]) -> list[Any]:
         tape = Tape(self, values, self.problem.invocation.run)
@@ -79,13 +79,15 @@ class Recorded(Gradient):
 class Replayed(Gradient):
     """After the fused kernel, the op's autograd kernel runs, and is handed the fused result in place of its own."""
 
+    needs_python = True
+
     def __init__(self, problem: Problem, differentiable: Sequence[int], used: Sequence[int]) -> None:
         super().__init__(problem, differentiable)
         self._used = used
 
     def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol:
         self._tape = opaque_value()
-        step = Opaque("save_for_backward", self._replay, self._tape)
+        step = Opaque("save_for_backward", self._replay, self._tape, needs_python=True)
         return step.bind(*(numbered[number] for number in self._used), output=self._tape)
 
     def _replay(self, *used: torch.Tensor) -> Tape:

@@ -64,7 +64,7 @@ class Planner(compilation.Transform):
             attach_gradients([*map(traces.as_reshape, lines)], planned, Flow(trains), executor, tracing.memo)
         _protect(planned, trace, trains)
         lookup.quicken()
-        cuda_graphs.take_over_runners()
+        cuda_graphs.take_over_transforms()
         prologue = guards.guarded(prologue, trace, tracing, layouts=needs_layouts or asked_layouts, writes=has_writes)
         return prologue, traces.with_lines(trace, planned, "Planned by thunder_ext"), epilogue
 

@@ -30,6 +30,8 @@ class Step:
     barrier = False
     # The line is kept although nothing reads its outputs.
     effect = False
+    # Replaying its kernels would not do its job, so it stays out of CUDA graphs.
+    needs_python = False
 
     def __init__(self, symbol: Symbol) -> None:
         self.symbol = symbol
@@ -61,10 +63,12 @@ class Step:
 class Opaque(Step):
     """A Python function as a trace line, with outputs like the proxies `like`."""
 
-    def __init__(self, name: str, run: Callable[..., Any], like: Any = None, *, barrier: bool = False) -> None:
+    def __init__(
+        self, name: str, run: Callable[..., Any], like: Any = None, *, barrier: bool = False, needs_python: bool = False
+    ) -> None:
         super().__init__(helper_symbol(name))
         self.run = run  # type: ignore[method-assign]
-        self.barrier = barrier
+        self.barrier, self.needs_python = barrier, needs_python
         self._like = like
 
     def new_outputs(self) -> Any:
