@@ -65,6 +65,8 @@ REACHED = [
     "torch:nn.Module._wrapped_call_impl",
     "torch:_C._ensureCUDADeviceGuardSet",
     "torch:_foreach_copy_",
+    "torch:_C._cuda_getCurrentRawStream",
+    "torch:_C._cuda_getDevice",
     "torch:_C._get_tracing_state",
     "torch:_C._is_any_autocast_enabled",
     "torch:_C._set_grad_enabled",

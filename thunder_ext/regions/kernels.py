@@ -10,11 +10,16 @@ from typing import Any
 
 import torch
 
-from ..lowering.graph import RANDOM
+from ..lowering.graph import MATRIX_PRODUCTS, RANDOM
 from ..upstream import nvfuser, scheduling
+from ..upstream.overhead import is_plain
+from ..upstream.relaunching import Relauncher
 from .definition import Runner
 from .program import Program
 from .schedules import KINDS, Schedule, schedule_of
+
+# Learning a launch takes memory for one more set of outputs. Beyond this the kernel outlasts nvFuser's own launch.
+_RELAUNCHED_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class _Automatic(Kernel):
 
 
 class _Whole(Kernel):
-    def __init__(self, program: Program, plan: Plan, args: Sequence[Any]) -> None:
+    def __init__(self, program: Program, plan: Plan, args: Sequence[Any], device: torch.device) -> None:
         if not program.can_be_whole:
             raise ValueError("the definition needs nvFuser's automatic path")
 
@@ -70,11 +75,20 @@ class _Whole(Kernel):
                 if plan.knobs:
                     schedule.turn(dict(plan.knobs))
                 self.run = scheduling.compile_scheduled(fd, args, schedule.parameters)
-            self.sources = functools.cache(lambda: [scheduling.scheduled_source(fd, schedule.parameters)])
+            self.sources = sources = functools.cache(lambda: [scheduling.scheduled_source(fd, schedule.parameters)])
+            if _is_worth_relaunching(program, args):
+                written = [program.graph.inputs.index(target) for _, target in program.graph.writes]
+                self.run = Relauncher(self.run, lambda: sources()[0], written, device.index)
 
         self.program, self.fd = program, program.fd
         self.needs_confirming = program.is_large and not program.graph.uses(RANDOM)
         scheduling.with_options(plan.enable, plan.disable, build)
+
+
+def _is_worth_relaunching(program: Program, args: Sequence[Any]) -> bool:
+    if program.graph.uses(RANDOM | MATRIX_PRODUCTS) or not all(is_plain(arg) and arg.is_cuda for arg in args):
+        return False
+    return sum(v.numel * v.dtype.itemsize for v in program.graph.outputs if v.dtype) <= _RELAUNCHED_BYTES
 
 
 def _schedule(program: Program, fd: Any, args: Sequence[Any]) -> Schedule | None:
@@ -104,7 +118,9 @@ def kernel_for(program: Program, plan: Plan, args: Sequence[Any], device: torch.
     if (kernel := _compiled.get(key)) is None:
         with torch.cuda.device(device):
             kernel = (
-                _Automatic(program, plan, device, keeps_inputs) if plan.knobs is None else _Whole(program, plan, args)
+                _Automatic(program, plan, device, keeps_inputs)
+                if plan.knobs is None
+                else _Whole(program, plan, args, device)
             )
         _compiled[key] = kernel
     return kernel
