@@ -99,6 +99,13 @@ def test_a_sum_into_few_columns_takes_two_steps(definitions, monkeypatch):
     assert definitions[1].stages[1].program.reductions() == [(256, 32), (128, 2)]
 
 
+def test_sums_of_two_kinds_are_joined_in_a_third_stage(definitions, monkeypatch):
+    monkeypatch.setattr(columns, "_JOINED_APART", range(2**20))
+    trained("adaln")
+    _, first_steps, joins = (stage.program.reductions() for stage in definitions[1].stages)
+    assert (first_steps, joins) == ([(4 * 192, 8)] * 4, [(192, 4)] * 2)
+
+
 @pytest.mark.parametrize(("cap", "passes"), [(30.0, 1), (-30.0, 1), (50.0, 2), (None, 2)])
 def test_cross_entropy_skips_the_maximum_only_if_the_logits_cannot_overflow(cap, passes, definitions):
     op = define(

@@ -32,7 +32,7 @@ def _length(term: Term) -> int:
 def in_stages(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Term]], list[int]]:
     """The outputs of each stage, and where each of `outputs` is among them all.
 
-    The first stage's outputs are further inputs of the second, numbered from `input_count`.
+    A stage's outputs are further inputs of the later ones, numbered from `input_count`.
     """
     reductions = [term for term in in_order(outputs) if term.kind == "reduce"]
     rows = [term for term in reductions if _is_along_rows(term)]
@@ -44,23 +44,38 @@ def in_stages(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Term
     is_big = math.prod(columns[0].operands[0].shape) > _READ_TWICE
     if len(kinds) == 1 and max(map(_length, rows)) >= _SHORT_ROW and is_big:
         return whole
-    late = [output for output in outputs if not set(columns).isdisjoint(in_order([output]))]
+    first, late, places = _cut(outputs, rows, columns, input_count)
+    late = rebuilt(late, lambda term, operands: _in_two_steps(term.but(operands=operands) if operands else term, kinds))
+    joins = [term for term in in_order(late) if term.kind == "reduce" and term.operands[0].kind == "reduce"]
+    if not joins or len(kinds) == 1 or math.prod(columns[0].operands[0].shape) not in _JOINED_APART:
+        return [first, late], places
+    # Alone in its stage the first step is scheduled whole, and one fill serves all its sums. That pays at such sizes.
+    second, third, later = _cut(late, [join.operands[0] for join in joins], joins, input_count + len(first))
+    return [first, second, third], [p if p < len(first) else len(first) + later[p - len(first)] for p in places]
+
+
+def _cut(
+    outputs: Sequence[Term], handed_on: Sequence[Term], put_off: Sequence[Term], input_count: int
+) -> tuple[list[Term], list[Term], list[int]]:
+    """The outputs of two stages, and where each of `outputs` is among them. The second has all that needs `put_off`."""
+    late = [output for output in outputs if not set(put_off).isdisjoint(in_order([output]))]
     first = [output for output in outputs if output not in late]
-    first += [term for term in in_order(late) if term in rows and term not in first]
+    first += [term for term in in_order(late) if term in handed_on and term not in first]
 
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
-        if term in rows:
+        if term in handed_on:
             detail = input_count + first.index(term), Layout.contiguous(term.shape)
             return Term("input", term.shape, term.dtype, (), detail)
-        term = term.but(operands=operands) if operands else term
-        return _in_two_steps(term, kinds) if term.kind == "reduce" else term
+        return term.but(operands=operands) if operands else term
 
     places = [first.index(output) if output in first else len(first) + late.index(output) for output in outputs]
-    return [first, rebuilt(late, rule)], places
+    return first, rebuilt(late, rule), places
 
 
 def _in_two_steps(term: Term, kinds: set[tuple[tuple[int, ...], tuple[int, ...]]]) -> Term:
     """First over the dimensions of another sum, so that the two read their inputs together; or over all but one."""
+    if term.kind != "reduce":
+        return term
     op, dims = term.detail
     (operand,) = term.operands
     is_narrow = len(dims) > 1 and math.prod(term.shape) < _SHORT_ROW and math.prod(operand.shape) in _JOINED_APART

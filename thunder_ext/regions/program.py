@@ -27,8 +27,8 @@ class TensorInput:
     cut: int | None = None
 
 
-# Below this many elements a kernel takes less time than its launch, and nvFuser's own schedule launches soonest.
-LARGE = 2**23
+# Below this many elements no schedule was found to beat nvFuser's own, which also takes one compilation less.
+LARGE = 2**20
 
 # A tensor, or the Python type of a number.
 Input = TensorInput | type

@@ -18,6 +18,8 @@ _REGISTERS = (255, 32, 40, 48, 64)
 _MAX_BATCHES = 8
 # A longer row's float32 intermediates may not fit in a block's registers.
 _LONGEST_KEPT = 8192
+# With fewer elements a kernel is over before it has filled the GPU many times, and more work per thread is no gain.
+_MANY_WAVES = 2**23
 
 
 def _ceil(a: int, b: int) -> int:
@@ -58,7 +60,8 @@ class Pointwise(Schedule):
         """With many inputs nvFuser narrows its loads, and then too few bytes are on their way."""
         p, widest = self.parameters, max((v.dtype.itemsize for v in self.program.in_full() if v.dtype), default=16)
         is_narrow = p.vectorization_factor * widest < 16 and p.unroll_factor_inner == p.unroll_factor_outer == 1
-        return {**self.start(), "rows": 2} if p.break_point > 0 and p.vectorization_factor > 1 and is_narrow else None
+        applies = p.break_point > 0 and p.vectorization_factor > 1 and self.program.size >= _MANY_WAVES
+        return {**self.start(), "rows": 2} if applies and is_narrow else None
 
     def turn(self, knobs: Knobs) -> None:
         p = self.parameters
@@ -105,7 +108,9 @@ class Rows(Schedule):
         is_busy = 2 * len(self.program.reductions()) >= bytes_each and not graph.uses(["max", "min"])
         if is_short or (is_busy and self._threads(batches + 1) >= 2 * WARP):
             return {**self.start(), "batches": batches + 1}
-        return None
+        # One warp reduces a row with no barrier.
+        in_one_warp = _ceil(self._threads(1), WARP)
+        return {**self.start(), "batches": in_one_warp} if is_busy and batches < in_one_warp <= 4 else None
 
     def _threads(self, batches: int) -> int:
         return _ceil(self._length, self.parameters.unroll_factor_inner_reduction * batches)
@@ -156,8 +161,10 @@ class ColumnSums(Schedule):
 
     def untried(self) -> Knobs | None:
         """nvFuser unrolls as for a bare sum, and a kernel that also works out a gradient then spills its registers."""
-        is_bare = len(self.program.in_full()) < 2
-        return self.start() if self.choices() and not is_bare and self.parameters.vectorize_iter_dom else None
+        p, is_bare = self.parameters, len(self.program.in_full()) < 2
+        # These knobs have blocks join their sums, which a short kernel does not make up for.
+        is_long = p.cross_grid_inner_reduction or self.program.size >= _MANY_WAVES
+        return self.start() if self.choices() and not is_bare and is_long and p.vectorize_iter_dom else None
 
     def turn(self, knobs: Knobs) -> None:
         p = self.parameters
