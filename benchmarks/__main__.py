@@ -29,10 +29,22 @@ Task = tuple[str, Sequence[str]]
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--hidden", type=int, default=4096)
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], type=_dtype_name, default="bfloat16")
-    parser.add_argument("--chains", nargs="+", choices=[*CHAINS, *layers.LAYERS], metavar="CHAIN")
+    parser.add_argument("--tokens", type=int, default=16384, help="default: %(default)s")
+    parser.add_argument("--hidden", type=int, default=4096, help="default: %(default)s")
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        type=_dtype_name,
+        default="bfloat16",
+        help="or bf16, fp16, fp32 (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--chains",
+        nargs="+",
+        choices=[*CHAINS, *layers.LAYERS],
+        metavar="CHAIN",
+        help="of %(choices)s (default: all; the whole layers only with the default sizes and ways)",
+    )
     parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=list(WAYS))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--jobs", type=int, help="processes that compile at once (default: as cores and memory allow)")

@@ -164,6 +164,53 @@ def test_needs_input_grad_is_exact_for_intermediates(way, needs):
     way.verify(jitted)
 
 
+def save_what_is_needed(ctx, inputs, output):
+    x, y = inputs
+    ctx.save_for_backward(x if y.requires_grad else None, y if x.requires_grad else None)
+
+
+def use_what_was_saved(ctx, grad):
+    return tuple(None if other is None else grad * other for other in reversed(ctx.saved_tensors))
+
+
+def ask_what_was_saved(ctx, grad):
+    x, y = ctx.saved_tensors
+    return grad * y if x.requires_grad else None, grad * x if y.requires_grad else None
+
+
+@pytest.mark.parametrize("backward", ["original", "fused"])
+@pytest.mark.parametrize(
+    ("setup_context", "formula"), [(save_inputs, ask_what_was_saved), (save_what_is_needed, use_what_was_saved)]
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_formula_may_ask_its_tensors_whether_they_require_a_gradient(
+    way, backward, setup_context, formula, transposed
+):
+    op = define(BINARY, torch.mul, backward=formula, setup_context=setup_context)
+    way.register(op, lambda x, y: x * y, backward=backward if way.fused else "original")
+    fn = lambda x, y: op((x.t() if transposed else x) * 2, y) + x + y
+    jitted = jit(fn)
+    for needs in [(True, True), (True, False), (False, True)]:
+        assert_like_eager(jitted, fn, randn(3, 3, grad=needs[0]), randn(3, 3, grad=needs[1]))
+        way.verify(jitted)
+        thunder_ext.testing.assert_backward(jitted, op, backward if way.fused else "original")
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda: 0.0, "for `x`, returned a float"),
+        (lambda: randn(2, 2), r"for `x`, returned a gradient of shape \[2, 2\]"),
+    ],
+)
+def test_a_gradient_that_does_not_fit_names_its_op(way, result, message):
+    op = define(BINARY, torch.add, backward=lambda ctx, grad: (result(), None))
+    way.register(op, lambda x, y: x + y)
+    loss = jit(lambda x: op(x, x.detach()).sum())(randn(3, grad=True))
+    with pytest.raises(thunder_ext.ThunderExtError, match=f"{op.name()}, {message}"):
+        loss.backward()
+
+
 def test_unused_and_non_differentiable_outputs(way):
     kernel = lambda x: (x.sum(-1), x.square().sum(-1), x.abs().amax(-1), (x > 0).sum(-1))
 

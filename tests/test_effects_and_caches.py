@@ -1,5 +1,9 @@
 """Effects happen as in eager, and no trace is reused for a call that it does not fit."""
 
+import dataclasses
+import itertools
+import types
+
 import pytest
 import thunder
 import torch
@@ -7,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import thunder_ext
 from tests.support import DEVICE, assert_like_eager, define, jit, launches, randn
+from thunder_ext.planning.guards import structure
 
 pytestmark = pytest.mark.filterwarnings("ignore:The 'symbolic values' cache option")
 
@@ -176,3 +181,42 @@ def test_a_fake_kernel_that_is_wrong_is_caught(schema, kernel, fake):
     thunder_ext.register(op)
     with pytest.raises(thunder_ext.UnsupportedCallError, match=rf"{op.name()} returned .* its fake kernel promised"):
         jit(lambda x: op(x))(torch.tensor([1.0, -1.0], device=DEVICE))
+
+
+@dataclasses.dataclass(slots=True)
+class Batch:
+    mask: object
+    parts: object
+    dtype: object
+    name: str
+    parent: object = None
+
+
+@pytest.mark.parametrize("record", [Batch, types.SimpleNamespace])
+def test_a_changed_field_of_an_argument_gets_its_own_trace_if_it_may_matter(way, record):
+    way.register(op := define("(Tensor x) -> Tensor", torch.neg), lambda x: -x)
+
+    def fn(x, batch):
+        return (op(x if batch.mask is None else x * batch.mask) + torch.stack([*batch.parts]).sum(0)).to(batch.dtype)
+
+    jitted, x = jit(fn), randn(4)
+    fields = {"mask": None, "parts": (randn(4),), "dtype": torch.float32, "name": "first"}
+    for change in ({}, {"mask": randn(4)}, {"parts": (randn(4), randn(4))}, {"dtype": torch.float64}, {"name": "last"}):
+        batch = record(**(fields := fields | change))
+        torch.testing.assert_close(jitted(x, batch), fn(x, batch))
+    way.verify(jitted)
+    assert thunder.cache_misses(jitted) == 4
+
+
+def test_a_record_may_hold_itself():
+    batch = Batch(None, (), None, "only")
+    batch.parent = batch
+    assert structure(batch)[1][-1] == ("parent", Batch)
+
+
+def test_the_order_of_a_dict_and_of_keywords_is_followed(way):
+    way.register(op := define("(Tensor x) -> Tensor", torch.neg), lambda x: -x)
+    jitted, a, b = jit(fn := lambda parts, **more: op(torch.cat([*parts.values(), *more.values()]))), randn(2), randn(2)
+    for parts, more in itertools.product([{"a": a, "b": b}, {"b": b, "a": a}], repeat=2):
+        assert_like_eager(jitted, fn, parts, **more)
+    way.verify(jitted)

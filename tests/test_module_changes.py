@@ -44,6 +44,8 @@ CHANGES = {
     "one more layer": (lambda m: m.rest.append(nn.Tanh()), False),
     "a hook": (lambda m: m.second.register_forward_hook(lambda module, args, result: result * 2), False),
     "a function": (lambda m: setattr(m, "activate", torch.tanh), False),
+    "a forward": (lambda m: setattr(m.rest[0], "forward", lambda x: x * 5), False),
+    "a class": (lambda m: setattr(m.rest[0], "__class__", nn.Tanh), False),
     "a cast": (lambda m: m.double(), False),
 }
 
@@ -86,3 +88,12 @@ def test_weights_that_are_assigned_to_the_jitted_module_stay_and_a_doubt_is_a_wa
         model.shift = other.shift
         torch.testing.assert_close(jitted(x), other(x))
     assert_fused(jitted, SINE)
+
+
+@pytest.mark.parametrize("kind", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_a_backward_hook_is_not_passed_over_in_silence(kind):
+    jitted, x = jit(model := Model()), randn(3, 4)
+    jitted(x)
+    getattr(model.second, kind)(lambda *args: None)
+    with pytest.warns(UserWarning, match="`second` has a backward hook"):
+        jitted(x)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..errors import ThunderExtError
 from ..ops.invocation import Invocation
 from ..ops.layout import Layout
 from ..upstream.proxies import TensorSpec, tensors
@@ -28,6 +29,9 @@ class Problem:
     @property
     def specs(self) -> list[TensorSpec]:
         return [*self.invocation.inputs, *tensors(self.invocation.outputs)]
+
+    def label(self, number: int) -> str:
+        return f"The backward of {self.invocation.op.full_name}, for `{self.invocation.input_names[number]}`,"
 
     @property
     def output_numbers(self) -> range:
@@ -74,6 +78,7 @@ class _Backward(Step):
         super().__init__(helper_symbol(f"{problem.name}_backward"))
         self._compute, self.needs_python = compute, needs_python
         self._specs = [problem.invocation.inputs[number] for number in problem.wanted]
+        self._labels = [*map(problem.label, problem.wanted)]
 
     def new_outputs(self) -> list[Any]:
         return [spec.proxy() for spec in self._specs]
@@ -82,8 +87,16 @@ class _Backward(Step):
         grads = self._compute(*args)
         for grad, spec in zip(grads, self._specs):
             # A scalar's gradient may also be on another device.
-            if grad is None or grad.dtype is not spec.dtype or grad.shape != spec.shape or not spec.shape:
-                return [zeros(s) if g is None else fit_to(s, g) for g, s in zip(grads, self._specs)]
+            if (
+                type(grad) is not torch.Tensor
+                or grad.dtype is not spec.dtype
+                or grad.shape != spec.shape
+                or not spec.shape
+            ):
+                return [
+                    zeros(s) if g is None else fit_to(s, g, label)
+                    for g, s, label in zip(grads, self._specs, self._labels)
+                ]
         return grads
 
 
@@ -91,14 +104,16 @@ def zeros(spec: TensorSpec) -> torch.Tensor:
     return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
 
 
-def fit_to(spec: TensorSpec, grad: torch.Tensor) -> torch.Tensor:
-    """What autograd does to a gradient before it passes it on."""
+def fit_to(spec: TensorSpec, grad: Any, label: str) -> torch.Tensor:
+    """What autograd does to a gradient before it passes it on. `label` starts an error's message."""
+    if not isinstance(grad, torch.Tensor):
+        raise ThunderExtError(f"{label} returned a {type(grad).__name__}. Return a tensor or None.")
     if grad.shape != spec.shape:
         extra = grad.ndim - len(spec.shape)
         summed = [d for d in range(grad.ndim) if d < extra or (spec.shape[d - extra] == 1 and grad.shape[d] != 1)]
         reduced = grad.sum(summed, keepdim=True) if summed and extra >= 0 else grad
         if extra < 0 or reduced.shape[extra:] != spec.shape:
-            raise RuntimeError(f"A backward returned a gradient of shape {list(grad.shape)} for an input {spec}.")
+            raise ThunderExtError(f"{label} returned a gradient of shape {list(grad.shape)}. Return one like {spec}.")
         grad = reduced.reshape(spec.shape)
     if grad.dtype != spec.dtype:
         grad = (grad.real if grad.is_complex() and not spec.dtype.is_complex else grad).to(spec.dtype)

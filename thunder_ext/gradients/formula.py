@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..errors import UnsupportedCallError
+from ..errors import ThunderExtError, UnsupportedCallError
 from ..ops.invocation import replace_tensors
 from ..ops.layout import Layout, impose
 from ..ops.operator import FunctionOperator
@@ -98,7 +98,7 @@ class PythonBackward:
         found = []
         for position, item in self._wanted:
             if position >= len(result):
-                raise RuntimeError(
+                raise ThunderExtError(
                     f"The backward of {self.problem.invocation.op.full_name} returned {len(result)} gradients, "
                     f"too few for its {len(self.needs_input_grad)} arguments."
                 )
@@ -116,6 +116,14 @@ class _Slot:
 def _map(fn: Any, tree: Any) -> Any:
     # Unlike `map_leaves` this leaves a torch.Size whole.
     return type(tree)(_map(fn, item) for item in tree) if type(tree) in (list, tuple) else fn(tree)
+
+
+def _requiring_grad(saved: tuple[torch.Tensor, ...], positions: Sequence[int]) -> tuple[torch.Tensor, ...]:
+    """A formula may ask this in place of `needs_input_grad`, and no intermediate of a trace requires a gradient."""
+    for position in positions:
+        if not saved[position].requires_grad:
+            saved = (*saved[:position], saved[position].detach().requires_grad_(), *saved[position + 1 :])
+    return saved
 
 
 class _Selection:
@@ -148,7 +156,7 @@ class Direct(Gradient):
         backward = PythonBackward(problem, formula)
         try:
             with fakes.faking():
-                blanks = [blank(problem, number) for number in range(len(problem.specs))]
+                blanks = [blank(problem, n).requires_grad_(n in problem.wanted) for n in range(len(problem.specs))]
                 with fakes.KernelSpy() as spy:
                     context = backward.set_up(blanks)
             selection = _Selection(context, blanks)
@@ -165,6 +173,8 @@ class Direct(Gradient):
         self._latest: Any = None
         self._specs = self.problem.specs
         self._outputs = self.problem.output_numbers
+        tracked = {*self.problem.wanted, *self.differentiable}
+        self._tracked = [position for position, number in enumerate(selection.numbers) if number in tracked]
 
     def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol | None:
         """An attribute may come from mutable state, unless it is one of the arguments or describes a tensor."""
@@ -211,7 +221,7 @@ class Direct(Gradient):
             return None
         layouts = enumerate(self.problem.layouts[number] for number in selection.numbers)
         known_strides = [(position, layout.strides) for position, layout in layouts if layout is not None]
-        formula, needs_input_grad = backward.formula.backward, backward.needs_input_grad
+        formula, needs_input_grad, tracked = backward.formula.backward, backward.needs_input_grad, self._tracked
         assert formula is not None
 
         def run(*args: Any) -> list[Any]:
@@ -219,7 +229,7 @@ class Direct(Gradient):
                 if args[position].stride() != strides:
                     return self._run(*args)
             context = Context(needs_input_grad)
-            context.saved_tensors = args[:count]
+            context.saved_tensors = _requiring_grad(args[:count], tracked)
             if attributes:
                 vars(context).update(attributes)
             return backward.wanted_among(formula(context, *args[count:]))
@@ -229,7 +239,8 @@ class Direct(Gradient):
     def _run(self, *args: Any) -> list[Any]:
         selection = self._selection if self._latest is None else args[-1]
         numbers, layouts = self._selection.numbers, self.problem.layouts
-        saved = {number: impose(layouts[number], tensor) for number, tensor in zip(numbers, args)}
+        laid_out = tuple(impose(layouts[number], tensor) for number, tensor in zip(numbers, args))
+        saved = dict(zip(numbers, _requiring_grad(laid_out, self._tracked)))
 
         def fill(value: Any) -> Any:
             return saved[value.number] if type(value) is _Slot else value

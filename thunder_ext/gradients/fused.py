@@ -40,9 +40,15 @@ class Traced(Gradient):
 
         def gradients(values: Any) -> list[Any]:
             numbered, given = values[0], dict(zip(self.differentiable, values[1]))
+            # A formula may ask this in place of `needs_input_grad`.
+            for number in (*problem.wanted, *self.differentiable):
+                numbered[number].requires_grad_()
             grads = [given[n] if n in given else torch.zeros_like(numbered[n]) for n in problem.output_numbers]
             found = zip(problem.wanted, compute(numbered, grads))
-            return [None if grad is None else fit_to(TensorSpec.of(numbered[n]), grad) for n, grad in found]
+            return [
+                None if grad is None else fit_to(TensorSpec.of(numbered[n]), grad, problem.label(n))
+                for n, grad in found
+            ]
 
         self._mirror, _ = _fusible(gradients, [specs, [specs[number] for number in self.differentiable]])
 

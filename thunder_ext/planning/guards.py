@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,19 +21,25 @@ class StaleTrace(Exception):
     """Thunder tries its next trace when a prologue raises."""
 
 
-def structure(value: Any) -> Any:
-    """What a trace assumes of a value, apart from its tensors. Thunder checks no None, dtype or length."""
+def structure(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """What a trace assumes of a value, apart from its tensors. Thunder checks no None, dtype, length or order.
+
+    `within` has the ids of the records that hold the value. Of their numbers and strings Thunder checks those it reads.
+    """
     kind = type(value)
-    if kind is torch.Tensor:
+    if kind is torch.Tensor or (within and kind in (bool, int, float, str)):
         return kind
     if kind in _EXACT:
         return kind, value
     if kind is float:
         return value.hex()
     if isinstance(value, (list, tuple)):
-        return [structure(item) for item in value]
+        return [structure(item, within) for item in value]
     if isinstance(value, dict):
-        return {key: structure(item) for key, item in value.items()}
+        return dict, [(key, structure(item, within)) for key, item in value.items()]
+    if id(value) not in within and (kind is types.SimpleNamespace or dataclasses.is_dataclass(kind)):
+        names = vars(value) if kind is types.SimpleNamespace else [field.name for field in dataclasses.fields(kind)]
+        return kind, [(name, structure(getattr(value, name, None), (*within, id(value)))) for name in names]
     return torch.Tensor if isinstance(value, torch.Tensor) else kind
 
 

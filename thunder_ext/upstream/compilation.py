@@ -19,6 +19,7 @@ from thunder.torch import autocast_enter, autocast_exit
 from .fakes import active_autocast
 from .interpreter import locals_of_caller
 from .proxies import NumberProxy, Proxy, TensorProxy, to_torch
+from .threads import keep_modes_apart
 
 __all__ = ["Transform", "using_symbolic_values"]
 
@@ -53,6 +54,7 @@ def is_interpreting() -> bool:
 def join(transform: Transform) -> Tracing:
     """While interpreting: make `transform` the first transform of this one jitted function."""
     data = get_compile_data()
+    keep_modes_apart(data)
     if transform not in data.transforms:
         # A new list, because the old one is the caller's and may serve other functions.
         data.transforms = [transform, *data.transforms]

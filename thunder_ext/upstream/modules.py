@@ -12,7 +12,8 @@ import torch
 
 from .compilation import jitted_module, transforms_define
 
-_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks", *_BACKWARD_HOOKS)
 
 
 class _Watch:
@@ -36,18 +37,26 @@ class _Watch:
 
     def _look(self) -> None:
         model = self._model
-        modules = [*model.modules()]
+        self._modules = modules = [*model.modules()]
         self._tables = [table for m in modules for table in map(vars(m).get, _TABLES) if isinstance(table, dict)]
         functions = [(vars(m), name) for m in modules for name, value in vars(m).items() if callable(value)]
+        functions += [(vars(m), "forward") for m in modules]
         self._owners, self._names = [owner for owner, _ in functions], [name for _, name in functions]
         self._parts = self._current_parts()
         self._tensors = [dict(named(remove_duplicate=False)) for named in (model.named_parameters, model.named_buffers)]
         self._submodules.clear()
         self._submodules.update(model.named_modules())
+        for name, module in self._submodules.items():
+            if any(map(vars(module).get, _BACKWARD_HOOKS)):
+                warnings.warn(
+                    f"`{name or type(module).__name__}` has a backward hook, which Thunder does not run. Remove it, or "
+                    "put it on a module that calls the jitted one.",
+                    stacklevel=1,
+                )
 
     def _current_parts(self) -> list[Any]:
         values = itertools.chain.from_iterable(map(dict.values, filter(None, self._tables)))
-        return [*values, *map(dict.get, self._owners, self._names)]
+        return [*values, *map(dict.get, self._owners, self._names), *map(type, self._modules)]
 
     def edition(self) -> int:
         """Also hands Thunder the tensors that are new. The prologue's other checks tell whether they fit."""

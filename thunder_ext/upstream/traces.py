@@ -21,10 +21,10 @@ from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, 
 from thunder.core.update_aliases import _is_view_creation_op
 from thunder.executors import passes
 from thunder.extend import TemporaryExecutor, get_always_executors
-from thunder.transforms.autocast import disable_autocast
 from thunder.transforms.autodiff import grad_transform_on_trace
 
 from .proxies import Proxy, TensorProxy, mark_detached
+from .threads import without_autocast
 
 __all__ = ["TraceCtx", "ltorch", "prims"]
 
@@ -41,7 +41,7 @@ def with_lines(trace: TraceCtx, lines: Sequence[BoundSymbol], note: str) -> Trac
 @contextlib.contextmanager
 def recording(trace: TraceCtx, lines: list[BoundSymbol]) -> Iterator[None]:
     """Append to `lines` whatever is traced inside, with proxies named after those of `trace`."""
-    with tracectx(trace), langctx(Languages.TORCH), disable_autocast():
+    with tracectx(trace), langctx(Languages.TORCH), without_autocast():
         trace.push_scope(lines)
         try:
             yield
