@@ -57,6 +57,19 @@ def call_time() -> Calls:
     return {"fused op": lambda: fused(*inputs), "written out": lambda: plain(*inputs)}
 
 
+def write_time() -> Calls:
+    def add_(total: Tensor, x: Tensor) -> None:
+        total.add_(x)
+
+    op = torch.library.custom_op("benchmark::add_", add_, mutates_args=["total"])
+    thunder_ext.register(op, reference=lambda total, x: total + x)
+    x, totals = _randn(TOKENS, HIDDEN), _randn(TOKENS, HIDDEN).repeat(2, 1, 1).unbind()
+    fused, plain = (thunder.jit(lambda total, x, add=add: (add(total, x * 0.5), total.relu())[1]) for add in (op, add_))
+    _check([fused(totals[0], x), totals[0]], [plain(totals[1], x), totals[1]])
+    thunder_ext.testing.assert_fused(fused, op)
+    return {"fused op": lambda: fused(totals[0], x), "written out": lambda: plain(totals[1], x)}
+
+
 def backward_time() -> Calls:
     """Calling the original backward adds the first time, less the other two."""
     # Waking autograd's own thread takes hundreds of µs, and varies by more than is to be measured.
@@ -147,6 +160,7 @@ def time_compilation(fused: bool, calls: int, products: bool, limit: int, second
 
 CALLS: dict[str, Callable[[], Calls]] = {
     "add_rms on 16 tokens": call_time,
+    "a write in place on 16 tokens": write_time,
     "a training step on 16 tokens": backward_time,
     "32 layers on 16 tokens": lambda: decode_time(products=False),
     "32 layers on 16 tokens, each with a linear": lambda: decode_time(products=True),

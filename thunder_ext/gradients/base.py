@@ -86,17 +86,11 @@ class _Backward(Step):
     def run(self, *args: Any) -> Sequence[torch.Tensor]:
         grads = self._compute(*args)
         for grad, spec in zip(grads, self._specs):
+            fits = type(grad) is torch.Tensor and grad.dtype is spec.dtype and grad.shape == spec.shape
             # A scalar's gradient may also be on another device.
-            if (
-                type(grad) is not torch.Tensor
-                or grad.dtype is not spec.dtype
-                or grad.shape != spec.shape
-                or not spec.shape
-            ):
-                return [
-                    zeros(s) if g is None else fit_to(s, g, label)
-                    for g, s, label in zip(grads, self._specs, self._labels)
-                ]
+            if not fits or not spec.shape:
+                found = zip(grads, self._specs, self._labels)
+                return [zeros(own) if grad is None else fit_to(own, grad, label) for grad, own, label in found]
         return grads
 
 

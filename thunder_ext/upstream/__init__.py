@@ -3,7 +3,20 @@
 from . import versions
 
 try:
-    from . import compilation, fakes, interpreter, library, modules, nvfuser, overhead, proxies, steps, traces
+    from . import (
+        compilation,
+        cuda_graphs,
+        fakes,
+        interpreter,
+        library,
+        lookup,
+        modules,
+        nvfuser,
+        overhead,
+        proxies,
+        steps,
+        traces,
+    )
 except (ImportError, AttributeError) as error:
     if (problem := versions.problem()) is None:
         raise
@@ -11,9 +24,11 @@ except (ImportError, AttributeError) as error:
 
 __all__ = [
     "compilation",
+    "cuda_graphs",
     "fakes",
     "interpreter",
     "library",
+    "lookup",
     "modules",
     "nvfuser",
     "overhead",
