@@ -105,7 +105,8 @@ class Layer(torch.nn.Module):
     def __init__(self, use: Use, product: bool) -> None:
         super().__init__()
         self.norm, self.rotate, self.activate = use(ops.rms_norm), use(ops.rope), use(ops.swiglu)
-        self.gain = torch.nn.Parameter(_randn(HIDDEN) / 8 + 1, requires_grad=False)
+        # Unless a product mixes the channels, gains near one make a few run away, and rounding outgrows the check.
+        self.gain = torch.nn.Parameter((_randn(HIDDEN) / 8 + 1) / (1 if product else 4), requires_grad=False)
         self.weight = torch.nn.Parameter(_randn(HIDDEN, HIDDEN) / 64, requires_grad=False) if product else None
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -128,6 +129,7 @@ class Decoder(torch.nn.Module):
 
 
 def _decoder_inputs() -> list[Tensor]:
+    torch.manual_seed(1)
     angles = _randn(TOKENS, 1, 64).repeat(1, 1, 2)
     return [_randn(TOKENS, HIDDEN), angles.cos(), angles.sin()]
 
@@ -140,8 +142,9 @@ def decode_time(products: bool) -> Calls:
         "torch.compile, reduce-overhead": torch.compile(plain, mode="reduce-overhead", dynamic=False),
         "fused, with CUDA graphs": fused,
     }
+    expected = Decoder(_written, 32, products).float()(*(tensor.float() for tensor in inputs))
     for fn in (fn for _ in range(2) for fn in ways.values() for _ in range(3)):
-        _check([fn(*inputs)], [plain(*inputs)])
+        _check([fn(*inputs)], [expected])
     thunder_ext.testing.assert_fused(fused, ops.custom_op(ops.rope))
     return {name: lambda fn=fn: fn(*inputs) for name, fn in ways.items()}
 
