@@ -169,7 +169,7 @@ class Direct(Gradient):
     ) -> None:
         super().__init__(backward.problem, [n for n in differentiable if n not in selection.non_differentiable])
         self._backward, self._blanks, self._selection = backward, blanks, selection
-        self._newest = selection
+        self._last_selected = selection
         self._latest: Any = None
         self._specs = self.problem.specs
         self._outputs = self.problem.output_numbers
@@ -198,9 +198,9 @@ class Direct(Gradient):
                 "for the same arguments. Pass the state that it reads as an argument, or call thunder.jit again."
             )
         # The same object each time lets a CUDA graph of the backward be reused.
-        if vars(selection) != vars(self._newest):
-            self._newest = selection
-        return self._newest
+        if vars(selection) != vars(self._last_selected):
+            self._last_selected = selection
+        return self._last_selected
 
     def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
         saved = [numbered[number] for number in self._selection.numbers]

@@ -107,8 +107,7 @@ class Definition:
     @property
     def written(self) -> list[int]:
         """The positions of the region's arguments that it writes in place."""
-        first, graph = self.stages[0], self.stages[0].program.graph
-        return [] if first.assembled else [graph.inputs.index(target) for _, target in graph.writes]
+        return [] if self.stages[0].assembled else self.stages[0].program.written
 
     def runner(self, runs: Sequence[Runner], argument_count: int) -> Runner:
         """The whole, given what runs each stage."""

@@ -12,7 +12,7 @@ import torch
 
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM
 from ..upstream import nvfuser, scheduling
-from ..upstream.overhead import is_plain
+from ..upstream.fakes import is_plain_tensor
 from ..upstream.relaunching import Relauncher
 from .definition import Runner
 from .program import Program
@@ -77,8 +77,7 @@ class _Whole(Kernel):
                 self.run = scheduling.compile_scheduled(fd, args, schedule.parameters)
             self.sources = sources = functools.cache(lambda: [scheduling.scheduled_source(fd, schedule.parameters)])
             if _is_worth_relaunching(program, args):
-                written = [program.graph.inputs.index(target) for _, target in program.graph.writes]
-                self.run = Relauncher(self.run, lambda: sources()[0], written, device.index)
+                self.run = Relauncher(self.run, lambda: sources()[0], program.written, device.index)
 
         self.program, self.fd = program, program.fd
         self.needs_confirming = program.is_large and not program.graph.uses(RANDOM)
@@ -86,7 +85,7 @@ class _Whole(Kernel):
 
 
 def _is_worth_relaunching(program: Program, args: Sequence[Any]) -> bool:
-    if program.graph.uses(RANDOM | MATRIX_PRODUCTS) or not all(is_plain(arg) and arg.is_cuda for arg in args):
+    if program.graph.uses(RANDOM | MATRIX_PRODUCTS) or not all(is_plain_tensor(arg) and arg.is_cuda for arg in args):
         return False
     return sum(v.numel * v.dtype.itemsize for v in program.graph.outputs if v.dtype) <= _RELAUNCHED_BYTES
 

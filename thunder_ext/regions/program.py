@@ -124,6 +124,11 @@ class Program:
         return max((value.numel for value in (*self.graph.inputs, *self.graph.outputs)), default=0)
 
     @property
+    def written(self) -> list[int]:
+        """The positions of the inputs that it writes."""
+        return [self.graph.inputs.index(target) for _, target in self.graph.writes]
+
+    @property
     def is_large(self) -> bool:
         return self.size >= LARGE
 

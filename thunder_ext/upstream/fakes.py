@@ -165,3 +165,8 @@ def version(tensor: torch.Tensor) -> int:
 def has_plain_storage(tensor: torch.Tensor) -> bool:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(tensor, FakeTensor)
     return plain and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is a tensor with plain storage, and not a fake one."""
+    return not isinstance(value, FakeTensor) and has_plain_storage(value)

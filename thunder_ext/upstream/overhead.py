@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from thunder.core import prims
 from thunder.executors.pythonex import _check_number_type_and_value_impl, _check_tensor_shape_and_metadata_impl
 from torch._C._dynamo.guards import TensorGuards
 
 from .compilation import jitted_module, transforms_define, using_symbolic_values
+from .fakes import is_plain_tensor
 from .steps import BoundSymbol, Opaque, mark_effect
 
 # The jitted module's method behind each kind of line, and the table that it looks in first.
@@ -20,10 +20,6 @@ _FETCHES = {
     prims.unpack_buffer: ("get_buffer", "_overrides_buffers"),
     prims.unpack_submodule: ("get_submodule", "_module_cache"),
 }
-
-
-def is_plain(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_nested
 
 
 def remembering(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +32,7 @@ def remembering(fn: Callable[..., Any]) -> Callable[..., Any]:
             return known[1]
         result = fn(*values)
         # The guard never passes a tensor that is there twice.
-        if all(map(is_plain, values)) and len({*map(id, values)}) == len(values):
+        if all(map(is_plain_tensor, values)) and len({*map(id, values)}) == len(values):
             last = TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None), result
         return result
 

@@ -19,6 +19,7 @@ import torch
 from ..errors import brief
 from . import driver
 from .driver import NotRepeatable
+from .fakes import storage_id
 
 _log = logging.getLogger("thunder_ext.launch")
 
@@ -68,7 +69,7 @@ class Relauncher:
             raise NotRepeatable("its parameters are not its inputs and outputs")
         if [t.data_ptr() for t in outputs[len(new) :]] != [args[position].data_ptr() for position in self._written]:
             raise NotRepeatable("its last outputs are not the arguments that it writes")
-        lent, own = ({t.untyped_storage() for t in tensors} for tensors in (args, new))
+        lent, own = ({*map(storage_id, tensors)} for tensors in (args, new))
         if len(own - lent) < len(new) or any(t.storage_offset() for t in new):
             raise NotRepeatable("an output is a view")
         if fills != sum(item == _SEMAPHORE for item, _ in declared[len(given) :]):

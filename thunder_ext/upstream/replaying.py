@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from ..errors import FallbackWarning
-from .overhead import is_plain, remembering
+from .fakes import is_plain_tensor, storage_id
+from .overhead import remembering
 from .proxies import is_written
 
 # A graph is captured anew for inputs that have moved, as long as that is rare.
@@ -96,11 +97,11 @@ class _Graph:
         self._graph, places, self._outputs = made
         self._copied = _in_batches({i: p for i, p in enumerate(places) if isinstance(p, torch.Tensor) and not mask[i]})
         self._changed = [i for i, version in versions.items() if args[i]._version != version]
-        lent = {args[i].untyped_storage() for i in self._in_place if is_plain(args[i])}
+        lent = {storage_id(args[i]) for i in self._in_place if is_plain_tensor(args[i])}
         self._overwritten = [
-            output for output in self._outputs if is_plain(output) and output.untyped_storage() not in lent
+            output for output in self._outputs if is_plain_tensor(output) and storage_id(output) not in lent
         ]
-        self._address = torch.Tensor.data_ptr if all(is_plain(args[i]) for i in self._in_place) else id
+        self._address = torch.Tensor.data_ptr if all(is_plain_tensor(args[i]) for i in self._in_place) else id
         self._addresses = self._addresses_of(args)
         self._captures += 1
 
@@ -109,7 +110,7 @@ def _in_batches(places: dict[int, torch.Tensor]) -> list[tuple[list[torch.Tensor
     """The places that one launch can fill, with their positions. For a small tensor the launch is the whole cost."""
     batches: dict[Any, list[int]] = {}
     for position, place in places.items():
-        joins = is_plain(place) and place.dtype in _BATCHED_DTYPES and place.numel() <= _BATCHED_ELEMENTS
+        joins = is_plain_tensor(place) and place.dtype in _BATCHED_DTYPES and place.numel() <= _BATCHED_ELEMENTS
         batches.setdefault(place.dtype if joins else position, []).append(position)
     return [([places[position] for position in batch], batch) for batch in batches.values()]
 
