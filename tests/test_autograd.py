@@ -206,7 +206,9 @@ def test_a_formula_may_ask_its_tensors_whether_they_require_a_gradient(
 def test_a_gradient_that_does_not_fit_names_its_op(way, result, message):
     op = define(BINARY, torch.add, backward=lambda ctx, grad: (result(), None))
     way.register(op, lambda x, y: x + y)
-    loss = jit(lambda x: op(x, x.detach()).sum())(randn(3, grad=True))
+    jitted = jit(lambda x: op(x, x.detach()).sum())
+    loss = jitted(randn(3, grad=True))
+    way.verify(jitted)
     with pytest.raises(thunder_ext.ThunderExtError, match=f"{op.name()}, {message}"):
         loss.backward()
 

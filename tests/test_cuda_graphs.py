@@ -84,6 +84,7 @@ def test_arguments_of_many_dtypes_and_layouts_all_arrive(captures):
         others += [randn(1, 3).half().expand(5, 3), randn(5, 6).half()[:, ::2], randn(2**19, 3)]
         assert_like_eager(jitted, fn, randn(4, 4), others)
     assert len(captures) == 1
+    assert_fused(jitted, product)
 
 
 @pytest.mark.parametrize("backward", ["original", "fused"])
@@ -95,6 +96,7 @@ def test_forward_and_backward_are_each_captured_once(backward, captures):
         assert_like_eager(jitted, fn, randn(4, 4, grad=True), randn(4, 4, grad=True))
     assert_backward(jitted, op, backward)
     assert len(captures) == 2
+    assert_fused(jitted, op)
 
 
 CHANGES = {
@@ -134,6 +136,7 @@ def test_a_parameter_that_moves_rarely_is_never_copied(captures):
     ((_, places, _),) = transform.cuda_graph_runner.cuda_graph_cache.values()
     assert any(place is model.gain for place in places)
     assert len(captures) == 7
+    assert_fused(jitted, product)
 
 
 def accumulate(total, x):
@@ -167,6 +170,7 @@ def test_a_write_to_a_buffer_is_made_once_a_call(captures):
         torch.testing.assert_close(jitted(x := randn(4, 4)), eager(x))
         torch.testing.assert_close(model.count, eager.count)
     assert len(captures) == 1
+    assert_fused(jitted, product)
 
 
 def test_a_write_is_seen_through_another_argument(captures):
@@ -180,6 +184,7 @@ def test_a_write_is_seen_through_another_argument(captures):
         torch.testing.assert_close(jitted(x, x[1]), fn(expected, expected[1]))
         torch.testing.assert_close(x, expected)
     assert len(captures) == 1
+    assert_fused(jitted, product)
 
 
 def test_a_write_to_an_argument_that_a_gradient_depends_on(captures):
@@ -195,6 +200,7 @@ def test_a_write_to_an_argument_that_a_gradient_depends_on(captures):
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), weight) for y in (got, expected)))
         torch.testing.assert_close(x, before + 1)
     assert len(captures) == 2
+    assert_fused(jitted, product)
 
 
 def test_autograd_notices_a_write_by_a_replay():
@@ -205,6 +211,7 @@ def test_autograd_notices_a_write_by_a_replay():
     jitted(total, x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+    assert_fused(jitted, add_)
 
 
 def test_a_backward_after_the_next_forward_is_an_error():
@@ -212,6 +219,7 @@ def test_a_backward_after_the_next_forward_is_an_error():
     first, _ = (jitted(randn(4, 4, grad=True)).sum() for _ in range(2))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         first.backward()
+    assert_fused(jitted, product)
 
 
 def test_a_result_that_is_a_view_of_a_parameter_does_not_count_as_written():
@@ -223,6 +231,7 @@ def test_a_result_that_is_a_view_of_a_parameter_does_not_count_as_written():
     loss = (x * model.gain).sum()
     assert jitted(x.detach())[1].data_ptr() == model.gain.data_ptr()
     torch.testing.assert_close(*torch.autograd.grad(loss, x), model.gain)
+    assert_fused(jitted, product)
 
 
 def test_a_write_under_inference_mode():
@@ -232,6 +241,7 @@ def test_a_write_under_inference_mode():
         expected = total + 2 * x @ x
         jitted(total, x), jitted(total, x)
     torch.testing.assert_close(total, expected)
+    assert_fused(jitted, add_)
 
 
 def test_a_written_argument_that_keeps_moving_ends_the_graph_with_one_warning(captures):
@@ -255,6 +265,7 @@ def test_a_scalar_on_the_cpu_is_not_frozen_into_a_graph(captures):
         jitted(x, torch.tensor(2.0))
     assert_like_eager(jitted, fn, x, torch.tensor(3.0))
     assert not captures
+    assert_fused(jitted, product)
 
 
 def test_a_function_with_no_registered_op_keeps_thunders_runner():
@@ -283,6 +294,7 @@ def test_a_gradient_that_an_op_cannot_give_is_an_error_only_when_asked_for(way):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (jitted(x)[0], x.cos() @ x)))
     with pytest.raises(RuntimeError, match="which has no backward"):
         jitted(x)[1].sum().backward()
+    way.verify(jitted)
 
 
 def test_an_op_with_a_side_effect_runs_once_a_call():
@@ -297,6 +309,7 @@ def test_an_op_with_a_side_effect_runs_once_a_call():
     for x in inputs:
         jitted(x)
     assert seen == pytest.approx([((x * x) @ x).sum().item() for x in inputs], abs=1e-4)
+    assert_fused(jitted, product)
 
 
 def test_a_number_that_an_op_returns_is_not_frozen():
@@ -306,6 +319,7 @@ def test_a_number_that_an_op_returns_is_not_frozen():
     for _ in range(3):
         assert_like_eager(jitted, fn, randn(4, 4))
         assert launches(op) == 1
+    assert_fused(jitted, product)
 
 
 def test_a_backward_sees_the_state_of_its_own_forward(captures):
@@ -372,3 +386,4 @@ def test_what_the_forward_saves_is_not_copied_for_the_backward():
     assert_like_eager(jitted, fn, randn(4, 4, grad=True))
     (_, _, made), (_, read, _) = transform.cuda_graph_runner.cuda_graph_cache.values()
     assert len({tensor.data_ptr() for tensor in made} & {tensor.data_ptr() for tensor in read}) >= 2
+    assert_fused(jitted, product)

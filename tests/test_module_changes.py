@@ -97,3 +97,4 @@ def test_a_backward_hook_is_not_passed_over_in_silence(kind):
     getattr(model.second, kind)(lambda *args: None)
     with pytest.warns(UserWarning, match="`second` has a backward hook"):
         jitted(x)
+    assert_fused(jitted, SINE)

@@ -55,18 +55,19 @@ def assert_same_bits_as_nvfuser(calls):
 @pytest.mark.parametrize("name", ["qknorm_rope", "adaln", "bias_swiglu", "lltm_cell"])
 def test_the_chains(name, launched):
     workload = Workload(name, True, argparse.Namespace(tokens=4 * 1031, hidden=2880 + 32, dtype="bfloat16"))
-    call, _ = workload.checked(WAYS["fused"](workload.chain, "train"))
+    call, _ = workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
+    assert {(c.fused, c.backward) for c in thunder_ext.explain(jitted).calls} == {(True, "fused")}
     launched.clear()
     call()
     assert_same_bits_as_nvfuser(launched)
 
 
-def test_a_kernel_whose_blocks_wait_for_each_other(launched, monkeypatch, tmp_path):
-    monkeypatch.setenv("THUNDER_EXT_CACHE", str(tmp_path))
+def test_a_kernel_whose_blocks_wait_for_each_other(launched, monkeypatch):
     monkeypatch.setattr(columns, "_READ_TWICE", 0)
     monkeypatch.setattr("thunder_ext.regions.schedules.RowsAndColumns.untried", lambda self: self.start())
     workload = Workload("add_rms", True, argparse.Namespace(tokens=2048, hidden=4096, dtype="bfloat16"))
-    workload.checked(WAYS["fused"](workload.chain, "train"))
+    workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
+    assert {(c.fused, c.backward) for c in thunder_ext.explain(jitted).calls} == {(True, "fused")}
     assert any("grid_sync::sync" in relauncher._source() for relauncher, _, _ in launched)
     assert_same_bits_as_nvfuser(launched)
 
