@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import thunder
@@ -16,6 +17,8 @@ from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
 from thunder_ext import translators
 from thunder_ext.ops import layout
 from thunder_ext.regions import columns, program, region
+from thunder_ext.regions.keeping import kept_bytes
+from thunder_ext.regions.schedules import Rows
 from thunder_ext.testing import assert_backward, assert_fused
 
 pytestmark = pytest.mark.nvfuser
@@ -104,6 +107,83 @@ def test_sums_of_two_kinds_are_joined_in_a_third_stage(definitions, monkeypatch)
     trained("adaln")
     _, first_steps, joins = (stage.program.reductions() for stage in definitions[1].stages)
     assert (first_steps, joins) == ([(4 * 192, 8)] * 4, [(192, 4)] * 2)
+
+
+def program_of(name, definitions, mode="forward", hidden=256):
+    # With 512 tokens or fewer, the mask is as large as what it masks.
+    options = argparse.Namespace(tokens=516 if name == "mask_softmax" else 8, hidden=hidden, dtype="bfloat16")
+    workload = Workload(name, mode != "forward", options, str(DEVICE))
+    workload.checked(WAYS["fused"](workload.chain, mode))
+    return definitions[-1].stages[0].program
+
+
+def untried_for(program, batches):
+    """The batches and registers that it gets where nvFuser would give each thread `batches` vectors of 8."""
+    parameters = SimpleNamespace(
+        batches_per_block_inner_reduction=batches,
+        unroll_factor_inner_reduction=8,
+        vectorize_inner_reduction=True,
+        schedule_3d=False,
+        cross_grid_inner_reduction=False,
+        project_persistent_buffers=False,
+    )
+    knobs = Rows(program, parameters).untried()
+    return knobs and (knobs["batches"], knobs["registers"])
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "kept"),
+    [
+        ("bias_gelu", "forward", 0),
+        ("softcap_xent", "forward", 0),
+        ("add_rms", "forward", 2),
+        ("add_rms_quant", "forward", 2),
+        ("silu_mul_quant", "forward", 2),
+        ("mask_softmax", "forward", 4),
+        ("adaln", "forward", 4),
+        ("mask_softmax", "train", 4),
+    ],
+)
+def test_the_bytes_that_a_row_keeps_over_a_reduction(name, mode, kept, definitions):
+    assert kept_bytes(program_of(name, definitions, mode).graph) == kept
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "given", "expected"),
+    [
+        ("silu_mul_quant", 1024, 4, (2, 32)),
+        ("silu_mul_quant", 7168, 7, (4, 32)),
+        ("silu_mul_quant", 16384, 8, None),
+        ("add_rms", 7168, 7, (2, 32)),
+        ("add_rms_quant", 5120, 4, (2, 32)),
+        ("add_rms", 4096, 2, None),
+        ("adaln", 8192, 3, None),
+        ("adaln", 4096, 1, (2, 255)),
+        ("adaln", 1024, 1, (3, 255)),
+        ("mask_softmax", 1024, 1, (2, 255)),
+        ("mask_softmax", 768, 1, None),
+        ("mask_softmax", 2048, 1, None),
+    ],
+)
+def test_the_batches_and_registers_that_replace_nvfusers(name, hidden, given, expected, definitions):
+    assert untried_for(program_of(name, definitions, hidden=hidden), given) == expected
+
+
+@pytest.mark.parametrize(("vectors", "expected"), [(2, (2, 32)), (3, None)])
+def test_registers_are_not_cut_for_a_norm_with_many_operands(vectors, expected, definitions):
+    op = define("(Tensor x, Tensor weight) -> Tensor", translators.rms_norm.reference)
+    thunder_ext.register(op, translators.rms_norm)
+
+    def fn(x, weight, shifts):
+        x = op(x, weight)
+        for shift in shifts:
+            x = x + shift
+        return x
+
+    x, weight, *shifts = (randn(*shape, dtype=torch.bfloat16) for shape in [(4, 8192), *[(8192,)] * (1 + vectors)])
+    (jitted := jit(fn))(x, weight, shifts)
+    assert_fused(jitted, op)
+    assert untried_for(definitions[-1].stages[0].program, 4) == expected
 
 
 @pytest.mark.parametrize(("cap", "passes"), [(30.0, 1), (-30.0, 1), (50.0, 2), (None, 2)])

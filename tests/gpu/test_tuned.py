@@ -138,6 +138,25 @@ def test_the_untried_schedules_are_right_at_uneven_sizes(name):
     assert any("CUDAGeneratedKernel" in source for source in sources), "nothing was scheduled whole"
 
 
+@pytest.mark.parametrize(
+    ("name", "hidden", "dtype"),
+    [
+        ("silu_mul_quant", 2880, "bfloat16"),
+        ("silu_mul_quant", 7168, "float16"),
+        ("add_rms", 7168 + 8, "float16"),
+        ("add_rms", 7168, "float32"),
+        ("mask_softmax", 1536, "float16"),
+    ],
+)
+def test_rows_that_are_shared_out_anew_are_right(name, hidden, dtype):
+    workload = Workload(name, False, argparse.Namespace(tokens=1031, hidden=hidden, dtype=dtype))
+    _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "forward"))
+    assert error < (4e-2 if "quant" in name else 2e-3)
+    (region,) = filter(None, map(region_of, thunder.last_traces(jitted)[-1].bound_symbols))
+    (source,) = region.kernels()
+    assert "CUDAGeneratedKernel" in source, "it was not scheduled whole"
+
+
 @pytest.mark.parametrize("name", ["bias_gelu", "lltm_cell"])
 def test_a_large_backward_region_that_hands_on_its_input(name):
     workload = Workload(name, True, argparse.Namespace(tokens=2048, hidden=4096, dtype="float16"))

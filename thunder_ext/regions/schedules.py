@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from ..upstream.scheduling import parallel_type
+from .keeping import kept_bytes
 from .program import Program
 
 Knobs = Mapping[str, int]
 
 WARP, MAX_THREADS, REGISTERS_PER_SM = 32, 1024, 65536
+_THREADS_PER_SM, _VECTOR_BYTES = 2048, 16
 # At 255 the compiler takes what it likes.
 _REGISTERS = (255, 32, 40, 48, 64)
 _MAX_BATCHES = 8
@@ -97,20 +99,43 @@ class Rows(Schedule):
         }
 
     def untried(self) -> Knobs | None:
-        """Each thread pays for each reduction. Where that outweighs moving its bytes, it is given more of them."""
-        p, graph = self.parameters, self.program.graph
-        batches = p.batches_per_block_inner_reduction
-        if not self.choices() or batches > 2 or not p.vectorize_inner_reduction:
+        p = self.parameters
+        if not self.choices() or not p.vectorize_inner_reduction:
             return None
-        bytes_each = sum(value.dtype.itemsize for value in self.program.in_full() if value.dtype)
-        is_short = WARP // 4 < self._threads(batches) < WARP
-        # Only under its own schedule does nvFuser use the cheap form of a softmax's maximum.
-        is_busy = 2 * len(self.program.reductions()) >= bytes_each and not graph.uses(["max", "min"])
-        if is_short or (is_busy and self._threads(batches + 1) >= 2 * WARP):
-            return {**self.start(), "batches": batches + 1}
+        batches = p.batches_per_block_inner_reduction
+        changes = self._more_threads(batches) if batches > 2 else self._fewer_threads(batches)
+        return None if changes is None else {**self.start(), **changes}
+
+    def _fewer_threads(self, batches: int) -> Knobs | None:
+        """Each thread pays for each reduction. Where that outweighs moving its bytes, it is given more of them."""
+        if WARP // 4 < self._threads(batches) < WARP:
+            return {"batches": batches + 1}
+        if 2 * len(self.program.reductions()) < sum(v.dtype.itemsize for v in self.program.in_full() if v.dtype):
+            return None
         # One warp reduces a row with no barrier.
         in_one_warp = _ceil(self._threads(1), WARP)
-        return {**self.start(), "batches": in_one_warp} if is_busy and batches < in_one_warp <= 4 else None
+        if self.program.graph.uses(["max", "min"]):
+            # Only under its own schedule does nvFuser use the cheap form of a softmax's maximum.
+            gains = batches < in_one_warp <= 3 and self._threads(1) % WARP == 0
+        elif self._threads(batches + 1) >= 2 * WARP:
+            return {"batches": batches + 1}
+        else:
+            gains = batches < in_one_warp <= 4
+        return {"batches": in_one_warp} if gains else None
+
+    def _more_threads(self, batches: int) -> Knobs | None:
+        """nvFuser aims to fill under half of a multiprocessor's threads, which then wait for their loads.
+
+        All of them fit if each takes few registers, and that is enough where a batch keeps just one vector.
+        """
+        graph, fewest = self.program.graph, max(2, _ceil(self._threads(1), MAX_THREADS))
+        keeps_a_vector = kept_bytes(graph) * self.parameters.unroll_factor_inner_reduction == _VECTOR_BYTES
+        rows = {*self.program.in_full(), *(value for value in graph.inputs if self._length in value.shape)}
+        # More of those, or wider arithmetic, would not fit in the remaining registers.
+        has_room = len(rows) <= 5 and all(value.dtype != torch.float64 for value in graph.values())
+        if keeps_a_vector and has_room and fewest < batches and fewest <= 4 and self._threads(fewest) >= 4 * WARP:
+            return {"batches": fewest, "registers": REGISTERS_PER_SM // _THREADS_PER_SM}
+        return None
 
     def _threads(self, batches: int) -> int:
         return _ceil(self._length, self.parameters.unroll_factor_inner_reduction * batches)
