@@ -245,3 +245,18 @@ def test_a_default_memory_format_or_layout_is_torchs_own_value():
     op = define("(Tensor x, MemoryFormat order=contiguous_format, Layout layout=strided) -> Tensor", scale)
     thunder_ext.register(op, reference=scale)
     assert_fused(run(op, randn(4)), op)
+
+
+@pytest.mark.parametrize("place", ["reference", "neighbour"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_division_of_tensors_has_eagers_bits(place, dtype):
+    body = (lambda x, w: x / w) if place == "reference" else (lambda x, w: -x)
+    op = define(BINARY, body)
+    thunder_ext.register(op, reference=body)
+    fn = (lambda x, w: op(x, w)) if place == "reference" else (lambda x, w: op(x, w) / w)
+    # The last divisor has no finite reciprocal.
+    w = torch.tensor([41, 49, 3, torch.finfo(dtype).smallest_normal / 16], dtype=dtype, device=DEVICE)
+    x = torch.arange(9, device=DEVICE)[:, None] * w
+    jitted = jit(fn)
+    assert torch.equal(jitted(x, w), fn(x, w))
+    assert_fused(jitted, op)

@@ -189,6 +189,13 @@ def test_nvfusers_narrow_integers_have_no_python_names(dtype, printed):
         assert f"_{printed}[" in str(fd.define_tensor([2], dtype=number))
 
 
+@pytest.mark.gpu
+def test_a_division_is_a_product_with_the_reciprocal():
+    """_divides_float_tensors in upstream/nvfuser.py"""
+    x = torch.full_like(randn(8), 41.0)
+    assert thunder.jit(lambda x, y: (x / y).floor())(x, x.clone()).tolist() == [0.0] * 8
+
+
 def test_an_empty_vector_cannot_be_concatenated():
     """_cat in upstream/repairs.py"""
     with pytest.raises(Exception, match="dim"):

@@ -149,10 +149,18 @@ def can_translate(bsym: BoundSymbol) -> bool:
     return bool(impl().ex.can_execute(bsym))
 
 
+def _divides_float_tensors(bsym: BoundSymbol) -> bool:
+    is_of_tensors = bsym.sym is prims.div and all(isinstance(arg, TensorProxy) for arg in bsym.args)
+    return is_of_tensors and bool(proxies.to_torch(bsym.output.dtype).is_floating_point)
+
+
 def translate(bsym: BoundSymbol, fd: Any, values: Any) -> None:
     """Add one line to the definition with the translator that Thunder has for it."""
     if bsym.sym is prims.convert_element_type and _has_unnamed_type(bsym):
         results = fd.ops.cast(values[bsym.args[0]], lcdtype_to_nvdtype(bsym.output.dtype))
+    elif _divides_float_tensors(bsym):
+        # Thunder multiplies by the reciprocal, so 41 / 41 is below one. Torch on a GPU does that only with a number.
+        results = fd.ops.div(*(values[arg] for arg in bsym.args))
     else:
         results = impl().get_translator(bsym)(*bsym.args, **bsym.kwargs, fd=fd, lc_to_nv_map=values)
     for proxy, value in zip(utils.sequencify(bsym.output), utils.sequencify(results)):
