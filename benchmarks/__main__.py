@@ -11,7 +11,6 @@ import queue
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from . import layers
+from .arguments import output_file
 from .chains import CHAINS
 from .run import Shared, run_chain
 from .tables import summary, table
@@ -45,10 +45,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         metavar="CHAIN",
         help="of %(choices)s (default: all; the whole layers only with the default sizes and ways)",
     )
-    parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=list(WAYS))
+    parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=list(WAYS), help="the floor is always given")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--jobs", type=int, help="processes that compile at once (default: as cores and memory allow)")
-    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    parser.add_argument("--json", type=output_file, help="also write the rows to this file")
     options = parser.parse_args(arguments)
     if options.tokens < 4 or options.hidden < 4 or (options.jobs is not None and options.jobs < 1):
         parser.error("--tokens and --hidden must be at least 4, and --jobs at least 1")
@@ -56,8 +56,6 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     is_plain = all(getattr(options, name) == parser.get_default(name) for name in ("tokens", "hidden", "dtype", "ways"))
     named = options.chains or [*CHAINS, *(layers.LAYERS if is_plain else ())]
     options.chains, options.layers = ([name for name in named if name in known] for known in (CHAINS, layers.LAYERS))
-    if options.json is not None and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA GPU; `make demo` shows fusion without one")
     return options

@@ -13,7 +13,6 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import thunder
@@ -25,6 +24,7 @@ from torch.nn import functional
 import thunder_ext
 
 from . import ops
+from .arguments import output_file
 from .chains import CHAINS, Use
 from .measuring import relative_error, wall_us
 from .ways import written_out
@@ -206,8 +206,8 @@ def _time_compilations(context: Any, limit: int) -> tuple[Figures, list[str]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
-    parser.add_argument("--limit", type=int, default=120, help="seconds after which a compilation is stopped")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file; null is over the limit")
+    parser.add_argument("--limit", type=int, default=120, help="seconds until a compilation is stopped (default: 120)")
+    parser.add_argument("--json", type=output_file, help="also write the figures to this file; null is over the limit")
     options = parser.parse_args()
     if options.limit < 1:
         parser.error("--limit must be at least 1")

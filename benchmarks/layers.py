@@ -12,7 +12,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import thunder
@@ -24,6 +23,7 @@ from torch.nn import functional
 import thunder_ext
 
 from . import ops
+from .arguments import output_file
 from .measuring import Timing, measure, relative_error, wall_us
 
 MODES = ("forward", "train")
@@ -238,7 +238,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--jobs", type=int, default=4 if on_gpu else 1, help="processes that compile at once, at 10 GB each"
     )
     parser.add_argument("--small", action="store_true", help="tiny layers, as without a GPU")
-    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    parser.add_argument("--json", type=output_file, help="also write the rows to this file")
     options = parser.parse_args(arguments)
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")

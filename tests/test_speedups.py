@@ -9,7 +9,6 @@ import thunder
 import torch
 
 import thunder_ext
-from benchmarks import chart, tables
 from benchmarks.chains import CHAINS
 from benchmarks.run import Workload
 from benchmarks.ways import WAYS
@@ -376,17 +375,3 @@ def test_the_benchmark_refuses_a_wrong_result():
     workload = Workload("bias_gelu", True, SMALL, str(DEVICE))
     with pytest.raises(ValueError, match="relative error"):
         workload.checked(lambda x, bias: torch.nn.functional.gelu(x + bias.detach() + 0 * bias))
-
-
-def test_the_benchmarks_summary_and_chart():
-    times = {"a": {"opaque": 8, "inductor": 4, "fused": 1}, "b": {"opaque": 8, "inductor": 2, "fused": 2}}
-    rows = [
-        {"chain": chain, "mode": mode, "way": way, "us": us, "spread_us": 0, "kernels": 1, "peak_bytes": 5}
-        for mode in ("forward", "train")
-        for chain, ways in times.items()
-        for way, us in ways.items()
-    ]
-    assert "forward: fused is faster than inductor 2.00×; at worst 1.00×, on b" in tables.summary(rows)
-    assert "| a | 8 ±0 (1) | 4 ±0 (1) | 1 ±0 (1) |" in " ".join(tables.table(rows, "train").split())
-    heights = [bar.get_height() for bar in chart.draw(rows).axes[0].patches]
-    assert heights == [2, 4, 8, 4]

@@ -6,6 +6,12 @@ import torch
 
 from ..upstream.proxies import TensorSpec
 
+_TIES = (
+    ". Each is one step off, as when a tie is rounded from `x / scale` on one side and `x * (1 / scale)` on the other. "
+    "The quantizing families multiply, as does a fused division by a Python number. For equal bits, give a reference "
+    "that scales as the kernel does, and check on a GPU"
+)
+
 
 def is_plausible(exact: torch.Tensor, original: torch.Tensor) -> bool:
     """Whether a float64 run computed the same thing. A kernel may misread that dtype without complaint."""
@@ -49,7 +55,15 @@ def difference(
     return (
         f"differs at {int((~good).sum())} of {good.numel()} elements; at {list(worst)} it is {got[worst].item():.8g}, "
         f"the original gives {theirs[worst].item():.8g}{against}"
-    )
+    ) + _TIES * _are_few_and_one_step_off(fused, original, ~good)
+
+
+def _are_few_and_one_step_off(fused: torch.Tensor, original: torch.Tensor, bad: torch.Tensor) -> bool:
+    if fused.element_size() > 1 or fused.dtype is torch.bool or 100 * bad.sum() > bad.numel():
+        return False
+    # Neighbouring fp8 values have neighbouring bits.
+    ours, theirs = (t.view(torch.uint8) if t.is_floating_point() else t for t in (fused, original))
+    return bool(((ours.int() - theirs.int())[bad].abs() == 1).all())
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,16 @@
+"""What the commands' arguments share."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+
+def output_file(given: str) -> Path:
+    """A bad path is refused before the long run whose results it would lose."""
+    path = Path(given)
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} is a folder; name a file in it")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
+    return path
