@@ -112,7 +112,10 @@ def program_of(name, definitions, mode="forward", hidden=256):
     # With 512 tokens or fewer, the mask is as large as what it masks.
     options = argparse.Namespace(tokens=516 if name == "mask_softmax" else 8, hidden=hidden, dtype="bfloat16")
     workload = Workload(name, mode != "forward", options, str(DEVICE))
-    workload.checked(WAYS["fused"](workload.chain, mode))
+    workload.checked(jitted := WAYS["fused"](workload.chain, mode))
+    calls = thunder_ext.explain(jitted).calls
+    assert {call.fused for call in calls} == {True}
+    assert mode == "forward" or {call.backward for call in calls} == {"fused"}
     return definitions[-1].stages[0].program
 
 

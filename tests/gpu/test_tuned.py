@@ -152,6 +152,7 @@ def test_rows_that_are_shared_out_anew_are_right(name, hidden, dtype):
     workload = Workload(name, False, argparse.Namespace(tokens=1031, hidden=hidden, dtype=dtype))
     _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "forward"))
     assert error < (4e-2 if "quant" in name else 2e-3)
+    assert {call.fused for call in thunder_ext.explain(jitted).calls} == {True}
     (region,) = filter(None, map(region_of, thunder.last_traces(jitted)[-1].bound_symbols))
     (source,) = region.kernels()
     assert "CUDAGeneratedKernel" in source, "it was not scheduled whole"
