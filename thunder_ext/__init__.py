@@ -9,6 +9,7 @@ from .errors import (
     CompilationError,
     ExportError,
     FallbackWarning,
+    OptionError,
     RegistrationError,
     ThunderExtError,
     TranslationError,
@@ -20,7 +21,7 @@ from .lowering.translation import Decline, Translation
 from .ops.schema import Schema
 from .plugin import Plugin
 from .registry import Registration, register, register_custom_op, register_nvfuser_translator, unregister
-from .report import Report, explain
+from .report import Report, explain, last_backward_traces, last_traces
 from .upstream.nvfuser import getnv, lcdtype_to_nvdtype
 from .upstream.proxies import torch_dtype
 
@@ -32,6 +33,7 @@ __all__ = [
     "Decline",
     "ExportError",
     "FallbackWarning",
+    "OptionError",
     "Plugin",
     "Registration",
     "RegistrationError",
@@ -45,6 +47,8 @@ __all__ = [
     "export",
     "getnv",
     "largest_magnitude",
+    "last_backward_traces",
+    "last_traces",
     "lcdtype_to_nvdtype",
     "register",
     "register_custom_op",

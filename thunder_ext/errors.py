@@ -9,6 +9,10 @@ class RegistrationError(ThunderExtError):
     """An op cannot be registered as asked. The registry is unchanged."""
 
 
+class OptionError(RegistrationError, ValueError):
+    """An option is unknown, or has a value that it cannot take."""
+
+
 class TranslationError(ThunderExtError):
     """A translator, checker or reference raised, or returned something other than what the op returns."""
 

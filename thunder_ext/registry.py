@@ -1,4 +1,4 @@
-"""Registering ops for every `thunder.jit` in the process."""
+"""Registering ops for every compiled function in the process."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from . import bindings, routing
-from .errors import FallbackWarning, RegistrationError
+from . import bindings, treatments
+from .errors import FallbackWarning, OptionError, RegistrationError
+from .frontends.jit import handover
 from .lowering.lowering import Lowering
 from .lowering.translation import Decline, Fittable, Translation
-from .ops.operator import FunctionOperator, Operator, is_function_class, resolve
+from .ops.operator import Operator, resolve
 from .planning.call import Treatment
 from .planning.tracing import make_treatment
-from .upstream import dynamo, interpreter, library, nvfuser, origins, repairs, versions
+from .upstream import nvfuser, versions
 from .upstream.steps import Symbol
 
 Backward = Literal["original", "fused"]
@@ -26,8 +27,6 @@ Checker = Callable[..., bool | Decline]
 
 _lock = threading.RLock()
 _registrations: dict[Any, Registration] = {}
-# By the id of each object whose calls are caught: how many registrations need that, and its undos.
-_routes: dict[int, tuple[int, list[Callable[[], None]]]] = {}
 
 
 class Registration:
@@ -35,7 +34,6 @@ class Registration:
 
     def __init__(self, treatment: Treatment, site: str, has_own_translation: bool) -> None:
         self._treatment, self._site, self._has_own_translation = treatment, site, has_own_translation
-        self._keys = [origins.MODULE_ENTRY, *_spellings(treatment.op)]
 
     @property
     def symbol(self) -> Symbol:
@@ -43,18 +41,15 @@ class Registration:
         return self._treatment.symbol
 
     def remove(self) -> None:
-        """Restore what was there before. Functions keep the traces that they have. A second call does nothing."""
+        """Undo it, also for functions that have been compiled. A second call does nothing."""
         with _lock:
-            if _registrations.get(self._treatment.op.target) is not self:
-                return
-            del _registrations[self._treatment.op.target]
-            for key in self._keys:
-                users, undos = _routes.pop(id(key))
-                if users > 1:
-                    _routes[id(key)] = users - 1, undos
-                    continue
-                for undo in undos:
-                    undo()
+            if _registrations.get(target := self._treatment.op.target) is self:
+                del _registrations[target]
+                treatments.put(target, None)
+
+    def _install(self) -> None:
+        _registrations[self._treatment.op.target] = self
+        treatments.put(self._treatment.op.target, self._treatment)
 
     def __enter__(self) -> Registration:
         return self
@@ -74,7 +69,7 @@ def register(
     reference: Callable[..., Any] | None = None,
     backward: Backward = "original",
 ) -> Registration:
-    """Make `op` a symbol under `thunder.jit`, and let nvFuser fuse the calls that it can.
+    """Make `op` a symbol of Thunder's, and let nvFuser fuse the calls that it can.
 
     Args:
         op: What `torch.library.custom_op` returned, an overload, a packet with one overload, "ns::name", or a
@@ -108,10 +103,8 @@ def register(
                 f"{operator.full_name} is already registered, at {earlier._site}. Call remove() on that "
                 "registration, or thunder_ext.unregister(op), first."
             )
-        _registrations[operator.target] = registration
-        for key in registration._keys:
-            users, undos = _routes.get(id(key)) or (0, _route(key))
-            _routes[id(key)] = users + 1, undos
+        handover.install()
+        registration._install()
     return registration
 
 
@@ -146,6 +139,7 @@ def register_nvfuser_translator(
         lowering = _lowering(treatment.op, translator, checker, None)
         _warn_if_nvfuser_is_missing()
         treatment.lowering, treatment.gate, registration._has_own_translation = lowering, None, True
+        registration._install()
 
 
 @contextlib.contextmanager
@@ -164,29 +158,16 @@ def isolated_registrations() -> Iterator[None]:
                 if target not in before or before[target][0] is not found:
                     found.remove()
             for target, (found, has_own_translation, lowering, gate) in before.items():
-                found._has_own_translation = has_own_translation
-                found._treatment.lowering, found._treatment.gate = lowering, gate
-                if target not in _registrations:
-                    # The old object takes over the new one's routes, so that its owner can still remove it.
-                    found._keys = register(target)._keys
-                    _registrations[target] = found
+                treatment = found._treatment
+                if target not in _registrations or treatment.lowering is not lowering:
+                    found._has_own_translation, treatment.lowering, treatment.gate = has_own_translation, lowering, gate
+                    found._install()
 
 
 def wants_fused_backward(backward: str, subject: str) -> bool:
     if backward not in ("original", "fused"):
-        raise RegistrationError(f'{subject}: backward={backward!r} is unknown. Pass "original" or "fused".')
+        raise OptionError(f'{subject}: backward={backward!r} is unknown. Pass "original" or "fused".')
     return backward == "fused"
-
-
-def registered(target: Any) -> Treatment | None:
-    registration = _registrations.get(target)
-    return None if registration is None else registration._treatment
-
-
-def default_treatment(target: Any, *, fuse_backward: bool = False) -> Treatment:
-    """For an op that is traced without having been registered."""
-    operator = FunctionOperator(target) if is_function_class(target) else Operator(target)
-    return bindings.treatment_for(operator, fuse_backward=fuse_backward)
 
 
 def _lowering(op: Operator, translator: Any, checker: Checker | None, reference: Any) -> Lowering:
@@ -194,37 +175,6 @@ def _lowering(op: Operator, translator: Any, checker: Checker | None, reference:
     if reference is not None:
         translation = dataclasses.replace(translation, reference=reference)
     return Lowering(op.schema, translation, checker)
-
-
-def _spellings(op: Operator) -> list[Any]:
-    if isinstance(op, FunctionOperator):
-        return [repairs.FUNCTION_IN_FX, interpreter.FUNCTION_APPLY, op.target]
-    keys = [repairs.FUNCTION_IN_FX, op.target, op.target.overloadpacket, interpreter.PACKET_CALL]
-    return keys if (definition := library.definition_of(op.target)) is None else [*keys, definition]
-
-
-def _find(target: Any) -> Treatment:
-    # A packet's other overloads come this way too.
-    return registered(target) or default_treatment(target)
-
-
-def _route(key: Any) -> list[Callable[[], None]]:
-    if key is origins.MODULE_ENTRY:
-        return [interpreter.route(key, origins.at_module_entry)]
-    if key is interpreter.FUNCTION_APPLY:
-        return [interpreter.route(key, routing.shared_lookaside(key, _find, _registrations.__contains__))]
-    if key is interpreter.PACKET_CALL:
-        return [interpreter.route(key, routing.shared_lookaside(key, _find, lambda packet: id(packet) in _routes))]
-    if key is repairs.FUNCTION_IN_FX:
-        return [interpreter.route(key, repairs.function_in_fx())]
-    trial = routing.fx_trial(_find, key)
-    if is_function_class(key):
-        claim = dynamo.Claim(
-            lambda function: routing.fx_predictor(_find(key)) if function is key else None,
-            routing.warn_of_traced_function,
-        )
-        return [dynamo.claim_functions(claim), interpreter.keep_in_fx_graphs(dynamo.node_target(key), trial)]
-    return [interpreter.route(key, routing.op_lookaside(_find, key)), interpreter.keep_in_fx_graphs(key, trial)]
 
 
 def _call_site() -> str:

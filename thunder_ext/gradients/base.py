@@ -11,7 +11,7 @@ import torch
 from ..errors import ThunderExtError
 from ..ops.invocation import Invocation
 from ..ops.layout import Layout
-from ..upstream.proxies import TensorSpec, tensors
+from ..upstream.proxies import TensorSpec, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Step, get_grad, helper_symbol, put_grad
 
 
@@ -44,8 +44,6 @@ class Gradient:
     kind = "original"
     # Whether the original op has to be run by `record`, which returns one more value.
     records = False
-    # Whether the line `<op>_backward` stays out of CUDA graphs.
-    needs_python = False
 
     def __init__(self, problem: Problem, differentiable: Sequence[int]) -> None:
         self.problem, self.differentiable = problem, tuple(differentiable)
@@ -70,13 +68,13 @@ class Gradient:
 
     def opaque_backward(self, run: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
         """Trace `run(*args)` as the line `<op>_backward`. It returns a gradient or None per wanted input."""
-        return _Backward(self.problem, run, self.needs_python).emit(*args)
+        return _Backward(self.problem, run).emit(*args)
 
 
 class _Backward(Step):
-    def __init__(self, problem: Problem, compute: Callable[..., Sequence[Any]], needs_python: bool) -> None:
+    def __init__(self, problem: Problem, compute: Callable[..., Sequence[Any]]) -> None:
         super().__init__(helper_symbol(f"{problem.name}_backward"))
-        self._compute, self.needs_python = compute, needs_python
+        self._compute = compute
         self._specs = [problem.invocation.inputs[number] for number in problem.wanted]
         self._labels = [*map(problem.label, problem.wanted)]
 
@@ -95,13 +93,14 @@ class _Backward(Step):
 
 
 def zeros(spec: TensorSpec) -> torch.Tensor:
-    return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
+    return torch.zeros(with_torch_sizes(spec.shape), dtype=spec.dtype, device=spec.device)
 
 
 def fit_to(spec: TensorSpec, grad: Any, label: str) -> torch.Tensor:
     """What autograd does to a gradient before it passes it on. `label` starts an error's message."""
     if not isinstance(grad, torch.Tensor):
         raise ThunderExtError(f"{label} returned a {type(grad).__name__}. Return a tensor or None.")
+    spec = with_torch_sizes(spec)
     if grad.shape != spec.shape:
         extra = grad.ndim - len(spec.shape)
         summed = [d for d in range(grad.ndim) if d < extra or (spec.shape[d - extra] == 1 and grad.shape[d] != 1)]
@@ -118,7 +117,6 @@ class Refused(Gradient):
     """There is no gradient. As in eager, that is an error only when one is asked for."""
 
     kind = "none"
-    needs_python = True
 
     def __init__(self, problem: Problem, differentiable: Sequence[int], message: str) -> None:
         super().__init__(problem, differentiable)

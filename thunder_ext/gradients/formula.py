@@ -14,7 +14,7 @@ from ..ops.layout import Layout, impose
 from ..ops.operator import FunctionOperator
 from ..upstream import fakes
 from ..upstream.library import Formula
-from ..upstream.proxies import TensorSpec, leaves, opaque_value, tensors
+from ..upstream.proxies import TensorSpec, leaves, opaque_value, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Opaque
 from .base import Gradient, Problem, zeros
 from .probe import blank, is_plain
@@ -69,7 +69,7 @@ class PythonBackward:
     def set_up(self, numbered: Sequence[torch.Tensor]) -> Context:
         invocation, context = self.problem.invocation, Context(self.needs_input_grad)
         count = len(invocation.inputs)
-        values = replace_tensors(invocation.arguments, numbered[:count])
+        values = with_torch_sizes(replace_tensors(invocation.arguments, numbered[:count]))
         inputs, keywords = invocation.op.schema.split(values)
         output = invocation.result_from(numbered[count:], values)
         if (setup_context := self.formula.setup_context) is None:
@@ -188,7 +188,7 @@ class Direct(Gradient):
         if all(map(is_fixed, self._selection.attributes.values())):
             return None
         self._latest = opaque_value()
-        return Opaque("setup_context", self._select_again, self._latest, needs_python=True).bind(output=self._latest)
+        return Opaque("setup_context", self._select_again, self._latest, reads_state=True).bind(output=self._latest)
 
     def _select_again(self) -> _Selection:
         selection = _Selection(self._backward.set_up(self._blanks), self._blanks)

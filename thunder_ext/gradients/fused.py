@@ -15,7 +15,7 @@ from ..ops.invocation import replace_tensors
 from ..ops.schema import Fitted, source_of
 from ..upstream import traces
 from ..upstream.library import Formula
-from ..upstream.proxies import TensorSpec, leaves, set_recomputed, tensors
+from ..upstream.proxies import TensorSpec, leaves, set_recomputed, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, get_grad, put_grad
 from .base import Gradient, Problem, fit_to
 from .formula import PythonBackward
@@ -58,7 +58,7 @@ class Traced(Gradient):
         count = len(invocation.inputs)
 
         def compute(numbered: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
-            values = replace_tensors(invocation.arguments, numbered[:count])
+            values = with_torch_sizes(replace_tensors(invocation.arguments, numbered[:count]))
             args, kwargs = invocation.op.schema.split(values)
             result = backward(tuple(grads), tuple(numbered[count:]), *args, **kwargs)
             if not isinstance(result, (tuple, list)) or len(result) != len(values):
@@ -108,7 +108,7 @@ class Derived(Gradient):
 
         def outputs(values: Any) -> list[torch.Tensor]:
             results = [leaf for leaf in leaves(reference(values)) if isinstance(leaf, torch.Tensor)]
-            if [tuple(result.shape) for result in results] != [spec.shape for spec in expected]:
+            if [TensorSpec.of(result).shape for result in results] != [spec.shape for spec in expected]:
                 raise Blocked("does not return the op's outputs")
             return [result.to(spec.dtype) for result, spec in zip(results, expected)]
 

@@ -10,7 +10,7 @@ import torch
 from ..ops.invocation import replace_tensors
 from ..upstream import fakes, library
 from ..upstream.library import Formula
-from ..upstream.proxies import TensorSpec, tensors
+from ..upstream.proxies import TensorSpec, tensors, with_torch_sizes
 from .base import Problem
 
 
@@ -28,8 +28,8 @@ def blank(problem: Problem, number: int) -> torch.Tensor:
     """An unfilled tensor with the layout that the numbered one has in eager."""
     spec, layout = problem.specs[number], problem.layouts[number]
     if layout is None:
-        return torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)
-    return torch.empty_strided(spec.shape, layout.strides, dtype=spec.dtype, device=spec.device)
+        return spec.empty()
+    return torch.empty_strided(*with_torch_sizes((spec.shape, layout.strides)), dtype=spec.dtype, device=spec.device)
 
 
 def floating_outputs(problem: Problem) -> tuple[int, ...]:

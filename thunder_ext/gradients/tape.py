@@ -12,7 +12,7 @@ from ..ops.invocation import replace_tensors
 from ..ops.layout import impose
 from ..ops.operator import FunctionOperator
 from ..upstream import fakes, library
-from ..upstream.proxies import map_leaves, opaque_value, tensors
+from ..upstream.proxies import map_leaves, opaque_value, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Opaque
 from .base import Gradient, Problem
 from .probe import blank
@@ -35,6 +35,7 @@ class Tape:
 
     def __init__(self, gradient: Gradient, values: Sequence[Any], run: Callable[[Any], list[Any]]) -> None:
         problem = gradient.problem
+        values = with_torch_sizes(values)
         inputs = [tensor.detach() for tensor in tensors(values)]
         with torch.enable_grad():
             entered = _Entry.apply(torch.empty(0, requires_grad=True), [inputs[n] for n in problem.wanted])
@@ -66,7 +67,7 @@ class Tape:
 class Recorded(Gradient):
     """The original op runs under autograd."""
 
-    records = needs_python = True
+    records = True
 
     def record(self, values: Sequence[Any]) -> list[Any]:
         tape = Tape(self, values, self.problem.invocation.run)
@@ -79,15 +80,13 @@ class Recorded(Gradient):
 class Replayed(Gradient):
     """After the fused kernel, the op's autograd kernel runs, and is handed the fused result in place of its own."""
 
-    needs_python = True
-
     def __init__(self, problem: Problem, differentiable: Sequence[int], used: Sequence[int]) -> None:
         super().__init__(problem, differentiable)
         self._used = used
 
     def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol:
         self._tape = opaque_value()
-        step = Opaque("save_for_backward", self._replay, self._tape, needs_python=True)
+        step = Opaque("save_for_backward", self._replay, self._tape)
         return step.bind(*(numbered[number] for number in self._used), output=self._tape)
 
     def _replay(self, *used: torch.Tensor) -> Tape:

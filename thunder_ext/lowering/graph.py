@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..upstream import nvfuser
-from ..upstream.proxies import leaves, map_leaves
+from ..upstream.proxies import leaves, map_leaves, with_torch_sizes
 
 REDUCTIONS = frozenset({"sum", "prod", "max", "min", "var", "var_mean", "welford"})
 MATRIX_PRODUCTS = frozenset({"linear", "matmul", "grouped_mm", "scaled_mm", "sdpfa_fwd"})
@@ -188,6 +188,8 @@ class Recorder:
 
     def _recorded(self, op: str, fn: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
+            # Thunder's translators pass on the sizes of their proxies.
+            args, kwargs = with_torch_sizes(args), {name: with_torch_sizes(value) for name, value in kwargs.items()}
             result = fn(*args, **kwargs)
             keywords = {name: map_leaves(self.value_of, value) for name, value in kwargs.items()}
             node = Node(op, map_leaves(self.value_of, args), keywords)

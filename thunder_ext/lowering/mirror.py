@@ -5,6 +5,7 @@ Under Thunder's interpreter `x.dtype == torch.float32` is False, and a function 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,9 @@ import torch
 from ..errors import brief
 from ..upstream import fakes, library, nvfuser, traces
 from ..upstream.proxies import TensorSpec, leaves, map_leaves, tensors
+from ..upstream.sizes import from_torch
 from ..upstream.steps import BoundSymbol
+from .builtins import name_of, trace_builtin
 
 MAX_STEPS = 500
 
@@ -38,11 +41,7 @@ class _TorchCall:
 
     @property
     def name(self) -> str:
-        return _name_of(self.func)
-
-
-def _name_of(func: Any) -> str:
-    return str((func.__self__ if func.__name__ == "__get__" else func).__name__)
+        return name_of(self.func)
 
 
 class _Listener(fakes.TorchFunctionMode):
@@ -61,7 +60,7 @@ class _Listener(fakes.TorchFunctionMode):
         given = tensors((args, [*kwargs.values()]))
         versions = [*map(fakes.version, given)]
         if any(id(tensor) not in self._seen for tensor in given):
-            raise _Stop(f"reads a tensor in `{_name_of(func)}` that is not one of the op's arguments")
+            raise _Stop(f"reads a tensor in `{name_of(func)}` that is not one of the op's arguments")
         result = func(*args, **kwargs)
         written = [tensor for tensor, version in zip(given, versions) if fakes.version(tensor) != version]
         made = [tensor for tensor in tensors(result) if id(tensor) not in self._seen]
@@ -121,8 +120,12 @@ class Mirror:
         """Trace the function on these proxies, one for each tensor argument."""
         proxies = {id(fake): proxy for fake, proxy in zip(self._inputs, inputs)}
 
-        def read(tree: Any) -> Any:
-            return map_leaves(lambda leaf: proxies[id(leaf)] if isinstance(leaf, torch.Tensor) else leaf, tree)
+        def read_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, slice):
+                return slice(*map(from_torch, (leaf.start, leaf.stop, leaf.step)))
+            return proxies[id(leaf)] if isinstance(leaf, torch.Tensor) else from_torch(leaf)
+
+        read = functools.partial(map_leaves, read_leaf)
 
         for call in self._calls:
             try:
@@ -141,28 +144,13 @@ class Mirror:
     def _repeat(self, call: _TorchCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(call.func, (library.OpOverload, library.OpOverloadPacket)):
             raise NotImplementedError("it is a dispatcher op")
-        if call.name in ("relu", "relu_") and call.result.is_floating_point():
-            # Thunder's own turns NaN into zero.
-            return traces.ltorch.where(args[0] <= 0, 0.0, args[0])
+        result = next(iter(tensors(call.result)), args[0])
+        # A number that is made a tensor belongs with the op's own tensors.
+        device = self._device or result.device if result.ndim == 0 else result.device
         if call.in_place:
-            return getattr(args[0], call.name[:-1])(*args[1:], **kwargs).to(call.result.dtype)
-        if call.func in (torch.tensor, torch.as_tensor, torch.scalar_tensor) and call.result.ndim == 0:
-            return traces.ltorch.full((), args[0], dtype=call.result.dtype, device=self._device or call.result.device)
-        if call.name in ("new_zeros", "new_ones", "new_full"):
-            fill = {"new_zeros": 0, "new_ones": 1}.get(call.name, kwargs.get("fill_value", args[-1]))
-            return traces.ltorch.full(
-                tuple(call.result.shape), fill, dtype=call.result.dtype, device=call.result.device
-            )
-        if call.name in ("clamp_min", "clamp_max") and not kwargs:
-            return traces.ltorch.clamp(args[0], **{call.name.removeprefix("clamp_"): args[1]})
-        if call.name in ("half", "bfloat16", "double", "int", "short", "char", "byte", "bool"):
-            return traces.ltorch.to(args[0], call.result.dtype)
-        if call.name == "detach":
-            return traces.detached(args[0])
-        if (function := traces.thunder_function(call.func)) is not None:
-            return function(*args, **kwargs)
-        attribute = getattr(args[0], call.name)
-        return attribute if call.func.__name__ == "__get__" else attribute(*args[1:], **kwargs)
+            out_of_place = getattr(torch.Tensor, call.name[:-1])
+            return trace_builtin(out_of_place, args, kwargs, result.dtype, device).to(result.dtype)
+        return trace_builtin(call.func, args, kwargs, result.dtype, device)
 
     def fusible_lines(self) -> tuple[list[Any], list[BoundSymbol], Any]:
         """Inputs, lines and result of a trace of its own, all of which nvFuser takes. Raises Blocked otherwise."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,8 @@ import torch
 
 from ..errors import UnsupportedCallError, brief
 from ..upstream import fakes
-from ..upstream.proxies import NumberProxy, TensorSpec, describe, leaves, map_leaves, tensors
+from ..upstream.proxies import NumberProxy, TensorSpec, describe, leaves, map_leaves, tensors, with_torch_sizes
+from ..upstream.sizes import from_torch
 from .operator import Operator
 
 
@@ -46,12 +48,21 @@ class Invocation:
         predict: Callable[[Sequence[Any]], Any] | None = None,
     ) -> None:
         self.op, self.autocast, self.predict = op, autocast, predict or op
-        self.arguments, self.result = self._fake_run(arguments)
+        self._take(*self._fake_run(arguments))
+
+    def with_sizes_bound(self) -> Invocation:
+        """The same call with the plain ints that its sizes are at the moment."""
+        twin = copy.copy(self)
+        twin._take(*with_torch_sizes((self.arguments, self.result)))
+        return twin
+
+    def _take(self, arguments: tuple[Any, ...], result: Any) -> None:
+        self.arguments, self.result = arguments, result
         self.inputs: list[TensorSpec] = tensors(self.arguments)
         self._expected = list(leaves(self.result))
         # The parts of the result that only exist at run time.
         self.outputs = [leaf for leaf in self._expected if isinstance(leaf, (TensorSpec, UnknownNumber))]
-        owners = [p for p, value in zip(op.schema.parameters, self.arguments) for _ in tensors(value)]
+        owners = [p for p, value in zip(self.op.schema.parameters, self.arguments) for _ in tensors(value)]
         self.input_names = [parameter.name for parameter in owners]
         self.mutated = [index for index, parameter in enumerate(owners) if parameter.mutated]
 
@@ -87,9 +98,10 @@ class Invocation:
     def _describe(self, result: Any) -> Any:
         def describe_leaf(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
-                if not all(isinstance(size, int) for size in leaf.shape):
+                if not all(isinstance(size, int) for size in TensorSpec.of(leaf).shape):
                     raise self._shape_depends_on_data()
                 return TensorSpec.of(leaf)
+            leaf = from_torch(leaf) if isinstance(leaf, torch.SymInt) else leaf
             # A fake kernel cannot know a float; whatever it returns is a dummy.
             kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool, float: float}
             return UnknownNumber(kinds[type(leaf)]) if type(leaf) in kinds else leaf

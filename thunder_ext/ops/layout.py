@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
+from ..upstream.proxies import with_torch_sizes
+from ..upstream.sizes import from_torch
+
 _WORTH_WIDENING = 2**20
+_FIRST_TO_LAST = tuple(range(64))
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,8 @@ class Layout:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Layout:
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.element_size())
+        shape, strides = (tuple(map(from_torch, numbers)) for numbers in (tensor.shape, tensor.stride()))
+        return cls(shape, strides, from_torch(tensor.storage_offset()), tensor.element_size())
 
     @classmethod
     def contiguous(cls, shape: tuple[int, ...], itemsize: int = 1) -> Layout:
@@ -81,13 +87,40 @@ class Layout:
                 return False
         return True
 
+    def resized(self, shape: tuple[int, ...], with_gap: Callable[[int, int], int]) -> Layout:
+        """The same order of dimensions, and the same ones contiguous, at another shape.
+
+        `with_gap(stride, least)` gives the stride of a dimension that leaves a gap around sizes that have changed.
+        """
+        strides, reach, new_reach, has_changed = list(self.strides), 1, 1, False
+        for dim in sorted(range(len(shape) - 1, -1, -1), key=lambda d: (self.strides[d], self.shape[d] != 1)):
+            if (stride := self.strides[dim]) == 0:
+                continue
+            if stride == reach:
+                strides[dim] = new_reach
+            elif has_changed:
+                strides[dim] = with_gap(stride, new_reach)
+            if self.shape[dim] != 1:
+                reach, new_reach = stride * self.shape[dim], strides[dim] * shape[dim]
+                has_changed |= repr(shape[dim]) != repr(self.shape[dim])
+        return Layout(shape, tuple(strides), self.offset, self.itemsize)
+
     def impose(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor`, or a copy of it that a kernel written for this layout can read."""
         if tensor.stride() == self.strides or self.has_strides(tensor.stride()):
             return tensor
         if not self.is_dense:
             return tensor.contiguous()
-        return tensor.new_empty_strided(self.shape, self.strides).copy_(tensor)
+        return tensor.new_empty_strided(*with_torch_sizes((self.shape, self.strides))).copy_(tensor)
+
+
+def in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    """`tensor`, or a copy of it that is dense, with its dimensions in this order from the outermost."""
+    if order == _FIRST_TO_LAST[: len(order)]:
+        return tensor.contiguous()
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def reshaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..errors import RegistrationError
+from ..errors import RegistrationError, UnsupportedCallError, brief
 from ..upstream import library
 from ..upstream.library import CustomOpDef, OpOverload, OpOverloadPacket, Parameter
 from .schema import Schema
@@ -137,6 +137,16 @@ def look_up(op: Any) -> Any:
             + (f" Did you mean {near[0]}?" if near else "")
         )
     return found
+
+
+def overload_for(packet: OpOverloadPacket, args: Sequence[Any], kwargs: dict[str, Any]) -> OpOverload:
+    """The overload that a call with such arguments runs."""
+    if len(overloads := packet.overloads()) == 1:
+        return getattr(packet, overloads[0])
+    try:
+        return library.choose_overload(packet, args, kwargs)
+    except RuntimeError as error:
+        raise UnsupportedCallError(f"No overload of {library.name_of(packet)} fits this call: {brief(error)}") from None
 
 
 def resolve(op: Any) -> Operator:

@@ -64,7 +64,6 @@ def _attach(
     if gradient is None:
         return line, None
     if gradient.records:
-        call.needs_python = True
         line = line.from_bsym(output=pack([*proxies.leaves(line.output), proxies.opaque_value()]))
     elif isinstance(gradient, Derived):
         line = line.from_bsym(args=(*line.args, *gradient.trace_beside(inputs, result)))

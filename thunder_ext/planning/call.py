@@ -14,7 +14,7 @@ from ..lowering.translation import Decline
 from ..ops.invocation import Invocation, UnknownNumber
 from ..ops.layout import Layout, impose
 from ..ops.operator import Operator
-from ..upstream import proxies, steps
+from ..upstream import proxies, sizes, steps
 from ..upstream.proxies import TensorSpec, leaves, map_leaves
 from ..upstream.steps import BoundSymbol, Step, Symbol
 
@@ -63,6 +63,11 @@ class Call(Step):
     def fuses(self) -> bool:
         return self.lowered is not None
 
+    @property
+    def varies(self) -> bool:
+        """Whether a size in it changes from call to call."""
+        return proxies.varies([self.invocation.arguments, self.invocation.outputs])
+
     def decline(self, reason: str) -> None:
         self.lowered, self.reason, self.effect = None, reason, True
 
@@ -108,7 +113,9 @@ class Call(Step):
     def _writable_copy(self, number: int, tensor: torch.Tensor | None) -> torch.Tensor:
         spec, layout = self.invocation.inputs[number], self.layouts[number]
         strides = (layout if layout is not None and layout.is_dense else Layout.contiguous(spec.shape)).strides
-        blank = torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=spec.device)
+        blank = torch.empty_strided(
+            *proxies.with_torch_sizes((spec.shape, strides)), dtype=spec.dtype, device=spec.device
+        )
         return blank if tensor is None else blank.copy_(tensor)
 
     def differentiate(self, *args: Any) -> Any:
@@ -136,4 +143,6 @@ def nvfuser_checker(*args: Any, step: Call) -> bool:
 
 def nvfuser_translator(*args: Any, step: Call, fd: Any, lc_to_nv_map: Any) -> list[Any]:
     assert step.lowered is not None
-    return step.lowered.add_to(fd, [None if t is None else lc_to_nv_map[t] for t in step.tensor_arguments(args)])
+    binding = sizes.current_binding()
+    lowered = step.lowered if binding is None else binding.memo.get(step.invocation, step.lowered)
+    return lowered.add_to(fd, [None if t is None else lc_to_nv_map[t] for t in step.tensor_arguments(args)])

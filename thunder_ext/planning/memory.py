@@ -6,7 +6,7 @@ Thunder's proxies know neither, so each line is run on fake tensors.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 
 from ..ops.layout import Layout
 from ..upstream import fakes, traces
-from ..upstream.proxies import NumberProxy, Proxy, TensorProxy, TensorSpec, is_detached, tensors
+from ..upstream.proxies import NumberProxy, Proxy, TensorProxy, TensorSpec, is_detached, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol
 from .call import call_of
 
@@ -29,6 +29,10 @@ class Place:
     parent: TensorProxy | None = None
     line: BoundSymbol | None = None
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Place:
+        return cls(fakes.storage_id(tensor), Layout.of(tensor), True)
+
     def may_overlap(self, other: Place) -> bool:
         if self.storage != other.storage:
             return False
@@ -40,13 +44,13 @@ _Outcome = list[tuple[Layout, int | None]]
 
 
 class Memory:
-    def __init__(self, lines: Sequence[BoundSymbol], real_inputs: dict[str, torch.Tensor]) -> None:
+    def __init__(self, lines: Sequence[BoundSymbol], inputs: Mapping[str, Place]) -> None:
         self._places: dict[str, Place] = {}
         self._new_storage = itertools.count(-1, -1)
         self._outcomes: dict[Any, _Outcome | None] = {}
         for line in lines:
             if traces.is_input(line) and isinstance(line.output, TensorProxy):
-                self._places[line.output.name] = self._input_place(line.output, real_inputs.get(line.output.name))
+                self._places[line.output.name] = inputs.get(line.output.name) or self._guess(line.output)
             elif traces.tensor_outputs(line) and not traces.is_copy(line):
                 self._add(line)
 
@@ -63,11 +67,6 @@ class Memory:
     def _guess(self, tensor: TensorProxy, known: bool = False) -> Place:
         spec = TensorSpec.of(tensor)
         return Place(next(self._new_storage), Layout.contiguous(spec.shape, spec.dtype.itemsize), known)
-
-    def _input_place(self, proxy: TensorProxy, tensor: torch.Tensor | None) -> Place:
-        if tensor is None or not fakes.has_plain_storage(tensor):
-            return self._guess(proxy)
-        return Place(fakes.storage_id(tensor), Layout.of(tensor), True)
 
     def _add(self, line: BoundSymbol) -> None:
         inputs, outputs, call = traces.unique(traces.tensor_inputs(line)), traces.tensor_outputs(line), call_of(line)
@@ -113,8 +112,8 @@ class Memory:
 
     def _fake(self, tensor: TensorProxy) -> torch.Tensor:
         spec, layout = TensorSpec.of(tensor), self[tensor].layout
-        storage = torch.empty(layout.offset + layout.span, dtype=spec.dtype, device=spec.device)
-        return storage.as_strided(layout.shape, layout.strides, layout.offset)
+        storage = TensorSpec((layout.offset + layout.span,), spec.dtype, spec.device).empty()
+        return storage.as_strided(*with_torch_sizes((layout.shape, layout.strides, layout.offset)))
 
     @staticmethod
     def _compute(line: BoundSymbol, values: dict[str, torch.Tensor]) -> Any:
@@ -129,27 +128,22 @@ class Memory:
         return run(*(values[p.name] if isinstance(p, TensorProxy) else _known_number(p) for p in given))
 
 
-def without_idle_copies(
-    lines: list[BoundSymbol], real_inputs: dict[str, torch.Tensor]
-) -> tuple[list[BoundSymbol], bool]:
-    """Drop each `contiguous()` under no_grad that returns its tensor in eager, history and all. Thunder detaches it.
-
-    Also returns whether the result depends on the inputs' layouts.
-    """
+def without_idle_copies(lines: list[BoundSymbol], inputs: Mapping[str, Place]) -> list[BoundSymbol]:
+    """Drop each `contiguous()` under no_grad that returns its tensor in eager, history and all. Thunder detaches it."""
 
     def is_suspect(line: BoundSymbol) -> bool:
         return line.sym.name == "contiguous" and is_detached(line.output)
 
     if not any(map(is_suspect, lines)):
-        return lines, False
-    memory, result = Memory(lines, real_inputs), []
+        return lines
+    memory, result = Memory(lines, inputs), []
     same: dict[str, Proxy] = {}
     for line in lines:
         if is_suspect(line) and memory[line.output].known and memory[line.output].parent is not None:
             same[line.output.name] = same.get(line.args[0].name, line.args[0])
         else:
             result.append(traces.returning(line, same) if traces.is_return(line) else traces.swap_inputs(line, same))
-    return result, True
+    return result
 
 
 def _known_number(proxy: NumberProxy) -> Any:

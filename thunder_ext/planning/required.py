@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ..errors import CompilationError, RegistrationError
+from ..errors import CompilationError, OptionError, RegistrationError
 from ..ops.operator import function_name, is_function_class, look_up
 from ..upstream import library
 from ..upstream.lines import is_region
@@ -25,10 +25,13 @@ class Requirement:
         try:
             self._targets = [look_up(op) for op in ([ops] if is_one else ops)]
         except RegistrationError as error:
-            raise RegistrationError(f"Plugin(require=...) takes True, an op or a list of ops. {error}") from None
+            raise OptionError(f"require=... takes True, an op or a list of ops. {error}") from None
 
     def __bool__(self) -> bool:
         return self._everything or bool(self._targets)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Requirement) and vars(self) == vars(other)
 
     def covers(self, op: Any) -> bool:
         """For an overload, a Function class, or a packet whose overload is not known."""
@@ -38,11 +41,11 @@ class Requirement:
             for target in self._targets
         )
 
-    def refuse(self, op: Any, reason: str) -> None:
+    def refuse(self, op: Any, source: str | None, reason: str) -> None:
         """Raise if `op`, of which a call will not fuse, is required."""
         if self.covers(op):
             name = function_name(op) if is_function_class(op) else library.name_of(op)
-            raise _lost([f"{name} does not fuse: {reason}"])
+            raise lost([f"{name} at {source} does not fuse: {reason}" if source else f"{name} does not fuse: {reason}"])
 
     def check(self, lines: Sequence[BoundSymbol]) -> None:
         """Raise for each required call of the final forward trace that runs outside nvFuser."""
@@ -55,7 +58,7 @@ class Requirement:
                 elif call.backward_reason is not None:
                     problems.append(f"The backward of {subject} does not fuse: {call.backward_reason}")
         if problems:
-            raise _lost(list(dict.fromkeys(problems)))
+            raise lost(list(dict.fromkeys(problems)))
 
 
 def _calls(lines: Sequence[BoundSymbol], in_region: bool) -> Iterator[tuple[Call, bool]]:
@@ -66,9 +69,8 @@ def _calls(lines: Sequence[BoundSymbol], in_region: bool) -> Iterator[tuple[Call
             yield from _calls(line.subsymbols, in_region or is_region(line))
 
 
-def _lost(problems: Sequence[str]) -> CompilationError:
+def lost(
+    problems: Sequence[str], remedy: str = "Remove the cause, or take the op out of `require`."
+) -> CompilationError:
     listed = "".join(f"\n  {problem}" for problem in problems)
-    return CompilationError(
-        f"A fusion that Plugin(require=...) asks for is lost:{listed}\n"
-        "Remove the cause, or take the op out of `require`."
-    )
+    return CompilationError(f"A fusion that `require` asks for is lost:{listed}\n{remedy}")

@@ -34,6 +34,8 @@ class Rewriter:
         self._settled: set[str] = set()
         # Values due to be written to real memory. They wait while their readers can share a kernel with them.
         self._pending: dict[str, tuple[Proxy, TensorProxy]] = {}
+        # The line that last wrote each storage. A store is made late, and belongs to that one.
+        self._writers: dict[int, BoundSymbol] = {}
 
     def add(self, line: BoundSymbol) -> None:
         traces.locate(line)
@@ -91,7 +93,10 @@ class Rewriter:
     def _flush(self) -> None:
         pending, self._pending = self._pending, {}
         for value, destination in pending.values():
-            self.lines.append(store(value, self._in_memory(destination)))
+            self._store(value, destination, self._in_memory(destination))
+
+    def _store(self, value: Proxy, tensor: TensorProxy, destination: Proxy) -> None:
+        self.lines.append(traces.located_at(self._writers[self._memory[tensor].storage], store(value, destination)))
 
     def _in_memory(self, tensor: TensorProxy) -> Proxy:
         """A real tensor, laid out as in eager. A fused kernel picks its outputs' layouts by itself."""
@@ -198,6 +203,7 @@ class Rewriter:
     def _write(self, line: BoundSymbol, destination: TensorProxy, value: Proxy) -> None:
         storage = self._storage(destination)
         assert storage is not None
+        self._writers[self._memory[destination].storage] = line
         if storage.real:
             rivals = [
                 d for _, d in self._pending.values() if d.name != destination.name and self._storage(d) is storage
@@ -265,7 +271,7 @@ class Rewriter:
         for storage in self._storages.values():
             if storage.inputs and not storage.real:
                 proxies.mark_written(storage.inputs[0])
-                self.lines.append(store(self._read(storage.inputs[0]), storage.inputs[0]))
+                self._store(self._read(storage.inputs[0]), storage.inputs[0], storage.inputs[0])
         self.lines.append(traces.returning(line, values))
 
 

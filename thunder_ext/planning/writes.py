@@ -38,10 +38,6 @@ def separate_writes(lines: Sequence[BoundSymbol], trains: bool) -> list[BoundSym
                 raise _unsupported(line, f"in {line.sym.name} writes to that Function's input", "Write to a clone")
             result.append(traces.swap_inputs(line, same))
         elif line.subsymbols and _hides_something(line):
-            if traces.is_checkpoint(line):
-                results = {proxy.name for proxy in (*line.flat_proxy_args, *line.flat_proxy_outs)}
-                for proxy in (p for sub in line.subsymbols for p in sub.flat_proxy_outs if p.name not in results):
-                    proxies.set_recomputed(proxy, True)
             for sub in line.subsymbols:
                 add(sub)
         else:
@@ -53,8 +49,6 @@ def separate_writes(lines: Sequence[BoundSymbol], trains: bool) -> list[BoundSym
 
 
 def _hides_something(line: BoundSymbol) -> bool:
-    if traces.is_checkpoint(line) and traces.draws_random_numbers(line):
-        return True
     return any(traces.is_copy(leaf) or call_of(leaf) for leaf in traces.primitives(line))
 
 

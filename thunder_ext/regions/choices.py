@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..config import cache_directory
 from .kernels import Plan
 
 FORMAT = 1
@@ -37,8 +38,7 @@ def _describe(plan: Plan) -> str:
 
 
 def directory() -> Path:
-    base = os.environ.get("THUNDER_EXT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "thunder_ext")
-    return Path(base).expanduser() / "tuning"
+    return cache_directory() / "tuning"
 
 
 def _path(key: Mapping[str, Any]) -> Path:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ..config import Settings
 from ..errors import CompilationError, FallbackWarning, ThunderExtError, brief
 from ..ops.layout import Layout
 from ..upstream import compilation, fakes, nvfuser, proxies, traces
@@ -26,29 +25,6 @@ from .ways import Way
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOT_RUN = Way(list)
-
-
-@dataclass(frozen=True)
-class Settings:
-    strict: bool
-    tune: bool
-    fast_math: bool
-
-    @classmethod
-    def current(cls) -> Settings:
-        """While compiling. An option of `thunder.jit` comes before the `Plugin`."""
-
-        def setting(name: str, description: str, default: bool = False) -> bool:
-            option = compilation.option(f"thunder_ext_{name}", description)
-            asked = any(getattr(executor, name, False) for executor in compilation.executors())
-            return asked or default if option is None else bool(option)
-
-        always_strict = os.environ.get("THUNDER_EXT_STRICT", "0") not in ("", "0")
-        return cls(
-            setting("strict", "Raise when nvFuser fails on a region; do not run it unfused.", always_strict),
-            setting("tune", "Time several ways to run each region, and keep the fastest."),
-            setting("fast_math", "Use approximate math in the regions."),
-        )
 
 
 class Region:

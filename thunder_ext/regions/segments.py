@@ -64,7 +64,7 @@ class Segmented(nvfuser.FusionExecutor):
         result += self._fuse(trace, segment, None)
         ours = [index for index, line in enumerate(result) if line.sym.is_fusion and line.sym.executor == self.inner]
         for number, index in enumerate(ours):
-            result[index] = nvfuser.renumbered(result[index], number)
+            result[index] = nvfuser.renamed(result[index], f"{result[index].sym.name.rstrip('0123456789')}{number}")
         return traces.with_lines(trace, result, f"Fusion by {self.name}, between barriers")
 
     def _fuse(

@@ -19,10 +19,13 @@ def with_executor(executors: Sequence[Any] | None, replacement: Any) -> list[Any
     return [*(ex for ex in listed if ex != "nvfuser" and not nvfuser.is_nvfuser(ex)), replacement]
 
 
+def simulated_executors(executors: Sequence[Any] | None, *, only_plans: bool = False) -> list[Any]:
+    return with_executor(executors, nvfuser.simulated_executor(take_over, only_plans=only_plans))
+
+
 def simulating_jit(fn: Any, *, executors: Sequence[Any] | None = None, **options: Any) -> Any:
     # Thunder would otherwise ask the GPU for its generator's state.
-    options = {"disable_replace_uniform": True, **options}
-    jitted = thunder.jit(fn, executors=with_executor(executors, nvfuser.simulated_executor(take_over)), **options)
+    jitted = thunder.jit(fn, executors=simulated_executors(executors), **{"disable_replace_uniform": True, **options})
     compilation.around_compilation(jitted, _compiling)
     return jitted
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,12 @@ from ..errors import brief
 from ..regions.definition import Body, define
 from ..regions.region import region_of
 from ..upstream import nvfuser
-from ..upstream.proxies import TensorProxy, TensorSpec, to_torch
+from ..upstream.proxies import TensorProxy, TensorSpec, to_torch, with_torch_sizes
+from ..upstream.sizes import Binding
 from ..upstream.steps import BoundSymbol
 
 
-def definition_of(line: BoundSymbol) -> Callable[[], str]:
+def definition_of(line: BoundSymbol, binding: Binding | None) -> Callable[[], str]:
     """What prints the definition of the last call. Before one, or for several stages, it is for contiguous inputs."""
     region, last = region_of(line), nvfuser.runner_of(line).last_used
     body = Body(line.args, line.subsymbols, line.output, torch.device("cpu"), True, None)
@@ -31,7 +33,7 @@ def definition_of(line: BoundSymbol) -> Callable[[], str]:
             # The region's own failure is on record elsewhere, and must not take the report with it.
             return f"# nvFuser cannot print this definition: {brief(error)}"
 
-    return text
+    return text if binding is None else functools.partial(binding.run, text)
 
 
 def _stand_in(proxy: Any) -> Any:
@@ -39,4 +41,4 @@ def _stand_in(proxy: Any) -> Any:
         return to_torch(proxy)
     spec = TensorSpec.of(proxy)
     is_host_scalar = spec.device.type == "cpu" and not spec.shape
-    return torch.empty(spec.shape, dtype=spec.dtype, device="cpu" if is_host_scalar else "meta")
+    return torch.empty(with_torch_sizes(spec.shape), dtype=spec.dtype, device="cpu" if is_host_scalar else "meta")

@@ -1,15 +1,23 @@
-"""`explain`: from a function to its report."""
+"""From a function to its report, or to its traces."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import thunder
+
 from ..errors import ThunderExtError
-from ..upstream import compilation, graphs, nvfuser
+from ..frontends.dynamo.backend import Backend
+from ..frontends.jit import handover
+from ..upstream import compilation, dynamo, jitted, nvfuser
+from ..upstream.traces import TraceCtx
+from .captured import program_of_call
+from .interpreted import program_of_traces
 from .plan import plan
+from .program import Program
 from .reading import Reading
 from .report import Report
-from .split import read_graphs
 
 _NOT_CALLED = "This function has not been called yet. Call it first, or pass its arguments to explain."
 
@@ -17,43 +25,66 @@ _NOT_CALLED = "This function has not been called yet. Call it first, or pass its
 def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Say where each op and input of a function went, which custom-op calls fuse, and why the others do not.
 
-    `explain(fn, *args, **kwargs)` plans for CUDA; it needs no GPU and runs nothing. If `fn` is jitted, its executors
-    and options are used. `explain(jitted)` describes that function's last call, as does `explain(thunderfx(fn))`.
+    `explain(compiled)` describes the last call of a compiled function or module. `explain(fn, *args, **kwargs)` plans
+    for CUDA; it needs no GPU and runs nothing. If that `fn` is compiled, its options are used.
     """
-    if graphs.is_thunderfx(fn):
-        return _of_thunderfx(fn, bool(args or kwargs))
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module, and got {type(fn).__name__}. Call explain(fn, *args).")
-    if args or kwargs or not compilation.is_jitted(fn):
-        jitted, mode = plan(fn, args, kwargs), "planned"
-    elif compilation.last_traces(fn) is None:
-        raise ThunderExtError(_NOT_CALLED)
+    backend, original = _backend_of(fn), _original_of(fn)
+    request = jitted.request_of(thunder.compile_data(fn)) if compilation.is_jitted(fn) else None
+    compiler = backend.compiler if backend is not None else request and handover.compiler_for(request)
+    if args or kwargs or compiler is None:
+        program, mode = program_of_call(original, plan(original, compiler, args, kwargs), ()), "planned"
     else:
-        jitted, mode = fn, _mode([fn])
-    report = Report([], [], [], mode, _name(compilation.jit_settings(jitted)[0]))
-    report.inputs.extend(Reading(report, jitted).inputs)
+        program = _program_of_last_call(fn, original, backend)
+        mode = "simulated" if any(map(nvfuser.is_simulated, compiler.executors)) else "ran"
+    program.keeps_order = compiler is None or compiler.options.get("fusion_type") in (None, "consecutive")
+    report = Report([], [], [], mode, str(getattr(original, "__name__", type(original).__name__)))
+    Reading(report, program)
+    report.recompilations.extend(backend.recompilations if backend is not None and mode != "planned" else ())
     return report
 
 
-def _of_thunderfx(compiled: Any, has_arguments: bool) -> Report:
-    if has_arguments:
+def last_traces(compiled: Any) -> list[TraceCtx]:
+    """The forward traces of the last call, from the first to the one that ran, as `thunder.last_traces` gives them."""
+    return _last_traces(compiled)[0]
+
+
+def last_backward_traces(compiled: Any) -> list[TraceCtx]:
+    """The backward traces of the last call. The list is empty if it needed no gradient."""
+    return _last_traces(compiled)[1]
+
+
+def is_compiled(fn: Any) -> bool:
+    return compilation.is_jitted(fn) or _backend_of(fn) is not None
+
+
+def _backend_of(fn: Any) -> Backend | None:
+    found = jitted.backend_of(fn) if compilation.is_jitted(fn) else dynamo.backend_of(fn)
+    return found if isinstance(found, Backend) else None
+
+
+def _original_of(fn: Any) -> Any:
+    if compilation.is_jitted(fn):
+        return thunder.compile_data(fn).fn
+    return fn if _backend_of(fn) is None else dynamo.original_of(fn)
+
+
+def _program_of_last_call(fn: Any, original: Any, backend: Backend | None) -> Program:
+    if backend is None:
+        return program_of_traces(*_last_traces(fn))
+    if backend.last_call is None:
+        raise ThunderExtError(_NOT_CALLED)
+    return program_of_call(original, backend.last_call, backend.frames)
+
+
+def _last_traces(fn: Any) -> Sequence[list[TraceCtx]]:
+    if not is_compiled(fn):
         raise TypeError(
-            "A thunderfx function cannot be planned, since Dynamo has to run it. Call it and then explain(compiled), "
-            "or plan the function itself with explain(fn, *args)."
+            f'{fn!r} is not compiled. Pass what torch.compile(fn, backend="thunder_ext") or thunder.jit returned.'
         )
-    if not (found := graphs.last_graphs(compiled)):
-        raise ThunderExtError("This thunderfx function has not been called yet, or made no graph. Call it first.")
-    fn = graphs.function_of(compiled)
-    mode = _mode([piece.jitted for graph in found for piece in graph.pieces if piece.jitted is not None])
-    report = Report([], [], [], mode, _name(fn))
-    read_graphs(report, fn, found)
-    return report
-
-
-def _mode(functions: list[Any]) -> str:
-    executors = [executor for fn in functions for executor in compilation.jit_settings(fn)[1]["executors"]]
-    return "simulated" if any(map(nvfuser.is_simulated, executors)) else "ran"
-
-
-def _name(fn: Any) -> str:
-    return str(getattr(fn, "__name__", type(fn).__name__))
+    backend = _backend_of(fn)
+    found = compilation.last_traces(fn) if backend is None else backend.last_traces()
+    if found is None or found[0] is None:
+        raise ThunderExtError(_NOT_CALLED)
+    return found

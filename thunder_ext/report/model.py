@@ -60,6 +60,8 @@ class OpReport:
     has_gradient: bool
     # Why it runs nowhere: "dead", "duplicate" or "simplified".
     removed: str | None
+    # Why it runs as it is, outside any trace.
+    reason: str | None = None
 
     @property
     def label(self) -> str:
@@ -154,3 +156,5 @@ class Account:
     added: list[AddedReport] = field(default_factory=list)
     # What the report could not see.
     notes: list[str] = field(default_factory=list)
+    # Why the function was compiled again, for each time so far.
+    recompilations: list[str] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..upstream import lines, nvfuser, steps
@@ -19,12 +19,12 @@ class Place:
     members: Sequence[BoundSymbol]
 
 
-def places_of(trace_lines: Sequence[BoundSymbol], prefix: str) -> Iterator[Place]:
+def places_of(trace_lines: Sequence[BoundSymbol], names: Mapping[str, str]) -> Iterator[Place]:
     for line in trace_lines:
         if lines.is_region(line):
-            yield Place(prefix + line.sym.name, line, True, line.subsymbols)
+            yield Place(names.get(line.sym.name, line.sym.name), line, True, line.subsymbols)
         elif _is_wrapper(line):
-            yield from places_of(line.subsymbols, prefix)
+            yield from places_of(line.subsymbols, names)
         elif not lines.is_plumbing(line):
             # Our own lines run the original op, or a write, through torch.
             name = "torch" if steps.step_of(line) is not None else lines.executor_name(line)

@@ -2,68 +2,90 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import thunder
 import torch
+from torch.fx import Node
 
-from .. import registry, routing
 from ..errors import ThunderExtError
-from ..lowering.translation import Decline
-from ..planning.call import Treatment
-from ..regions.simulation import simulating_jit, with_executor
-from ..upstream import compilation, fakes, interpreter, nvfuser, origins, traces
-from ..upstream.proxies import TensorSpec, tensors
+from ..frontends.dynamo import log
+from ..frontends.dynamo.backend import Backend, headline
+from ..frontends.dynamo.compiler import Compiler
+from ..frontends.dynamo.graph import Checkpoint, Graph, Site, in_modes
+from ..frontends.dynamo.schedule import Schedule
+from ..frontends.jit import handover
+from ..planning.required import Requirement
+from ..regions.simulation import simulated_executors, with_executor
+from ..treatments import Finder
+from ..upstream import dynamo, graphs, nvfuser
+from ..upstream.dynamo import Frame
 
 
-def plan(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A new jitted function whose last traces are the plan."""
-    fn, options = compilation.jit_settings(fn) if compilation.is_jitted(fn) else (fn, {})
-    # Of two lookasides for one call the later wins, so a Plugin among the executors keeps its say.
-    lookasides = routing.every_op(_registered_or_declined) | interpreter.at_start(origins.follow)
-    lookasides[origins.MODULE_ENTRY] = origins.at_module_entry
-    catcher = interpreter.lookaside_executor("thunder_ext.explain", lookasides)
-    options["executors"] = [catcher, *options.get("executors", thunder.get_default_executors())]
-    if nvfuser.why_missing() is not None:
-        return _compiled(thunder.jit(fn, **options), args, kwargs)
-    on_gpu = {**options, "executors": with_executor(options["executors"], nvfuser.impl().ex)}
-    given = _tensors_of(fn, args, kwargs)
-    if any(tensor.is_cuda for tensor in given):
-        return _compiled(thunder.jit(fn, **on_gpu), args, kwargs)
+class _Captured(BaseException):
+    """Dynamo has read the function, which is not to run."""
+
+
+class _Planner(Backend):
+    graph: Graph | None = None
+
+    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+        executors = self.compiler.executors
+        if nvfuser.why_missing() is None:
+            on_gpu = any(isinstance(given, torch.Tensor) and given.is_cuda for given in example_inputs)
+            executors = (
+                with_executor(executors, nvfuser.impl().ex)
+                if on_gpu
+                else simulated_executors(executors, only_plans=True)
+            )
+        compiler = dataclasses.replace(self.compiler, executors=executors)
+        self.graph, self.arguments = Graph(graph, compiler, dynamo.frame_of_graph()), [*example_inputs]
+        return self.graph
+
+    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, Any]], convert: Callable[[], None]) -> bool:
+        super().on_frame(frame, variables, convert)
+        raise _Captured
+
+
+def plan(fn: Any, compiler: Compiler | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> log.Call:
+    """The log that a call would leave. With no compiler it is that of a plain `thunder.jit`."""
+    compiler = compiler or Compiler(Finder(binds=False), Requirement(False), thunder.get_default_executors())
+    planner = _Planner(dataclasses.replace(compiler, pieces=weakref.WeakValueDictionary()))
     try:
-        twins = dict(zip(map(id, given), fakes.cuda_twins(given)))
-        twin_fn = copy.deepcopy(fn, dict(twins)) if isinstance(getattr(fn, "__self__", fn), torch.nn.Module) else fn
-        twin_args, twin_kwargs = traces.map_tree(lambda leaf: twins.get(id(leaf), leaf), (args, kwargs))
-        jitted = _compiled(thunder.jit(twin_fn, **on_gpu), twin_args, twin_kwargs)
-        inputs = tensors(thunder.last_traces(jitted)[0].args)
-        if all(spec.device.type == "cuda" or not spec.shape for spec in map(TensorSpec.of, inputs)):
-            return jitted
-    except ThunderExtError:
-        raise
-    except Exception:
-        # A mistake in the function itself shows again below.
-        pass
-    # The function reaches CPU tensors that cannot be swapped, such as globals. Simulation takes them for CUDA ones.
-    return _compiled(simulating_jit(fn, **options), args, kwargs)
+        with contextlib.suppress(_Captured):
+            handover.compiled(fn, planner, fullgraph=True, dynamic=False)(*args, **kwargs)
+    except dynamo.NOT_ONE_GRAPH as error:
+        raise ThunderExtError(
+            f"This function cannot be planned, since Dynamo would have to run a part of it: {headline(str(error))}. "
+            "Compile it, call it, and then pass the compiled function to explain."
+        ) from None
+    return log.Call([] if planner.graph is None else [_visit(planner.graph, planner.arguments)])
 
 
-def _registered_or_declined(target: Any) -> Treatment:
-    if (treatment := registry.registered(target)) is None:
-        treatment = registry.default_treatment(target)
-        reason = "it is not registered, and thunder.jit cannot run it; call thunder_ext.register or use Plugin()"
-        treatment.gate = lambda device: Decline(reason)
-    return treatment
+def _visit(graph: Graph, arguments: list[Any]) -> log.Visit:
+    visit = graph.visit(arguments)
+    _compile_all(visit.schedule, visit)
+    return visit
 
 
-def _tensors_of(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    found: list[Any] = []
-    traces.map_tree(found.append, (args, kwargs))
-    if isinstance(module := getattr(fn, "__self__", fn), torch.nn.Module):
-        found += [*module.parameters(), *module.buffers(), *(x for m in module.modules() for x in vars(m).values())]
-    return list({id(value): value for value in found if isinstance(value, torch.Tensor)}.values())
-
-
-def _compiled(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    compilation.compile_only(jitted, *args, **kwargs)
-    return jitted
+def _compile_all(schedule: Schedule, visit: log.Visit) -> None:
+    """With the tensors without data that Dynamo has left on its graph."""
+    for stage in schedule.stages:
+        runner = getattr(stage.run, "inner", stage.run)
+        examples = [graphs.value_of(value) if isinstance(value, Node) else value for value in stage.args]
+        if isinstance(runner, Checkpoint):
+            visit.outcomes[runner] = in_modes(stage.part.modes, _visit)(runner.body, examples)
+        elif isinstance(runner, Site):
+            is_known = not graphs.data_symbols(examples)
+            outcome = (
+                runner.outcome_for(examples)[0]
+                if is_known
+                else runner.eagerly("its sizes depend on the data, so only a call can show what fuses")
+            )
+            visit.outcomes[runner] = outcome
+            if isinstance(outcome, Schedule):
+                _compile_all(outcome, visit)

@@ -1,172 +1,132 @@
-"""Reading one jitted function's last traces into an account."""
+"""Reading where each op of a program went into an account."""
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..planning.call import Call, call_of
 from ..regions.region import region_of
-from ..upstream import compilation, lines, nvfuser, origins, steps, traces
-from ..upstream.origins import Input, Origin
-from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, tensors
-from ..upstream.steps import BoundSymbol
+from ..upstream import lines, nvfuser, steps, traces
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
 from .definitions import definition_of
 from .model import Account, AddedReport, CallReport, InputReport, OpReport, RegionReport, ValueReport
 from .places import Place, places_of
-from .program import Node, calls_in, nodes_of, why_removed, with_gradients
+from .program import Given, Node, Program, TracedLeg, UnfusedCall, calls_in, why_removed, with_gradients
 from .remedies import remedy_for
 from .traffic import bytes_saved
 
 T = TypeVar("T")
 
-_STORE, _COPIES = "write_in_place", ("eager_layout", "eager_copy", "separate_copy")
-_UNSEEN = (
-    "thunder_ext took no part in compiling some of this, so those ops are the lines that Thunder ended with, and dead "
-    "ops and unused inputs are missing. Pass the arguments to explain to see them."
-)
-_LATE = "The ops before the first custom op have no module path. Pass the arguments to explain to see it."
+_STORE, _TORCH = "write_in_place", "torch"
 
 
 def distinct(items: Iterable[T]) -> tuple[T, ...]:
     return tuple(dict.fromkeys(items))
 
 
-def source_of(origin: Origin) -> tuple[str | None, str | None]:
-    """Its "file:line", and the text there."""
-    if not origin.file or not origin.line:
-        return None, None
-    return f"{origin.file}:{origin.line}", linecache.getline(origin.file, origin.line).strip() or None
+@dataclass(frozen=True, eq=False)
+class _Stop:
+    """A place of a leg, or an op that ran as it is."""
+
+    name: str
+    nodes: Sequence[Node | None]
+    # The inputs that it takes, by name.
+    takes: Sequence[str]
+    leg: TracedLeg | None = None
+    place: Place | None = None
+
+    @property
+    def is_region(self) -> bool:
+        return self.place is not None and self.place.is_region
+
+
+def _stops(leg: TracedLeg | Node | UnfusedCall, *, is_backward: bool) -> list[_Stop]:
+    if isinstance(leg, UnfusedCall):
+        return []
+    if isinstance(leg, Node):
+        return [_Stop(_TORCH, [leg], () if is_backward else leg.inputs)]
+    trace, found = leg.backward if is_backward else leg.forward, []
+    for place in places_of(trace.bound_symbols, leg.names) if trace is not None else ():
+        taken = (leg.arguments.get(proxy.name) for proxy in place.line.flat_proxy_args)
+        takes = [name for name in taken if isinstance(name, str)]
+        found.append(_Stop(place.name, [*map(leg.node_of, place.members)], takes, leg, place))
+    return found
 
 
 class Reading:
-    """Appends the function's ops, calls and regions to `account`, and holds its `inputs`.
+    """Fills `account`."""
 
-    For a piece of a larger program, `prefix` starts its regions' names, `outer` has the input or the op that each of
-    its arguments stands for, and `relocate` leads from its generated code to the user's.
-    """
-
-    def __init__(
-        self,
-        account: Account,
-        jitted: Any,
-        prefix: str = "",
-        outer: Mapping[str, str | int] | None = None,
-        relocate: Callable[[Origin], Origin] | None = None,
-    ) -> None:
-        found = compilation.last_traces(jitted)
-        assert found is not None
-        self._account, self._outer, self._relocate = account, outer, relocate
-        self._first, self._last, self._last_backward = found[0][0], found[0][-1], (found[1] or [None])[-1]
-        self._forward = list(places_of(self._last.bound_symbols, prefix))
-        self._backward = list(places_of(self._last_backward.bound_symbols, prefix)) if found[1] else []
-        self._keeps_order = compilation.jit_settings(jitted)[1].get("fusion_type") in (None, "consecutive")
-        self._record = origins.record_of(self._first)
-        self._given = self._record.inputs if self._record is not None else [*map(_unseen, tensors(self._first.args))]
-        proxies = origins.by_history(self._first)
-        self._proxies = {given.name: [proxy.name for proxy in given.among(proxies)] for given in self._given}
-        # A tensor that has two names goes by the first.
-        self._names = {proxy: name for name, held in reversed(self._proxies.items()) for proxy in held}
+    def __init__(self, account: Account, program: Program) -> None:
+        self._account, self._program = account, program
+        self._ids = {node: index for index, node in enumerate(program.nodes)}
+        self._differentiated = with_gradients(program.nodes)
+        self._forward = [stop for leg in program.legs for stop in _stops(leg, is_backward=False)]
+        trained = [leg for leg in program.legs if not isinstance(leg, Node) or leg in self._differentiated]
+        self._backward = [stop for leg in reversed(trained) for stop in _stops(leg, is_backward=True)]
+        self._labels: dict[TracedLeg, dict[str, str]] = {}
+        self._calls: dict[tuple[TracedLeg, Call], CallReport] = {}
         self._read_ops()
         self._read_calls()
-        self._labels = self._name_values()
-        for places, regions, direction in (
-            (self._forward, account.regions, "forward"),
-            (self._backward, account.backward_regions, "backward"),
-        ):
-            regions += [self._region(places, index, direction) for index, place in enumerate(places) if place.is_region]
-            added = [place for place in places if not place.is_region and self._node_of(place.members[0]) is None]
-            account.added.extend(AddedReport(place.line.sym.name, direction, place.name) for place in added)
-        self.inputs = self._read_inputs()
-        note = _UNSEEN if self._record is None else _LATE if self._record.is_late and relocate is None else None
-        if note is not None and note not in account.notes:
-            account.notes.append(note)
+        self._read_regions(self._forward, account.regions, "forward")
+        self._read_regions(self._backward, account.backward_regions, "backward")
+        self._read_inputs()
+        account.notes.extend(program.notes)
 
-    def _key(self, line: BoundSymbol) -> Any:
-        return id(line) if self._record is None else origins.origin_of(line)
-
-    def _node_of(self, line: BoundSymbol) -> Node | None:
-        return self._helpers[id(line)] if id(line) in self._helpers else self._nodes.get(self._key(line))
-
-    def _owners_of_helpers(self, nodes: Sequence[Node]) -> dict[int, Node | None]:
-        """The planner emits these lines as late as it can, so the origin that they carry is some later op's."""
-        owners: dict[int, Node | None] = {}
-        makers: dict[str, Node | None] = {}
-        for line in (line for place in self._forward for line in place.members):
-            node = self._nodes.get(self._key(line))
-            if line.sym.name in _COPIES:
-                node = owners[id(line)] = None
-            elif line.sym.name == _STORE:
-                value, end = line.args[0].name, len(nodes) if node is None else nodes.index(node) + 1
-                maker = makers.get(value)
-                # The write that computed the value, or else the last one that copied it.
-                copies = (n for n in reversed(nodes[:end]) if n.writes and (maker in n.reads or value in n.inputs))
-                owners[id(line)] = maker if maker is not None and maker.writes else next(copies, None)
-            makers.update((proxy.name, node) for proxy in line.flat_proxy_outs)
-        return owners
-
-    def _op_of(self, line: BoundSymbol) -> OpReport | None:
-        node = self._node_of(line)
+    def _op_of(self, node: Node | None) -> OpReport | None:
         return None if node is None else self._account.ops[self._ids[node]]
 
-    def _outer_of(self, proxy: str) -> str | int:
-        name = self._names[proxy]
-        return name if self._outer is None else self._outer.get(name, name)
-
     def _read_ops(self) -> None:
-        program, returned = self._first.bound_symbols, self._first.bound_symbols[-1].flat_proxy_args
-        if self._record is None:
-            program = [line for place in (*self._forward, *self._backward) for line in place.members]
-            returned = lines.outputs(self._last)
-        nodes = nodes_of(program, set(self._names), returned)
-        self._nodes = {self._key(node.line): node for node in nodes}
-        self._ids = {node: index for index, node in enumerate(nodes, len(self._account.ops))}
-        self._helpers = self._owners_of_helpers(nodes)
-        differentiated = with_gradients(program, nodes) if self._backward else set()
-        # Otherwise an op that is in the backward with no gradient is only computed again there.
-        is_hidden = self._record is None or any(node.writes for node in nodes)
-        forward, backward = self._places_by_node(self._forward), self._places_by_node(self._backward)
-        removed = why_removed(nodes, {*forward, *backward})
-        # Before `relocate`, by op id.
-        self.origins = {self._ids[n]: origins.origin_of(n.line) or origins.stock_origin(n.line) for n in nodes}
+        forward, backward = _by_node(self._forward), _by_node(self._backward)
+        removed = why_removed(self._program.nodes, {*forward, *backward})
         for node, index in self._ids.items():
-            origin = self.origins[index] if self._relocate is None else self._relocate(self.origins[index])
-            outer = [*map(self._outer_of, node.inputs)]
+            file, _, line = (node.source or ":0").rpartition(":")
             self._account.ops.append(
                 OpReport(
                     index,
                     node.name,
-                    *source_of(origin),
-                    origin.module,
-                    inputs=distinct(x for x in outer if isinstance(x, str)),
-                    reads=distinct([*(x for x in outer if isinstance(x, int)), *(self._ids[x] for x in node.reads)]),
-                    results=tuple(str(TensorSpec.of(tensor)) for tensor in traces.tensor_outputs(node.line)),
+                    node.source,
+                    linecache.getline(file, int(line)).strip() or None,
+                    node.module,
+                    inputs=tuple(node.inputs),
+                    reads=tuple(self._ids[other] for other in node.reads),
+                    results=node.results,
                     is_output=node.is_output,
                     forward=distinct(forward.get(node, ())),
                     backward=distinct(backward.get(node, ())),
-                    has_gradient=node in differentiated or (node in backward and is_hidden),
+                    has_gradient=node in self._differentiated or (node in backward and node not in forward),
                     removed=removed.get(node),
+                    reason=node.reason,
                 )
             )
 
-    def _places_by_node(self, places: Sequence[Place]) -> dict[Node, list[str]]:
-        found = defaultdict(list)
-        for place in places:
-            for node in filter(None, map(self._node_of, place.members)):
-                found[node].append(place.name)
-        return found
-
     def _read_calls(self) -> None:
         # A cheap call can be repeated in a later region; its first place counts.
-        places = {call: p for p in reversed(self._forward) for line in p.members for call in calls_in(line)}
-        self._calls = {
-            call: self._call(call, places.get(call), self._op_of(line))
-            for line in self._first.bound_symbols
+        places = {
+            (stop.leg, call): stop.place
+            for stop in reversed(self._forward)
+            if stop.place is not None
+            for line in stop.place.members
             for call in calls_in(line)
         }
-        self._account.calls.extend(self._calls.values())
+        for leg in self._program.legs:
+            if isinstance(leg, UnfusedCall):
+                self._account.calls.append(self._unfused_call(leg))
+            for call, node in leg.calls if isinstance(leg, TracedLeg) else ():
+                report = self._calls[leg, call] = self._call(call, places.get((leg, call)), self._op_of(node))  # type: ignore[index, arg-type]
+                self._account.calls.append(report)
+
+    def _unfused_call(self, call: UnfusedCall) -> CallReport:
+        op, backward = self._op_of(call.node), "original" if call.node in self._differentiated else None
+        module, op_id = (None, None) if op is None else (op.module, op.id)
+        remedy = remedy_for(call.reason)
+        return CallReport(
+            call.op, call.overload, False, call.reason, None, call.source, backward, None, remedy, module, op_id
+        )
 
     def _call(self, call: Call, place: Place | None, op: OpReport | None) -> CallReport:
         reason, in_region = call.reason, place is not None and place.is_region
@@ -180,7 +140,7 @@ class Reading:
             fused=reason is None,
             reason=reason,
             region=place.name if place is not None and reason is None else None,
-            source=op.source if op is not None and self._relocate is not None else call.source,
+            source=(op and op.source) or call.source,
             backward=None if call.gradient is None else call.gradient.kind,
             backward_reason=call.backward_reason,
             remedy=remedy_for(reason),
@@ -188,37 +148,46 @@ class Reading:
             op_id=None if op is None else op.id,
         )
 
-    def _read_inputs(self) -> list[InputReport]:
-        readers: dict[str, list[int]] = defaultdict(list)
-        forward: dict[str, list[str]] = defaultdict(list)
-        backward: dict[str, list[str]] = defaultdict(list)
-        for node, index in self._ids.items():
-            for name in node.inputs:
-                readers[name].append(index)
-        for places, takers in ((self._forward, forward), (self._backward, backward)):
-            for place in places:
-                for proxy in place.line.flat_proxy_args:
-                    takers[proxy.name].append(place.name)
-        returned = {proxy.name for proxy in self._first.bound_symbols[-1].flat_proxy_args}
+    def _read_inputs(self) -> None:
+        readers: dict[str, list[OpReport]] = defaultdict(list)
+        for op in self._account.ops:
+            for name in op.inputs:
+                readers[name].append(op)
+        forward, backward = _by_input(self._forward), _by_input(self._backward)
 
-        def report(given: Input) -> InputReport:
-            if isinstance(given.value, str):
-                return InputReport(given.name, "constant", given.value, None, (), (), ())
-            held = self._proxies[given.name]
-            ids = distinct(index for name in held for index in readers[name])
-            places = [distinct(place for name in held for place in takers[name]) for takers in (forward, backward)]
-            used = any(self._account.ops[index].removed != "dead" for index in ids) or not returned.isdisjoint(held)
-            return InputReport(given.name, given.kind, str(given.value), used, ids, *places)
+        def report(given: Given) -> InputReport:
+            if given.kind == "constant":
+                return InputReport(given.name, given.kind, given.type, None, (), (), ())
+            name = given.same_as or given.name
+            used = any(op.removed != "dead" for op in readers[name]) or given.is_returned
+            ids = tuple(op.id for op in readers[name])
+            return InputReport(
+                given.name, given.kind, given.type, used, ids, distinct(forward[name]), distinct(backward[name])
+            )
 
-        return [*map(report, self._given)]
+        self._account.inputs.extend(map(report, self._program.inputs.values()))
 
-    def _name_values(self) -> dict[str, str]:
+    def _read_regions(self, stops: Sequence[_Stop], regions: list[RegionReport], direction: str) -> None:
+        for index, stop in enumerate(stops):
+            if stop.leg is None or stop.place is None:
+                continue
+            if stop.is_region:
+                with contextlib.nullcontext() if stop.leg.binding is None else stop.leg.binding.entered():
+                    regions.append(self._region(stop.leg, stop.place, stops[index + 1 :], direction))
+            elif stop.nodes[0] is None:
+                self._account.added.append(AddedReport(stop.place.line.sym.name, direction, stop.name))
+
+    def _name_values(self, leg: TracedLeg) -> dict[str, str]:
         """The user's name for each value of the final traces."""
-        outer = {proxy: self._outer_of(proxy) for proxy in self._names}
-        labels = {proxy: x if isinstance(x, str) else self._account.ops[x].label for proxy, x in outer.items()}
-        for places, prefix in ((self._forward, ""), (self._backward, "grad via ")):
-            for line in (line for place in places for line in place.members):
-                if (op := self._op_of(line)) is not None:
+        labels = {
+            name: x if isinstance(x, str) else self._account.ops[self._ids[x]].label
+            for name, x in leg.arguments.items()
+        }
+        for trace, prefix in ((leg.forward, ""), (leg.backward, "grad via ")):
+            for line in (
+                line for place in places_of(trace.bound_symbols if trace else (), {}) for line in place.members
+            ):
+                if (op := self._op_of(leg.node_of(line))) is not None:
                     label = prefix + op.label
                 else:
                     # In the forward, such a line is a copy or a view.
@@ -226,54 +195,60 @@ class Reading:
                     label = "sum of grads" if prefix else next(filter(None, read), line.sym.name)
                 for proxy in line.flat_proxy_outs:
                     labels.setdefault(proxy.name, label)
-        if self._last_backward is not None:
-            taken, given = lines.gradients(self._last, self._last_backward)
+        if leg.backward is not None:
+            taken, given = lines.gradients(leg.forward, leg.backward)
             for value, grad in (*given, *taken):
                 labels[grad.name] = f"grad of {labels.get(value.name, value.name)}"
         return labels
 
-    def _value(self, proxy: Proxy) -> ValueReport:
-        name = self._labels.get(proxy.name, proxy.name)
+    def _value(self, leg: TracedLeg, proxy: Proxy) -> ValueReport:
+        if leg not in self._labels:
+            self._labels[leg] = self._name_values(leg)
+        name = self._labels[leg].get(proxy.name, proxy.name)
         if isinstance(proxy, TensorProxy):
             return ValueReport(name, str(TensorSpec.of(proxy)), nvfuser.byte_count([proxy]))
         return ValueReport(name, getattr(proxy, "python_type", object).__name__, 0)
 
-    def _region(self, places: Sequence[Place], index: int, direction: str) -> RegionReport:
-        line, region = places[index].line, region_of(places[index].line)
+    def _region(self, leg: TracedLeg, place: Place, later: Sequence[_Stop], direction: str) -> RegionReport:
+        line, region = place.line, region_of(place.line)
         kernels = None if region is None else region.kernels()
         # A write that was merged into the region is a result too.
         written = [sub.args[1] for sub in line.subsymbols if sub.sym.name == _STORE]
         failure = None if region is None else region.failure
         return RegionReport(
-            name=places[index].name,
+            name=place.name,
             ops=tuple(sub.sym.name for sub in line.subsymbols),
-            op_ids=tuple(sorted({op.id for op in map(self._op_of, line.subsymbols) if op is not None})),
-            inputs=tuple(map(self._value, line.flat_proxy_args)),
-            outputs=tuple(map(self._value, (*line.flat_proxy_outs, *written))),
-            bytes_saved=0 if failure else bytes_saved(line, self._node_of),
-            ended_by="its write in place" if written else self._ender(line, places[index + 1 :], direction),
+            op_ids=tuple(sorted({self._ids[node] for node in map(leg.node_of, line.subsymbols) if node is not None})),
+            inputs=tuple(self._value(leg, proxy) for proxy in line.flat_proxy_args),
+            outputs=tuple(self._value(leg, proxy) for proxy in (*line.flat_proxy_outs, *written)),
+            bytes_saved=0 if failure else int(bytes_saved(line, leg.node_of)),
+            ended_by="its write in place" if written else self._ender(leg, place, later, direction),
             kernels=None if kernels is None else tuple(kernels),
             choice=None if region is None else region.choice,
             failure=failure,
-            _define=definition_of(line),
+            _define=definition_of(line, leg.binding),
         )
 
-    def _ender(self, region: BoundSymbol, later: Sequence[Place], direction: str) -> str:
-        made = {proxy.name for proxy in region.flat_proxy_outs}
+    def _ender(self, leg: TracedLeg, region: Place, later: Sequence[_Stop], direction: str) -> str:
+        made = {proxy.name for proxy in region.line.flat_proxy_outs}
         # Fusion by dataflow goes past the lines that need nothing of the region.
-        needing = (place for place in later if any(proxy.name in made for proxy in place.line.flat_proxy_args))
-        ender = next(iter(later) if self._keeps_order else needing, None)
-        if ender is None:
-            return f"the end of the {direction}" if self._outer is None else "the end of its piece of the graph"
-        if ender.is_region and "_" in ender.name and ender.name.split("_")[0] == region.sym.name.split("_")[0]:
+        needing = (s for s in later if s.leg is not leg or any(p.name in made for p in s.place.line.flat_proxy_args))  # type: ignore[union-attr]
+        if (ender := next(iter(later) if self._program.keeps_order else needing, None)) is None:
+            return f"the end of the {direction}"
+        if ender.is_region and ender.leg is not leg:
+            return "the end of its piece: a layer, a checkpoint or a graph"
+        if ender.is_region and "_" in ender.name and ender.name.split("_")[0] == region.name.split("_")[0]:
             return "its length: a long region is cut into parts, which compile sooner"
         if ender.is_region:
             return f"a line before {ender.name} that computes no tensor, or that Thunder then moved or removed"
-        line, op = ender.line, self._op_of(ender.members[0])
-        label = line.sym.name if op is None else op.label
-        if (call := call_of(line)) is not None and call in self._calls:
-            return f"{label}, which is not fused: {self._calls[call].reason}"
-        if (step := steps.step_of(line)) is not None and step.barrier:
+        return self._obstacle(ender, direction)
+
+    def _obstacle(self, ender: _Stop, direction: str) -> str:
+        op, line = self._op_of(ender.nodes[0]), None if ender.place is None else ender.place.line
+        label: Any = op.label if op is not None else line and line.sym.name
+        if line is not None and (key := (ender.leg, call_of(line))) in self._calls:
+            return f"{label}, which is not fused: {self._calls[key].reason}"  # type: ignore[index]
+        if line is not None and (step := steps.step_of(line)) is not None and step.barrier:
             return f"{label}, which has to keep its order with a write in place"
         if op is not None and direction == "backward":
             label = f"the backward of {label}"
@@ -282,5 +257,17 @@ class Reading:
         return f"{label}, which runs on {ender.name}"
 
 
-def _unseen(proxy: Any) -> Input:
-    return Input(proxy.name, "argument", TensorSpec.of(proxy), (proxy.history,))
+def _by_node(stops: Sequence[_Stop]) -> dict[Node, list[str]]:
+    found = defaultdict(list)
+    for stop in stops:
+        for node in filter(None, stop.nodes):
+            found[node].append(stop.name)
+    return found
+
+
+def _by_input(stops: Sequence[_Stop]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for stop in stops:
+        for name in stop.takes:
+            found[name].append(stop.name)
+    return found

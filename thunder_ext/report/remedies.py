@@ -13,7 +13,14 @@ _REMEDIES = {
     r"^nvFuser (is built|has no wheel|cannot be imported)": "`python -m thunder_ext` says what this machine lacks.",
     r"^nvFuser's pass left": "Unset NVFUSER_OPTIMIZATION_FUEL, and list no executor that takes the op before nvFuser.",
     r"^it is not registered": "Call thunder_ext.register(op, reference=...), or compile with thunder_ext.Plugin().",
-    r"^ThunderFX left": "Call thunder_ext.register(op, reference=...) before the first call of the thunderfx function.",
+    r"^Dynamo (runs|stops)": "Remove that graph break, or move the call out of the loop or block that holds it.",
+    r"^the shape of its result": "Have the op return a padded tensor and a count.",
+    r"^it is called inside|^it is under one of": "Call the op outside that function or transform.",
+    r"^it takes a tensor subclass": "Pass plain tensors, such as a DTensor's to_local().",
+    r"^it has been traced as often": "Keep the call's layouts and plain arguments from changing.",
+    r"^a (trace cannot hold|write near)|^it (writes a tensor that|is near a write)": (
+        "Write to a clone, or use a form of the op that returns its results."
+    ),
     r"^it has no translator": "Say what it computes: register it with reference=..., or with a family of translators.",
     r"^it runs on the CPU": "Move the tensors to a GPU. With none, use explain(fn, *args) or testing.simulate(fn).",
     r"and nvFuser runs on CUDA$|on different GPUs$": "Put all of the call's tensors on one GPU.",

@@ -124,7 +124,7 @@ _BODY = """
 {%- if report.backward_regions %} and {{ report.backward_regions | length }} backward{% endif %}
 {%- if kernels is not none %}, which ran as {{ wording.counted(kernels, "kernel") }}{% endif %}.
 Fusing saves up to {{ wording.size(saved) }} of memory traffic.</p>
-{% for note in report.notes %}<p class="warn">{{ note }}</p>{% endfor %}
+{% for note in wording.remarks(report) %}<p class="warn">{{ note }}</p>{% endfor %}
 {% if report.calls %}
 <h2>Custom ops</h2>
 <table><tr><th>op</th><th>outcome</th>{% if trains %}<th>backward</th>{% endif %}<th>module</th><th>source</th></tr>

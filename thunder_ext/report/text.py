@@ -79,7 +79,7 @@ class _Writer:
             elif groups:
                 yield from ("", _text(f"{title} regions", "bold"))
                 yield from (line for group in groups for line in self._region(group))
-        notes = [*account.notes, *[_MORE] * self._is_brief]
+        notes = [*wording.remarks(account), *[_MORE] * self._is_brief]
         yield from [""] * bool(notes)
         yield from (_text(note, "dim") for note in notes)
 

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..upstream import lines, traces
 from ..upstream.proxies import TensorSpec, tensors
 from ..upstream.steps import BoundSymbol
@@ -59,6 +61,6 @@ def bytes_saved(region: BoundSymbol, node_of: Callable[[BoundSymbol], Node | Non
 def _width_in_eager(tensor: Any, node: Node | None) -> int:
     """A kernel holds in float32 what eager would store in the op's own dtype."""
     spec = TensorSpec.of(tensor)
-    own = [] if node is None else [*traces.tensor_outputs(node.line), *traces.tensor_inputs(node.line)]
-    floats = [other.dtype.itemsize for other in map(TensorSpec.of, own) if other.dtype.is_floating_point]
+    kinds = [getattr(torch, result.partition("[")[0]) for result in (() if node is None else node.results)]
+    floats = [dtype.itemsize for dtype in kinds if dtype.is_floating_point]
     return min(spec.dtype.itemsize, floats[0]) if floats and spec.dtype.is_floating_point else spec.dtype.itemsize

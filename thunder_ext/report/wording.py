@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from .folding import Twins, joined
@@ -109,3 +109,20 @@ def facts(region: RegionReport) -> list[str]:
 def added(account: Account) -> str:
     counts = Counter(f"{line.name} on {line.place} in the {line.direction}" for line in account.added)
     return ", ".join(f"{what} ×{count}" if count > 1 else what for what, count in counts.items())
+
+
+def remarks(account: Account) -> list[str]:
+    """What ran as it is, what was compiled again, and the notes."""
+    calls = {call.op_id for call in account.calls}
+    names: dict[str, Counter[str]] = defaultdict(Counter)
+    for op in account.ops:
+        if op.reason is not None and op.id not in calls:
+            names[op.reason][op.name] += 1
+    found = []
+    for reason, counts in names.items():
+        ops = listed([name if count == 1 else f"{name} ×{count}" for name, count in counts.items()], 8)
+        found.append(f"Run as it is, because {reason}: {ops}")
+    if account.recompilations:
+        found.append(f"Compiled again {counted(len(account.recompilations), 'time')}:")
+        found += [f"{number}. {reason}" for number, reason in enumerate(account.recompilations, 1)]
+    return [*found, *account.notes]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..ops.operator import is_function_class, look_up, resolve
-from ..report import CallReport, Report, explain
-from ..upstream import compilation, graphs, library, traces
+from ..report import CallReport, Report, explain, is_compiled
+from ..upstream import library, traces
 from .kernels import kernel_names
 
 _BACKWARDS = ("original", "fused", "recomputed", "none", None)
@@ -125,8 +125,10 @@ def _report(subject: Any) -> Report:
     __tracebackhide__ = True
     if isinstance(subject, Report):
         return subject
-    if not compilation.is_jitted(subject) and not graphs.is_thunderfx(subject):
-        raise TypeError(f"Expected a report or a jitted function, not {subject!r}. Pass explain(fn, *args) for a plan.")
+    if not is_compiled(subject):
+        raise TypeError(
+            f"Expected a report or a compiled function, not {subject!r}. Pass explain(fn, *args) for a plan."
+        )
     return explain(subject)
 
 

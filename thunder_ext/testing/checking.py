@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .. import registry
+from .. import treatments
 from ..ops.operator import resolve
 from ..upstream.proxies import map_leaves
 from .kernels import why_no_gpu
@@ -23,7 +23,7 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> None:
     """
     __tracebackhide__ = True
     target = resolve(op).target
-    treatment = registry.registered(target) or registry.default_treatment(target)
+    treatment = treatments.registered(target) or treatments.default_treatment(target)
     schema, samples = treatment.op.schema, treatment.lowering.translation.samples
     device = torch.device("cpu" if why_no_gpu() else "cuda")
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.inference_mode(False):

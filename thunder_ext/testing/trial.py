@@ -13,12 +13,16 @@ import torch
 from ..errors import ThunderExtError, TranslationError, UnsupportedCallError, brief
 from ..ops.invocation import replace_tensors, show
 from ..ops.operator import Operator
-from ..planning.call import Treatment
-from ..report import CallReport, explain
-from ..upstream import compilation, interpreter, traces
-from ..upstream.proxies import describe, leaves, map_leaves, tensors
+from ..planning import pipeline
+from ..planning.building import build
+from ..planning.call import Call, Treatment, call_of
+from ..planning.memory import Place
+from ..planning.tracing import trace_call
+from ..regions.simulation import simulated_executors
+from ..report.remedies import remedy_for
+from ..upstream import nvfuser, passes, traces
+from ..upstream.proxies import TensorSpec, describe, leaves, tensors
 from .comparison import difference, is_plausible
-from .simulation import simulate
 from .variants import map_tensors, with_dtype
 
 
@@ -33,25 +37,41 @@ class _Outcome:
 class _Compiled:
     """The op compiled alone. It mutates clones of the `cloned` inputs, as it would a model's intermediates."""
 
-    def __init__(self, treatment: Treatment, op: Operator, template: Any, cloned: Sequence[int], on_gpu: bool) -> None:
-        @interpreter.uninterpreted
-        def trace(*inputs: Any) -> Any:
-            given = [traces.ltorch.clone(t) if number in cloned else t for number, t in enumerate(inputs)]
-            args, kwargs = op.schema.split(replace_tensors(describe(template), given))
-            return treatment.symbol(*args[: op.passed], **kwargs), [given[number] for number in cloned]
+    def __init__(self, treatment: Treatment, op: Operator, values: Any, cloned: Sequence[int], on_gpu: bool) -> None:
+        self._cloned, inputs = cloned, tensors(values)
 
-        self._cloned = cloned
-        self.jitted = (thunder.jit if on_gpu else simulate)(lambda *inputs: trace(*inputs), thunder_ext_strict=True)
+        def compile_it() -> None:
+            with passes.new_trace() as trace, nvfuser.no_host_scalars():
+                proxies = [TensorSpec.of(tensor).proxy(requires_grad=tensor.requires_grad) for tensor in inputs]
+                passes.take_arguments(trace, proxies)
+                given = [traces.ltorch.clone(t) if number in cloned else t for number, t in enumerate(proxies)]
+                args, kwargs = op.schema.split(replace_tensors(describe(values), given))
+                result = trace_call(treatment, args[: op.passed], kwargs, {}, {})
+                self.call: Call = next(filter(None, map(call_of, trace.bound_symbols)))
+                # Each of the result's tensors is a mutated input, or else the next output.
+                self._result = describe(result)
+                self._sources = [next((n for n, x in enumerate(given) if x is t), None) for t in tensors(result)]
+                outputs = [t for t, source in zip(tensors(result), self._sources) if source is None]
+                passes.give_results(trace, [*outputs, *(given[number] for number in cloned)])
+            with nvfuser.no_host_scalars():
+                places = {proxy.name: Place.of(tensor) for proxy, tensor in zip(proxies, inputs)}
+                self._run = build(trace, pipeline.plan(trace, places))
 
-    def plan(self, values: Any) -> CallReport:
-        compilation.compile_only(self.jitted, *tensors(values))
-        return explain(self.jitted).calls[0]
+        executors = thunder.get_default_executors()
+        executors = executors if on_gpu or nvfuser.why_missing() else simulated_executors(executors)
+        passes.compiling(executors, {"thunder_ext_strict": True}, compile_it)
+
+    @property
+    def backward(self) -> str | None:
+        return None if self.call.gradient is None else self.call.gradient.kind
 
     def __call__(self, values: Any) -> Any:
         inputs = tensors(values)
-        result, new_values = self.jitted(*inputs)
-        same = {id(value): inputs[number].copy_(value) for number, value in zip(self._cloned, new_values)}
-        return map_leaves(lambda leaf: same.get(id(leaf), leaf), result)
+        outputs = iter(self._run(*inputs))
+        made = [next(outputs) if source is None else inputs[source] for source in self._sources]
+        for number, value in zip(self._cloned, outputs):
+            inputs[number].copy_(value)
+        return replace_tensors(self._result, made)
 
 
 class Trial:
@@ -79,22 +99,17 @@ class Trial:
     def _compare(self, wanted: Sequence[int], cloned: Sequence[int], *, must_fuse: bool = False) -> bool:
         """Returns whether the call fused. The original never meets a variant that does not: it may not bear it."""
         __tracebackhide__ = True
-        compiled = _Compiled(self._treatment, self._op, self._values, cloned, self._on_gpu)
         try:
-            with torch.set_grad_enabled(bool(wanted)):
-                call = compiled.plan(_copies(self._values, wanted))
+            compiled = _Compiled(self._treatment, self._op, _copies(self._values, wanted), cloned, self._on_gpu)
         except (TranslationError, UnsupportedCallError) as error:
             if self._is_variant and (isinstance(error, UnsupportedCallError) or self._original(()) is None):
                 return False
             raise self._failure(str(error)) from None
-        if must_fuse and not call.fused:
-            raise self._failure(f"it did not fuse: {call.reason}\n\n{explain(compiled.jitted)}")
+        call, backward = compiled.call, compiled.backward
+        if must_fuse and not call.fuses:
+            raise self._failure(f"it did not fuse: {call.reason}. {remedy_for(call.reason)}")
         # The op's own backward may assume contiguous memory too.
-        if (
-            not call.fused
-            or call.backward == "none"
-            or (self._name == "strided" and call.backward not in (None, "fused"))
-        ):
+        if not call.fuses or backward == "none" or (self._name == "strided" and backward not in (None, "fused")):
             return False
         try:
             fused = self._observe(compiled, self._values, wanted)
@@ -132,10 +147,9 @@ class Trial:
         return [number for number in self._floats if f"the gradient of {self._labels[number]}" in outcome.tensors]
 
     def _has_backward(self) -> bool:
-        compiled = _Compiled(self._treatment, self._op, self._values, (), self._on_gpu)
         try:
-            with torch.enable_grad():
-                return compiled.plan(_copies(self._values, self._floats)).backward not in (None, "none")
+            compiled = _Compiled(self._treatment, self._op, _copies(self._values, self._floats), (), self._on_gpu)
+            return compiled.backward not in (None, "none")
         except ThunderExtError:
             return False
 

@@ -3,20 +3,7 @@
 from . import versions
 
 try:
-    from . import (
-        compilation,
-        cuda_graphs,
-        fakes,
-        interpreter,
-        library,
-        lookup,
-        modules,
-        nvfuser,
-        overhead,
-        proxies,
-        steps,
-        traces,
-    )
+    from . import compilation, fakes, interpreter, library, nvfuser, passes, proxies, steps, traces
 except (ImportError, AttributeError) as error:
     if (problem := versions.problem()) is None:
         raise
@@ -24,14 +11,11 @@ except (ImportError, AttributeError) as error:
 
 __all__ = [
     "compilation",
-    "cuda_graphs",
     "fakes",
     "interpreter",
     "library",
-    "lookup",
-    "modules",
     "nvfuser",
-    "overhead",
+    "passes",
     "proxies",
     "steps",
     "traces",

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import thunder
@@ -14,6 +13,7 @@ from thunder.core import jit_ext, prims
 from thunder.core.compile_data import get_compile_data, get_compile_option, using_symbolic_values
 from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
+from thunder.extend import OperatorExecutor
 from thunder.torch import autocast_enter, autocast_exit
 
 from .fakes import active_autocast
@@ -31,24 +31,12 @@ class Tracing:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     _wrapped: set[Any]
-    # Work that equal calls share. It lasts for one compilation, because user code may read mutable state.
-    memo: dict[Any, Any] = field(default_factory=dict)
-    # Each call's line as it was traced, also inside an autograd.Function.
-    call_lines: list[Any] = field(default_factory=list)
 
     def real_inputs(self, trace: TraceCtx) -> dict[str, torch.Tensor]:
         """The tensors behind the trace's inputs, by proxy name."""
         by_origin = {id(w.value.history): w.original_value for w in self._wrapped if isinstance(w.value, TensorProxy)}
         found = {p.name: by_origin.get(id(p.history)) for p in trace.args if isinstance(p, TensorProxy)}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
-
-
-# With the dictionary that Thunder makes for each call, so that what a failed compilation left is not mistaken.
-_current: contextvars.ContextVar[tuple[Any, Tracing | None]] = contextvars.ContextVar("tracing", default=(None, None))
-
-
-def is_interpreting() -> bool:
-    return jit_ext._jit_ctx.get(None) is not None
 
 
 def join(transform: Transform) -> Tracing:
@@ -59,31 +47,30 @@ def join(transform: Transform) -> Tracing:
         # A new list, because the old one is the caller's and may serve other functions.
         data.transforms = [transform, *data.transforms]
         cell_of(data.apply_transforms_and_build_cache_entry, "transforms").cell_contents = data.transforms
-    owner, tracing = _current.get()
-    if tracing is None or owner is not thunder._get_cache_info():
-        call = locals_of_caller(jit_ext.thunder_general_jit.__code__)
-        tracing = Tracing(call["args"], call["kwargs"], bytecode.get_interpreterruntimectx()._proxied_values)
-        _current.set((thunder._get_cache_info(), tracing))
-    return tracing
+    call = locals_of_caller(jit_ext.thunder_general_jit.__code__)
+    return Tracing(call["args"], call["kwargs"], bytecode.get_interpreterruntimectx()._proxied_values)
 
 
-def take_tracing() -> Tracing | None:
-    """Inside a transform: what `join` kept, or None if this trace did not call it."""
-    owner, tracing = _current.get()
-    _current.set((None, None))
-    return tracing if owner is thunder._get_cache_info() else None
+def empty_executor(name: str) -> Any:
+    return OperatorExecutor(name)
 
 
 def cell_of(fn: Any, name: str) -> Any:
     return fn.__closure__[fn.__code__.co_freevars.index(name)]
 
 
-def around_compilation(jitted: Any, context: Callable[[], Any]) -> None:
-    """Enter `context()` whenever `jitted` traces or compiles, at no cost to the calls that do neither."""
-    entry = cell_of(thunder.compile_data(jitted).get_computation_and_inputs, "get_computation_and_inputs_fn")
-    lookup = entry.cell_contents
+def lookup_of(data: Any) -> Any:
+    """The function that finds or makes a jitted function's trace. Its closure holds the phases of that."""
+    lookup = data._get_computation_and_inputs
     while "acquire_initial_trace" not in lookup.__code__.co_freevars:
-        lookup = getattr(lookup, "__wrapped__", None) or cell_of(lookup, "fn").cell_contents
+        inner = [name for name in ("get_computation_and_inputs_fn", "fn") if name in lookup.__code__.co_freevars]
+        lookup = getattr(lookup, "__wrapped__", None) or cell_of(lookup, inner[0]).cell_contents
+    return lookup
+
+
+def around_compilation(jitted: Any, context: Callable[[], Any]) -> None:
+    """Enter `context()` whenever Thunder traces or compiles `jitted`, at no cost to the calls that do neither."""
+    lookup = lookup_of(thunder.compile_data(jitted))
     for name in ("acquire_initial_trace", "apply_transforms_and_build_cache_entry"):
         cell = cell_of(lookup, name)
 
@@ -119,24 +106,6 @@ def set_executors(replacements: Sequence[Any]) -> None:
 
 def option(name: str, description: str) -> Any:
     return get_compile_option(name, description)
-
-
-def transforms_define(method: str) -> bool:
-    """Inside the first transform: whether any later one has this method of its own."""
-    return any(
-        getattr(type(later), method) is not getattr(Transform, method) for later in get_compile_data().transforms[1:]
-    )
-
-
-def jitted_module() -> Any:
-    """While compiling: what `thunder.jit` returned for a module, or None for a function."""
-    data = get_compile_data()
-    return data._thunder_module_map.get(id(data.fn))
-
-
-def is_part_of_fx_graph() -> bool:
-    """While compiling: whether it is ThunderFX that has jitted the function."""
-    return "thunderfx_disable_split_autograd" in get_compile_data().compile_options
 
 
 def is_grad_enabled() -> bool:
@@ -182,20 +151,8 @@ def fetched_values(prologue: TraceCtx) -> list[Proxy]:
     return [proxy for proxy in found if isinstance(proxy, (TensorProxy, NumberProxy, str))]
 
 
-def compile_only(jitted: Any, *args: Any, **kwargs: Any) -> None:
-    """Trace and compile for these arguments, and run nothing."""
-    thunder.compile_data(jitted).get_computation_and_inputs(*args, **kwargs)
-
-
 def is_jitted(fn: Any) -> bool:
     return thunder.compile_data(fn) is not None
-
-
-def jit_settings(jitted: Any) -> tuple[Any, dict[str, Any]]:
-    """The function behind `jitted`, and the keywords that give `thunder.jit` its executors and options."""
-    data = thunder.compile_data(jitted)
-    listed = [getattr(executor, "inner", executor) for executor in data.executors_list[1:]]
-    return data.fn, {"executors": listed, "cache": data.cache_option, **data.compile_options}
 
 
 def last_traces(jitted: Any) -> tuple[list[TraceCtx], list[TraceCtx]] | None:

@@ -1,159 +1,263 @@
-"""Having Dynamo record an autograd.Function as one node, in the graphs that it hands to Thunder."""
+"""Dynamo as thunder_ext's reader of Python: what a backend is told beyond its graphs, and how it is configured.
+
+Dynamo tells a backend nothing of its calls, recompilations and graph breaks. So each compiled function of ours gets a
+callback of its own around Dynamo's.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import sys
+import inspect
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ConstantVariable, SkipFunctionVariable, TupleVariable, UserFunctionVariable
-from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.misc import AutogradFunctionVariable
-from torch.fx.node import map_aggregate
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_eval_frame
+from torch._dynamo import config, eval_frame, trace_rules, utils
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import BackendCompilerFailed as BackendFailed
+from torch._dynamo.exc import Unsupported, UserError
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables import VariableTracker
 
-from . import liger
+from .proxies import TensorSpec
+
+__all__ = ["BackendFailed"]
+
+NAME = "thunder_ext"
+# How the name begins of the frame that calls a function of `thunder.jit`.
+ENTRY = "jitted_function_"
+# What `fullgraph=True` raises at a graph break.
+NOT_ONE_GRAPH = (Unsupported, UserError)
+
+_STOCK_RECOMPILE_LIMIT = 8
+_NO_LIMIT = 2**30
 
 
 @dataclass(eq=False)
-class Claim:
-    """Which Functions Dynamo is to record as one node, where it would otherwise trace into them."""
+class Frame:
+    """One compilation of a Python function."""
 
-    # From a class to what predicts its result from its arguments on fake tensors; None leaves the class alone.
-    predictor: Callable[[type], Callable[[Sequence[Any]], Any] | None]
-    # Told of each call that could not be predicted, and that Dynamo then traces into.
-    missed: Callable[[type, Exception], None]
+    code: CodeType
+    # Why no earlier compilation served, if there was one.
+    failed_guard: str | None = None
+    # Dynamo's words for each graph break.
+    breaks: list[str] = field(default_factory=list)
+    # The autograd.Functions of ours that it traced into after all, and why.
+    unpredictable: dict[type, str] = field(default_factory=dict)
+    is_compiled: bool = False
+    has_graph: bool = False
+    # By Dynamo's spelling: each tensor and plain constant among its arguments, and what it hands back untouched.
+    arguments: dict[str, TensorSpec | str] = field(default_factory=dict)
+    returned: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if self.code.co_name.startswith(ENTRY):
+            return "the jitted function"
+        name = self.code.co_name.removeprefix("torch_dynamo_resume_in_")
+        return f"`{name}` ({self.code.co_filename}:{self.code.co_firstlineno})"
+
+
+class Backend:
+    """One compiled function's. Backends that are equal share Dynamo's compilations."""
+
+    compiler_name = NAME
+
+    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    def calling(self) -> contextlib.AbstractContextManager[Any]:
+        """Entered for each call of the function."""
+        raise NotImplementedError
+
+    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, Any]], convert: Callable[[], None]) -> bool:
+        """A frame fits no compilation. `convert()` makes one. Returns whether to be asked again if it runs eagerly."""
+        raise NotImplementedError
+
+    def predictor(self, function: type) -> Callable[..., Any] | None:
+        """For an autograd.Function that is ours to fuse: what tells its result from its arguments, without data."""
+        raise NotImplementedError
+
+    def on_unpredictable(self, function: type, error: Exception) -> None:
+        raise NotImplementedError
+
+    def on_reset(self, code: CodeType) -> None:
+        """Dynamo holds no compilation of this code."""
+
+    def get_compiler_config(self) -> Backend:
+        return self
+
+
+class _Converting(threading.local):
+    backend: Backend | None = None
+    frame: Frame | None = None
+    callback: Any = None
+
+
+converting = _Converting()
+
+
+class _Callback:
+    def __init__(self, stock: Any, backend: Backend) -> None:
+        # By this name Dynamo finds the backend that a compilation is for.
+        self._torchdynamo_orig_backend, self._backend = stock, backend
+
+    def __call__(self, running: Any, cache_entry: Any, frame_state: Any) -> Any:
+        stock, backend, code = self._torchdynamo_orig_backend, self._backend, running.f_code
+        if trace_rules.check(code):
+            return stock(running, cache_entry, frame_state)
+        if cache_entry is None:
+            backend.on_reset(code)
+        frame, result = Frame(code), None
+
+        def convert() -> None:
+            nonlocal result
+            frame.arguments = _arguments_of(running)
+            with compile_lock, _configured(), _told(backend, frame, self):
+                result = stock(running, cache_entry, frame_state)
+            frame.is_compiled = result.guarded_code is not None
+
+        asks_again = backend.on_frame(frame, lambda: {**running.f_globals, **running.f_locals}, convert)
+        if result is not None and (frame.is_compiled or not asks_again):
+            return result
+        return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT), apply_to_code=False)
+
+
+def frame_of_graph() -> Frame | None:
+    """Inside a backend: the compilation that its graph comes from."""
+    if (frame := converting.frame) is not None:
+
+        def note(variable: Any) -> None:
+            name = getattr(variable.source, "name", None)
+            frame.returned += [] if name is None else [name() if callable(name) else name]
+
+        frame.has_graph = True
+        VariableTracker.visit(note, InstructionTranslator.current_tx().stack)
+    return frame
+
+
+def _arguments_of(running: Any) -> dict[str, TensorSpec | str]:
+    found: dict[str, TensorSpec | str] = {}
+
+    def add(spelling: str, value: Any, depth: int) -> None:
+        if isinstance(value, torch.Tensor) and not value.is_nested:
+            found[spelling] = TensorSpec.of(value)
+        elif isinstance(value, (bool, int, float, str)):
+            found[spelling] = repr(value)
+        elif depth and hasattr(type(value), "_fields"):
+            for name, item in zip(value._fields, value):
+                add(f"{spelling}.{name}", item, depth - 1)
+        elif depth and type(value) in (list, tuple, dict):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                add(f"{spelling}[{key!r}]", item, depth - 1)
+
+    named, rest, keywords = inspect.getargs(running.f_code)
+    for name in filter(None, (*named, rest, keywords)):
+        add(f"L[{name!r}]", running.f_locals.get(name), depth=4)
+    return found
+
+
+def _configured() -> Any:
+    return config.patch(
+        # Dynamo counts for all compiled functions together, and then runs the code eagerly for all, in silence.
+        recompile_limit=_NO_LIMIT,
+        accumulated_recompile_limit=_NO_LIMIT,
+        # Each layer's gradients come out on their own anyway, and DDP's buckets would cut through equal layers.
+        optimize_ddp=False,
+        # Under `dynamic=True` every `eps` would be an input.
+        specialize_float=config.specialize_float or not config.assume_static_by_default,
+    )
+
+
+@contextlib.contextmanager
+def _told(backend: Backend, frame: Frame, callback: _Callback) -> Any:
+    kinds = ("graph_break", "unimplemented")
+    counts, failed = {kind: utils.counters[kind].copy() for kind in kinds}, len(utils.guard_failures[frame.code])
+    before = dict(vars(converting))
+    converting.backend, converting.frame, converting.callback = backend, frame, callback
+    try:
+        yield
+    finally:
+        vars(converting).clear()
+        vars(converting).update(before)
+        frame.breaks += [text for kind in kinds for text in utils.counters[kind] - counts[kind]]
+        reasons = (text for text in map(str, utils.guard_failures[frame.code][failed:]) if "BACKEND_MATCH" not in text)
+        frame.failed_guard = next(reasons, None)
+
+
+def _context(optimize: Callable[..., Any], backend: Backend, **options: Any) -> Any:
+    # Dynamo copies the backend's own attributes to its wrapper, and looks for this one there.
+    vars(backend)["backend_ctx_ctor"] = backend.calling
+    context = optimize(backend=backend, **options)
+    if isinstance(context, eval_frame.OptimizeContext):
+        context.callback = _Callback(context.callback, backend)
+    # Only so that `reset` can tell it, Dynamo would keep the backend and all that it has compiled for ever.
+    eval_frame.cached_backends.pop(id(backend), None)
+    return context
+
+
+def compile_with(backend: Backend, fn: Any, *, fullgraph: bool = False, **options: Any) -> Any:
+    """`torch.compile(fn, backend=backend)`."""
+    return _context(eval_frame.optimize, backend, nopython=fullgraph, **options)(fn)
 
 
 @functools.cache
-def node_target(function: Any) -> Callable[..., Any]:
-    """What a graph calls for a Function. It returns only the tensors, since ThunderFX splits at a tuple with a None."""
+def serve_torch_compile(backend_for: Callable[..., Backend]) -> None:
+    """From now on `torch.compile(..., backend="thunder_ext")` uses `backend_for(mode=..., options=...)`."""
+    stock = torch._dynamo.optimize
 
-    def target(*args: Any) -> tuple[torch.Tensor, ...]:
-        result = function.apply(*args)
-        return tuple([part for part in (result if isinstance(result, tuple) else (result,)) if part is not None])
+    @functools.wraps(stock)
+    def optimize(*args: Any, **options: Any) -> Any:
+        given = options.get("backend")
+        if not isinstance(given, torch._TorchCompileWrapper) or given.compiler_name != NAME:
+            return stock(*args, **options)
+        return _context(stock, **options | {"backend": backend_for(**given.kwargs)})
 
-    target.__name__ = target.__qualname__ = function.__name__
-    target.function = function  # type: ignore[attr-defined]
-    return target
-
-
-class _Predicted(torch.autograd.Function):
-    """New tensors that need a gradient as a Function's results do, whatever the prediction is made of."""
-
-    @staticmethod
-    def forward(ctx: Any, predict: Callable[[Sequence[Any]], Any], *args: Any) -> Any:
-        def blank(part: Any) -> torch.Tensor | None:
-            return None if part is None else part.new_empty(part.shape)
-
-        result = predict(args)
-        return tuple(map(blank, result)) if isinstance(result, tuple) else blank(result)
+    torch._dynamo.optimize = optimize
 
 
-_lock = threading.Lock()
-_claims: list[tuple[Claim, Any]] = []
-_restores: list[Callable[[], None]] = []
+def recompile_limit(default: int = _STOCK_RECOMPILE_LIMIT) -> int:
+    """What the user has set as Dynamo's limit, or else `default`."""
+    return default if config.recompile_limit == _STOCK_RECOMPILE_LIMIT else int(config.recompile_limit)
 
 
-def claim_functions(claim: Claim, backend: Any = None) -> Callable[[], None]:
-    """Apply the claim under this one backend, or else under every ThunderFX. Returns the undo."""
-    entry = claim, backend
-    with _lock:
-        if not _claims:
-            _restores[:] = [_wrap(*wrapper) for wrapper in _WRAPPERS]
-        _claims.insert(0 if backend is not None else len(_claims), entry)
-
-    def undo() -> None:
-        with _lock:
-            _claims.remove(entry)
-            for restore in [] if _claims else _restores:
-                restore()
-
-    return undo
+def backend_of(compiled: Any) -> Backend | None:
+    """Of what `torch.compile` returned, or of a module after its `compile()`."""
+    compiled = getattr(compiled, "_compiled_call_impl", None) or compiled
+    found = getattr(compiled, "get_compiler_config", lambda: None)()
+    return found if isinstance(found, Backend) else None
 
 
-def _wrap(kind: type, name: str, ours: Callable[..., Any]) -> Callable[[], None]:
-    """Have `ours` answer for a method of Dynamo's, where there are claims and it does not return None."""
-    stock, inherited = getattr(kind, name), name not in vars(kind)
-
-    def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        claims = _claims_for(tx)
-        answer = ours(claims, self, tx, *args, **kwargs) if claims else None
-        return stock(self, tx, *args, **kwargs) if answer is None else answer
-
-    setattr(kind, name, method)
-    return lambda: delattr(kind, name) if inherited else setattr(kind, name, stock)
+def original_of(compiled: Any) -> Any:
+    """What was given to `torch.compile`."""
+    if isinstance(compiled, torch.nn.Module):
+        return compiled._orig_mod if isinstance(compiled, eval_frame.OptimizedModule) else compiled
+    inner = getattr(compiled, "_torchdynamo_orig_callable", compiled)
+    # Dynamo puts a frame of its own around one of torch's functions.
+    is_wrapper = getattr(getattr(inner, "__code__", None), "co_filename", "").endswith("external_utils.py")
+    return inner.__wrapped__ if is_wrapper else inner
 
 
-def _claims_for(tx: Any) -> list[Claim]:
-    backend = None if tx is None else _backend_of(tx.output.compiler_fn)
-    return [claim for claim, owner in [*_claims] if backend is not None and owner in (None, backend)]
+def with_frames_compiled(callback: Any, fn: Callable[..., Any], *args: Any) -> Any:
+    """Inside a graph, where Dynamo is off: `fn(*args)`, compiling the functions that it calls."""
+    before = set_eval_frame(callback)
+    try:
+        return fn(*args)
+    finally:
+        set_eval_frame(before)
 
 
-def _call_skipped(claims: list[Claim], self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Step over Liger's dispatcher, if there is a claimed Function behind it."""
-    if self.value is liger.dispatcher():
-        choices = {key: kwargs[key].as_python_constant() for key in liger.CHOICES if key in kwargs}
-        chosen: Any = liger.implementation(args[0].as_python_constant(), **choices)
-        behind = [chosen.__globals__.get(name) for name in chosen.__code__.co_names]
-        if any(claim.predictor(function) for function in behind if isinstance(function, type) for claim in claims):
-            others = {key: value for key, value in kwargs.items() if key not in choices}
-            return UserFunctionVariable(chosen).call_function(tx, args[1:], others)
-    return None
+def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with Dynamo kept out of it and of all that it calls."""
 
+    @functools.wraps(fn)
+    def run(*args: Any) -> Any:
+        return fn(*args)
 
-def _call_apply(claims: list[Claim], self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    for claim in [] if kwargs else claims:
-        if (predict := claim.predictor(self.fn_cls)) is not None:
-            try:
-                given = tuple(argument.as_proxy() for argument in args)
-                with tx.fake_mode:
-                    example = _Predicted.apply(predict, *map_aggregate(given, _example_value))
-            except Exception as error:
-                claim.missed(self.fn_cls, error)
-                break
-            return _node(tx, self.fn_cls, given, example)
-    return None
-
-
-def _flag(claims: list[Claim], self: Any, tx: Any, name: str) -> Any:
-    """A flag on a claimed class. Liger reads one before its loss, and Dynamo would break its graph there."""
-    value = getattr(self.fn_cls, name, None)
-    is_flag = isinstance(value, bool) and any(claim.predictor(self.fn_cls) for claim in claims)
-    return ConstantVariable.create(value) if is_flag else None
-
-
-def _has_flag(claims: list[Claim], self: Any, tx: Any, name: str) -> Any:
-    return None if _flag(claims, self, tx, name) is None else ConstantVariable.create(True)
-
-
-_WRAPPERS: list[tuple[type, str, Callable[..., Any]]] = [
-    (AutogradFunctionVariable, "call_apply", _call_apply),
-    (AutogradFunctionVariable, "var_getattr", _flag),
-    (AutogradFunctionVariable, "call_obj_hasattr", _has_flag),
-    (SkipFunctionVariable, "call_function", _call_skipped),
-]
-
-
-def _backend_of(wrapper: Any) -> Any:
-    """The ThunderFX backend inside Dynamo's wrappers; None for any other."""
-    kind = getattr(sys.modules.get("thunder.dynamo.compiler"), "ThunderCompiler", ())
-    while wrapper is not None and not isinstance(wrapper, kind):
-        wrapper = getattr(wrapper, "_torchdynamo_orig_backend", None) or getattr(wrapper, "compiler_fn", None)
-    return wrapper
-
-
-def _example_value(value: Any) -> Any:
-    return value.node.meta["example_value"] if isinstance(value, torch.fx.Proxy) else value
-
-
-def _node(tx: Any, function: type, given: tuple[Any, ...], example: Any) -> Any:
-    parts = example if isinstance(example, tuple) else (example,)
-    proxy = tx.output.create_proxy("call_function", node_target(function), given, {})
-    made: Any = wrap_fx_proxy(tx, proxy, example_value=tuple(part for part in parts if part is not None))
-    remaining = iter(made.items)
-    results = [ConstantVariable.create(None) if part is None else next(remaining) for part in parts]
-    return TupleVariable(results) if isinstance(example, tuple) else results[0]
+    eval_frame.set_code_exec_strategy(run.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return run

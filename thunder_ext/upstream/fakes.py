@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from . import sizes
 from .proxies import NumberProxy, TensorSpec, leaves, map_leaves
 
 __all__ = ["FakeTensor", "TorchFunctionMode"]
@@ -52,11 +54,11 @@ def _keep_a_device_guard() -> None:
 def fake_mode(*, unknown_sizes: bool = False) -> FakeTensorMode:
     """With `unknown_sizes`, a size or number that depends on data becomes a symbol, and is no error."""
     _keep_a_device_guard()
+    shape_env = ShapeEnv() if unknown_sizes else None
+    if (symbols := sizes.being_traced()) is not None:
+        shape_env = symbols.shape_env
     mode = FakeTensorMode(
-        allow_fallback_kernels=False,
-        allow_non_fake_inputs=True,
-        shape_env=ShapeEnv() if unknown_sizes else None,
-        static_shapes=True,
+        allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=shape_env, static_shapes=True
     )
     # A kernel launched on the null pointer of a fake tensor would poison the CUDA context.
     mode._allow_unsafe_data_ptr_access = False
@@ -81,27 +83,10 @@ def empty_like_specs(tree: Any) -> Any:
 
     def make(leaf: Any) -> Any:
         if isinstance(leaf, TensorSpec):
-            return torch.empty(leaf.shape, dtype=leaf.dtype, device=leaf.device)
-        return leaf.python_type(1) if isinstance(leaf, NumberProxy) else leaf
+            return leaf.empty()
+        return leaf.python_type(1) if isinstance(leaf, NumberProxy) else sizes.for_torch(leaf)
 
     return map_leaves(make, tree)
-
-
-def cuda_twins(originals: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Fake CUDA tensors with the layouts, the shared storages and the `requires_grad` of the originals."""
-    mode = fake_mode()
-    storages: dict[int, torch.UntypedStorage] = {}
-    twins: list[torch.Tensor] = []
-    with torch.inference_mode(False):
-        for tensor in originals:
-            size = tensor.untyped_storage().nbytes()
-            storage = storages.setdefault(storage_id(tensor), torch.UntypedStorage(size, device="meta"))
-            meta = torch.empty(0, dtype=tensor.dtype, device="meta")
-            meta.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-            twin = FakeTensor(mode, meta, torch.device("cuda:0")).requires_grad_(tensor.requires_grad)
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            twins.append(torch.nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin)
-    return twins
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -170,3 +155,28 @@ def has_plain_storage(tensor: torch.Tensor) -> bool:
 def is_plain_tensor(value: Any) -> bool:
     """Whether it is a tensor with plain storage, and not a fake one."""
     return not isinstance(value, FakeTensor) and has_plain_storage(value)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def is_autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def remembering(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of its tensors' metadata alone: it is not called again while Dynamo's guard finds no change."""
+    last: Any = None
+
+    def call(*values: Any) -> Any:
+        nonlocal last
+        if (known := last) is not None and known[0].check(*values):
+            return known[1]
+        result = fn(*values)
+        # The guard never passes a tensor that is there twice.
+        if all(map(is_plain_tensor, values)) and len({*map(id, values)}) == len(values):
+            last = TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None), result
+        return result
+
+    return call

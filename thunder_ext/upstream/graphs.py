@@ -1,149 +1,135 @@
-"""The FX graphs behind a `thunderfx` function, in the user's terms."""
+"""What Dynamo notes on the nodes of its graphs, and the targets that are its own."""
 
 from __future__ import annotations
 
-import inspect
+import functools
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import thunder
+import sympy
 import torch
-from thunder.core.module import ThunderModule
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .names import signature_of
-from .origins import Origin
+from . import library
+from .fakes import FakeTensor
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
+EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
+CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+TRACED_FUNCTION = torch.ops.higher_order.autograd_function_apply
+# Where Dynamo finds the functions that `torch.nn.functional` only names.
+NATIVE_FUNCTIONS = torch._C._nn
+
+# The attribute of a target that holds its autograd.Function, and the note on a node that another has replaced.
+FUNCTION, REPLACED = "thunder_ext_function", "thunder_ext_replaced"
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_BUILT_IN = ("aten", "prims", "higher_order")
-_KINDS = {"._parameters[": "parameter", "._buffers[": "buffer"}
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A stretch of one graph: Thunder's if it has a jitted function, and otherwise Inductor's."""
-
-    module: GraphModule
-    jitted: Any
-
-
-@dataclass(frozen=True)
-class Graph:
-    """What Dynamo captured between two graph breaks."""
-
-    whole: GraphModule
-    pieces: list[Piece]
-    split_reasons: list[str]
-    # The user's name for each of Dynamo's roots that has another.
-    roots: dict[str, str]
-
-    def _spelled(self, source: str) -> str:
-        """Dynamo's `L['self']._modules['proj']._parameters['weight']` as `proj.weight`."""
-        root = next((root for root in self.roots if source.startswith(root)), "")
-        source = self.roots.get(root, "") + source.removeprefix(root)
-        source = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", source)
-        return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source).removeprefix(".")
-
-    def inputs(self) -> Iterator[tuple[Node, str, str]]:
-        """Each placeholder of a tensor, with the user's name for it and its kind."""
-        for node in self.whole.graph.find_nodes(op="placeholder"):
-            if isinstance(value_of(node), torch.Tensor):
-                source: Any = getattr(getattr(node, "_dynamo_source", None), "name", node.name)
-                source = source() if callable(source) else source
-                is_held = source.startswith(("G[", *(root for root, name in self.roots.items() if not name)))
-                kinds = (kind for mark, kind in _KINDS.items() if mark in source)
-                yield node, self._spelled(source), next(kinds, "captured" if is_held else "argument")
-
-    def origin_of(self, node: Node) -> Origin:
-        frames = re.findall(r'^\s*File "(.*)", line (\d+)', node.meta.get("stack_trace") or "", re.MULTILINE)
-        file, line = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or frames or [(None, 0)])[-1]
-        modules = list((node.meta.get("nn_module_stack") or {}).values())
-        return Origin(file, int(line) or None, (self._spelled(modules[-1][0]) or None) if modules else None)
-
-    def why_split(self, node: Node) -> str | None:
-        return next((reason for reason in self.split_reasons if f"name: {node.name} " in reason), None)
-
-
-def is_thunderfx(fn: Any) -> bool:
-    # By name, since importing thunder.dynamo loads all of Dynamo.
-    return any(kind.__name__ == "ThunderFXCompiledObject" for kind in type(fn).__mro__)
-
-
-def function_of(compiled: Any) -> Any:
-    """What was given to `thunderfx`."""
-    return getattr(compiled._func, "_orig_mod", None) or getattr(compiled._func, "__wrapped__", compiled._func)
-
-
-def last_graphs(compiled: Any) -> list[Graph]:
-    """The graphs of the last call, in order. The backend also keeps those of other shapes and branches."""
-    newest: dict[Any, tuple[int, Any]] = {}
-    for info in compiled._backend.subgraph_infos:
-        frame = getattr(info.original_graph_module.meta.get("dynamo_compile_id"), "frame_id", id(info))
-        # Only Thunder's pieces say when they ran.
-        ran = max((thunder.compile_stats(fn).last_trace_host_start for fn in info.thunder_compiled_fns), default=0)
-        if ran >= 0 and (ran == 0 or ran >= newest.get(frame, (0, None))[0]):
-            newest[frame] = ran, info
-    start = next(iter(newest.values()), (0, None))[0]
-    return [_graph(info, _roots(function_of(compiled))) for ran, info in newest.values() if ran == 0 or ran >= start]
-
-
-def _roots(fn: Any) -> dict[str, str]:
-    """Dynamo names a value after the locals of the first frame, which is often a decorator's `*args, **kwargs`."""
-    entry = fn.forward if isinstance(fn, torch.nn.Module) else fn
-    roots, passed = {}, list(signature_of(fn).parameters)
-    rest: str | None = "args"
-    keywords: str | None = "kwargs"
-    if isinstance(fn, torch.nn.Module) and str(getattr(entry, "__module__", "")).startswith("torch."):
-        # One of torch's own modules is called through such a wrapper of Dynamo's.
-        roots["L['fn']"] = ""
-    elif (code := getattr(entry, "__code__", None)) is not None:
-        named, rest, keywords = inspect.getargs(code)
-        if hasattr(entry, "__self__"):
-            roots[f"L[{named[0]!r}]" if code.co_argcount else f"L[{rest!r}][0]"] = ""
-            passed.insert(0, "")
-        passed = passed[code.co_argcount :] if hasattr(entry, "__wrapped__") else []
-    # `L['kwargs']['mask']` becomes `L['mask']`.
-    return roots | {f"L[{rest!r}][{n}]": name for n, name in enumerate(passed)} | {f"L[{keywords!r}]": "L"}
-
-
-def _graph(info: Any, roots: dict[str, str]) -> Graph:
-    split = info.split_graph_module
-    called = [getattr(split, node.target) for node in split.graph.nodes if node.op == "call_module"]
-    pieces = [
-        Piece(thunder.compile_data(piece).fn, piece)
-        if isinstance(piece, ThunderModule)
-        else Piece(getattr(piece, "graph_module", piece), None)
-        for piece in called
-    ]
-    reasons = [f"{reason.info} {reason.exception or ''}".strip() for reason in info.split_reasons]
-    return Graph(info.original_graph_module, pieces, reasons, roots)
+_TRANSFORMS = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
 
 
 def value_of(node: Node) -> Any:
+    """What the node gave while Dynamo traced: tensors without data, which share storages as eager's would."""
     return node.meta.get("example_value")
 
 
-def nodes_by_line(module: GraphModule) -> dict[tuple[str, int], Node]:
-    """The node behind each (file, line) of the generated code, also of checkpointed subgraphs."""
-    found = {}
-    for inner in module.modules():
-        if isinstance(inner, GraphModule):
-            code, nodes = inner.forward.__code__, list(inner.graph.nodes)
-            for offset, index in inner._lineno_map.items():
-                if index is not None:
-                    found[code.co_filename, code.co_firstlineno + offset] = nodes[index]
-    return found
+def is_plain(example: torch.Tensor) -> bool:
+    is_dense = example.layout is torch.strided and not (example.is_nested or example.is_quantized)
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(example)
+    return type(example) is FakeTensor and is_dense and not is_wrapped and not example.is_meta
 
 
-def custom_op_of(node: Node) -> tuple[str, str] | None:
-    """The ("ns::name", overload) that a node calls, unless it is one of torch's own."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        name, overload = node.target._schema.name, node.target._overloadname
-    elif isinstance(node.target, torch._ops.OpOverloadPacket):
-        name, overload = node.target._qualified_op_name, "default"
-    else:
-        return None
-    return None if name.partition("::")[0] in _BUILT_IN else (name, overload)
+def expression_of(size: int | torch.SymInt) -> int | sympy.Expr:
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_number else size.node.expr
+
+
+def hint_of(size: int | torch.SymInt) -> int | None:
+    """Its value in the call that Dynamo traced. None if that depends on the data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def data_symbols(example: Any) -> set[sympy.Symbol]:
+    """The symbols in it that stand for something that depends on the data."""
+    return set(free_unbacked_symbols(example))
+
+
+def is_wrapped_float(node: Node) -> bool:
+    """A float that has changed between calls reaches the graph as a tensor, and is taken out with `item`."""
+    return node.op == "placeholder" and bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+def stays_in_place(node: Node) -> bool:
+    """Whether an input is a parameter, a buffer, or marked with `mark_static_address`."""
+    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(marked) or isinstance(value_of(node), torch.nn.Parameter)
+
+
+def custom_op_of(node: Node) -> Any:
+    """The overload, packet or autograd.Function that a node calls, unless it is one of torch's own."""
+    if isinstance(node.target, (library.OpOverload, library.OpOverloadPacket)):
+        return node.target if library.is_custom(library.name_of(node.target)) else None
+    return getattr(node.target, "__dict__", {}).get(FUNCTION)
+
+
+def nodes_in(graph: GraphModule) -> list[Node]:
+    """Also those of its subgraphs."""
+    return [node for body in graph.modules() if isinstance(body, GraphModule) for node in body.graph.nodes]
+
+
+def custom_ops_in(graph: GraphModule) -> list[Any]:
+    return [target for target in map(custom_op_of, nodes_in(graph)) if target is not None]
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_of_a_transform(node: Node) -> bool:
+    """Whether the node enters, leaves or serves `vmap`, `grad` or another of `torch.func`'s transforms."""
+    return node.op == "call_function" and str(getattr(node.target, "__module__", "")).startswith(_TRANSFORMS)
+
+
+def checkpoint_context(body: GraphModule) -> Callable[..., Any] | None:
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def source_of(node: Node) -> tuple[str | None, int | None]:
+    """The innermost file and line outside torch."""
+    return _innermost(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _innermost(stack: str) -> tuple[str | None, int | None]:
+    frames = re.findall(r'^\s*File "(.*)", line (\d+)', stack, re.MULTILINE)
+    file, line = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or frames or [(None, 0)])[-1]
+    return file, int(line) or None
+
+
+def module_of(node: Node) -> str | None:
+    """Dynamo's spelling of the innermost module that was running."""
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    return str(modules[-1][0]) if modules else None
+
+
+def spelling_of(placeholder: Node) -> str:
+    """How Dynamo reaches an input: `L['self']._modules['proj']._parameters['weight']`."""
+    source: Any = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
+    return str(source() if callable(source) else source)
+
+
+def as_written(spelling: str, roots: Sequence[tuple[str, str]] = ()) -> str:
+    """Dynamo's spelling as the user's, `self.proj.weight`. `roots` has the user's names for some beginnings."""
+    for root, name in roots:
+        if spelling.startswith(root):
+            spelling = name + spelling.removeprefix(root)
+            break
+    # A global of another file, and a variable of an enclosing function, start a new name.
+    spelling = re.sub(r"^G\['__import_\w+'\]\.", "", spelling)
+    spelling = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", spelling)
+    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", spelling).removeprefix(".")

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
 import torch
 from thunder.core import jit_ext
-from thunder.core.interpreter import (
-    INTERPRETER_SIGNALS,
-    ProvenanceRecord,
-    PseudoInst,
-    WrappedValue,
-    _interpret_call,
-    get_interpreterruntimectx,
-    unwrap,
-)
-from thunder.core.symbol import Symbol
-from thunder.extend import OperatorExecutor
-from thunder.torch import _torch_to_thunder_function_map
+from thunder.core.compile_data import get_compile_data
+from thunder.core.interpreter import ProvenanceRecord, PseudoInst, WrappedValue, _interpret_call, unwrap
 
+from .library import CustomOpDef, OpOverload, OpOverloadPacket
 from .proxies import AnyProxy
 
 FUNCTION_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
-PACKET_CALL = torch._ops.OpOverloadPacket.__call__
 _UNWRAPPER = jit_ext.interpreter_needs_wrap(print).__code__
-_ABSENT = object()
 
 
 def locals_of_caller(code: CodeType) -> dict[str, Any]:
@@ -57,90 +46,43 @@ def lookaside(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Key:
-    """A key that can always be found again. A packet's own hash changes when it gains an overload."""
+@contextlib.contextmanager
+def catching_ops(
+    claims: Callable[[Any], bool], trace: Callable[..., Any], at_start: Callable[[], None] | None = None
+) -> Iterator[None]:
+    """Around one interpretation: `trace(op, *args, **kwargs)` stands in for each claimed op and autograd.Function.
 
-    def __init__(self, target: Any) -> None:
-        self._target, self._hash = target, hash(target)
+    `at_start` is called before the first line of the user's function.
+    """
+    ours = lookaside(trace)
 
-    def __hash__(self) -> int:
-        return self._hash
+    def shared_by(method: Any) -> Callable[..., Any]:
+        def call(op: Any, /, *_: Any, **__: Any) -> Any:
+            if claims(op):
+                return ours()
+            args, kwargs = wrapped_arguments()
+            stock = jit_ext._general_jit_lookaside_map.get(method)
+            return without_lookaside(method) if stock is None else stock(*args, **kwargs)
 
-    def __eq__(self, other: object) -> bool:
-        return other is self._target or other is self
-
-
-def _put(table: dict[Any, Any], key: Any, entry: Any) -> Callable[[], None]:
-    before, stable = table.get(key, _ABSENT), _Key(key)
-    table[stable] = entry
-
-    def undo() -> None:
-        if before is _ABSENT:
-            table.pop(stable, None)
-        else:
-            table[stable] = before
-
-    return undo
-
-
-def route(key: Any, fn: Callable[..., Any]) -> Callable[[], None]:
-    """Send every traced call of `key` in this process to the lookaside `fn`. Returns the undo."""
-    return _put(jit_ext._general_jit_lookaside_map, key, jit_ext.interpreter_needs_wrap(fn))
-
-
-def keep_in_fx_graphs(key: Any, dry_run: Callable[..., Any]) -> Callable[[], None]:
-    """ThunderFX splits a graph at each call of `key` unless it can trace `dry_run` in its place. Returns the undo."""
-    return _put(_torch_to_thunder_function_map, key, dry_run)
-
-
-def stock_lookaside(key: Any) -> Callable[[], Any]:
-    """For use inside a lookaside for `key`: a function that treats the call as Thunder treats it at this moment."""
-    stock = jit_ext._general_jit_lookaside_map[key]
-
-    def call() -> Any:
-        args, kwargs = wrapped_arguments()
-        return stock(*args, **kwargs)
-
-    return call
-
-
-def raised_by(result: Any) -> BaseException | None:
-    """The exception behind what a stock lookaside has returned, if it has failed."""
-    return get_interpreterruntimectx().curexc if result is INTERPRETER_SIGNALS.EXCEPTION_RAISED else None
-
-
-def lookaside_executor(name: str, lookasides: dict[Any, Callable[..., Any]]) -> OperatorExecutor:
-    """An executor that does nothing but send these calls to their lookasides, in the functions that list it."""
-    executor = OperatorExecutor(name)
-    executor._lookasides.update(lookasides)
-    return executor
-
-
-def at_start(hook: Callable[[], None]) -> dict[Any, Callable[..., Any]]:
-    """Lookasides that call `hook` once in each trace, before the first line of the user's function."""
+        return call
 
     def start(*_: Any, **__: Any) -> Any:
         args, kwargs = wrapped_arguments()
-        # This table is made anew for each trace.
         del jit_ext.get_jit_ctx()._executor_lookasides[dict.update]
-        hook()
+        assert at_start is not None
+        at_start()
         return _interpret_call(dict.update, *args, **kwargs)
 
-    # The interpreter's own `fn(*args, **kwargs)` copies the keywords with it.
-    return {dict.update: start}
-
-
-def at_end(hook: Callable[[WrappedValue], None]) -> None:
-    """While interpreting: call `hook` with the function's result, before Thunder builds the epilogue from it."""
-
-    class Changes(defaultdict[Any, Any]):
-        def items(self) -> Any:
-            hook(locals_of_caller(jit_ext.thunder_general_jit.__code__)["result"])
-            return super().items()
-
-    context = jit_ext.get_jit_ctx()
-    # Reading this table is the first thing that Thunder does once the function has returned.
-    context._additional_outputs = Changes(list, context._additional_outputs)
+    data = get_compile_data()
+    methods = (FUNCTION_APPLY, OpOverload.__call__, OpOverloadPacket.__call__, CustomOpDef.__call__)
+    added = {method: shared_by(method) for method in methods}
+    # The interpreter's own `fn(*args, **kwargs)` copies the keywords with `dict.update`.
+    added |= {} if at_start is None else {dict.update: start}
+    before, data.executor_lookasides = data.executor_lookasides, {**added, **data.executor_lookasides}
+    try:
+        yield
+    finally:
+        data.executor_lookasides = before
 
 
 def add_lookasides(lookasides: dict[Any, Callable[..., Any]]) -> None:
@@ -202,13 +144,3 @@ def reserve_name(name: str) -> None:
             if renamed.name == name:
                 del context._proxy_swapmap[variable]
     context.computation_trace.names.add(name)
-
-
-class _Uninterpreted(Symbol):
-    def __call__(self, *args: Any) -> Any:
-        return self.meta(*args)
-
-
-def uninterpreted(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` as something that a jitted function calls directly on its proxies, as it does any symbol."""
-    return _Uninterpreted(fn.__name__, fn)

@@ -15,6 +15,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 __all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "has_fake_kernel"]
 
 REQUIRED = inspect.Parameter.empty
+_TORCHS_NAMESPACES = ("aten", "prims", "prim", "profiler", "inductor", "streams", "fsdp", "symm_mem", "_dtensor")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,12 @@ def definition_of(op: OpOverload) -> CustomOpDef | None:
 
 def name_of(op: OpOverload | OpOverloadPacket) -> str:
     return op._schema.name if isinstance(op, OpOverload) else op._qualified_op_name
+
+
+def is_custom(name: str) -> bool:
+    """For an op's name or namespace: whether it is not one of torch's own."""
+    namespace = name.partition("::")[0]
+    return namespace not in _TORCHS_NAMESPACES and "c10d" not in namespace
 
 
 def overload_name(op: OpOverload) -> str:
@@ -132,6 +139,14 @@ def formula_of(node: Any) -> Formula | None:
 def graph_is_retained() -> bool:
     """Inside a backward pass, whether it was started with `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch, where their dtypes and layouts allow it."""
+    if len(destinations) == 1:
+        destinations[0].copy_(sources[0])
+    else:
+        torch._foreach_copy_(destinations, sources)
 
 
 def all_names() -> list[str]:

@@ -7,10 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from thunder.core.interpreter import _interpret_call
 from torch import Tensor
-
-from . import interpreter
 
 DISPATCH = "liger_kernel.backends.dispatch"
 CHOICES = ("impl", "backend")
@@ -18,7 +15,7 @@ TRITON = "nvidia-triton"
 
 
 def dispatcher() -> Any:
-    """Liger's `dispatch(name, *args)`, if it is imported. Dynamo breaks its graph there, and Thunder fails in it."""
+    """Liger's `dispatch(name, *args)`, if it is imported. Dynamo breaks its graph there."""
     return getattr(sys.modules.get(DISPATCH), "dispatch", None)
 
 
@@ -28,18 +25,6 @@ def implementation(name: str, impl: str | None = None, backend: str | None = Non
     chosen = None if impl or backend else module.get_registered(name, TRITON)
     chosen = chosen or module.resolve_impl(name, requested=impl or backend)
     return chosen.forward if chosen.autograd_function is None else chosen.call
-
-
-def apply() -> None:
-    """At the start of a trace: have it step over the dispatcher."""
-
-    def dispatch(name: str, *_: Any, **options: Any) -> Any:
-        args, kwargs = interpreter.wrapped_arguments()
-        chosen = implementation(name, *map(options.get, CHOICES))
-        return _interpret_call(chosen, *args[1:], **{key: kwargs[key] for key in kwargs if key not in CHOICES})
-
-    if (key := dispatcher()) is not None:
-        interpreter.add_lookasides({key: dispatch})
 
 
 def _linear_cross_entropy(

@@ -16,7 +16,15 @@ from .proxies import Proxy, TensorProxy, leaves
 Pairs = list[tuple[Proxy, Proxy]]
 
 _PLUMBING = frozenset(
-    {PrimIDs.UNPACK_TRIVIAL, PrimIDs.UNPACK_SEQUENCE, PrimIDs.RETURN, PrimIDs.DEL, PrimIDs.SHAPE, "shape"}
+    {
+        PrimIDs.UNPACK_TRIVIAL,
+        PrimIDs.UNPACK_SEQUENCE,
+        PrimIDs.RETURN,
+        PrimIDs.DEL,
+        PrimIDs.SHAPE,
+        PrimIDs.COMMENT,
+        "shape",
+    }
 ) | {"clear_mutable_collection"}
 _RELABELLING = frozenset(
     {PrimIDs.BROADCAST_IN_DIM, PrimIDs.RESHAPE, PrimIDs.SLICE, PrimIDs.SQUEEZE, PrimIDs.TRANSPOSE}

@@ -21,12 +21,11 @@ from thunder.core import prims, utils
 from thunder.core.compile_data import get_compile_data
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, Symbol, has_tags
-from thunder.core.trace import TraceCtx, tracectx
 from thunder.executors import passes
 from thunder.extend import FusionExecutor
 
 from ..errors import ThunderExtError, brief
-from . import proxies
+from . import proxies, sizes
 from .proxies import NumberProxy, Proxy, TensorProxy
 
 __all__ = ["FusionExecutor"]
@@ -130,13 +129,6 @@ def claim(symbol: Symbol, translator: Callable[..., Any], checker: Callable[...,
     impl().register_supported(symbol, translator, checker)
 
 
-def takes_cpu_tensors(executor: Any) -> bool:
-    """Whether the executor treats CPU tensors as CUDA ones, as a simulating one does."""
-    with tracectx(TraceCtx()):
-        spec = proxies.TensorSpec((2,), torch.float32, torch.device("cpu"))
-        return bool(executor.can_execute(prims.neg.bind(spec.proxy(), output=spec.proxy())))
-
-
 def _has_unnamed_type(bsym: BoundSymbol) -> bool:
     involved = proxies.tensors([*bsym.flat_proxy_args, *bsym.flat_proxy_outs])
     return any(proxies.to_torch(tensor.dtype) in _UNNAMED_TYPES for tensor in involved)
@@ -162,7 +154,8 @@ def translate(bsym: BoundSymbol, fd: Any, values: Any) -> None:
         # Thunder multiplies by the reciprocal, so 41 / 41 is below one. Torch on a GPU does that only with a number.
         results = fd.ops.div(*(values[arg] for arg in bsym.args))
     else:
-        results = impl().get_translator(bsym)(*bsym.args, **bsym.kwargs, fd=fd, lc_to_nv_map=values)
+        args, keywords = proxies.with_torch_sizes((bsym.args, [*bsym.kwargs.values()]))
+        results = impl().get_translator(bsym)(*args, **dict(zip(bsym.kwargs, keywords)), fd=fd, lc_to_nv_map=values)
     for proxy, value in zip(utils.sequencify(bsym.output), utils.sequencify(results)):
         if isinstance(proxy, Proxy):
             values[proxy] = value
@@ -266,7 +259,7 @@ def fused_again(
 def byte_count(values: Sequence[Proxy]) -> int:
     """What the tensors among them take in memory."""
     specs = map(proxies.TensorSpec.of, proxies.tensors([*values]))
-    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    return sum(math.prod(map(sizes.estimate, spec.shape)) * spec.dtype.itemsize for spec in specs)
 
 
 def is_cheap(bsym: BoundSymbol) -> bool:
@@ -275,9 +268,9 @@ def is_cheap(bsym: BoundSymbol) -> bool:
     return not has_tags(bsym, costly) and all(map(is_cheap, bsym.subsymbols))
 
 
-def renumbered(bsym: BoundSymbol, number: int) -> BoundSymbol:
-    """A fusion's line under another number. Thunder finds a region's callable by its name."""
-    name, runner = f"{bsym.sym.name.rstrip('0123456789')}{number}", runner_of(bsym)
+def renamed(bsym: BoundSymbol, name: str) -> BoundSymbol:
+    """A fusion's line under another name. Thunder finds a region's callable by that."""
+    runner = runner_of(bsym)
 
     def attach(line: BoundSymbol) -> None:
         line._call_ctx = {name: runner}
@@ -294,11 +287,17 @@ def is_simulated(executor: Any) -> bool:
     return bool(getattr(getattr(executor, "inner", executor), "simulated", False))
 
 
-def simulated_executor(finish: Callable[[BoundSymbol], BoundSymbol]) -> Any:
+def device_planned_for(executor: Any) -> torch.device | None:
+    """The GPU that a plan takes its CPU tensors to be on. None for an executor whose regions run."""
+    return getattr(executor, "planned_device", None)
+
+
+def simulated_executor(finish: Callable[[BoundSymbol], BoundSymbol], *, only_plans: bool = False) -> Any:
     """Thunder's nvFuser executor, taking CPU tensors for CUDA ones. Each region's line goes through `finish`."""
 
     class Simulated(impl().nvFuserExecutor):  # type: ignore[misc]
         simulated = True
+        planned_device = torch.device("cuda") if only_plans else None
 
         def can_execute(self, bsym: BoundSymbol) -> bool:
             return bsym.sym.id in self.implmap and super().can_execute(line_on_cuda(bsym))

@@ -12,6 +12,8 @@ from thunder.core import devices, dtypes
 from thunder.core.proxies import AnyProxy, NumberProxy, Proxy, ProxyTag, StringProxy, TensorProxy, numberproxy, pyval
 from thunder.core.trace import TraceCtx, tracectx
 
+from .sizes import Size, for_torch, from_torch
+
 __all__ = ["AnyProxy", "NumberProxy", "Proxy", "TensorProxy"]
 
 
@@ -47,18 +49,38 @@ class TensorSpec:
     def of(cls, tensor: Any) -> TensorSpec:
         if isinstance(tensor, TensorProxy):
             return cls(tuple(map(pyval, tensor._shape)), to_torch(tensor.dtype), to_torch(tensor.device))
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
+        return cls(tuple(map(from_torch, tensor.shape)), tensor.dtype, tensor.device)
 
     @property
     def can_have_gradient(self) -> bool:
         return self.dtype.is_floating_point or self.dtype.is_complex
 
-    def proxy(self) -> TensorProxy:
+    def proxy(self, **options: Any) -> TensorProxy:
         """A new proxy in the current trace."""
-        return TensorProxy(shape=self.shape, dtype=to_thunder(self.dtype), device=to_thunder(self.device))
+        return TensorProxy(shape=self.shape, dtype=to_thunder(self.dtype), device=to_thunder(self.device), **options)
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty(with_torch_sizes(self.shape), dtype=self.dtype, device=self.device)
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+def with_torch_sizes(tree: Any) -> Any:
+    """`tree` with each size that varies, also in a spec, as torch takes it: a SymInt while tracing, or else an int."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, TensorSpec):
+            return TensorSpec(with_torch_sizes(leaf.shape), leaf.dtype, leaf.device)
+        return for_torch(leaf)
+
+    return map_leaves(convert, tree)
+
+
+def varies(tree: Any) -> bool:
+    """Whether a size that changes from call to call is among the leaves, or their shapes."""
+    shapes = [TensorSpec.of(leaf).shape if isinstance(leaf, TensorProxy) else leaf.shape for leaf in tensors(tree)]
+    return any(type(leaf) is Size for leaf in leaves((tree, shapes)))
 
 
 def describe(tree: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import thunder
@@ -11,24 +11,10 @@ import thunder.torch as ltorch
 import torch
 from thunder.core import jit_ext
 from thunder.core.compile_data import get_compile_data
-from thunder.core.interpreter import PseudoInst, WrappedValue
+from thunder.core.interpreter import PseudoInst
 
 from . import compilation, interpreter
 from .proxies import TensorProxy, to_torch
-
-FUNCTION_IN_FX = torch.ops.higher_order.autograd_function_apply
-
-
-def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
-    """Torch lets an empty vector stand for an empty tensor of any rank, and a key-value cache starts as one."""
-    rest = [tensor for tensor in tensors if tuple(tensor.shape) != (0,)]
-    if not rest or len(rest) == len(tensors) or rest[0].ndim == 1:
-        return ltorch.cat(tensors, dim)
-    shape = list(rest[0].shape)
-    shape[dim] = 0
-    # It still takes part in type promotion.
-    others = {tensor.dtype for tensor in tensors} - {tensor.dtype for tensor in rest}
-    return ltorch.cat([*rest, *(ltorch.zeros(shape, dtype=d, device=rest[0].device) for d in others)], dim)
 
 
 def _attention(
@@ -54,29 +40,6 @@ def _attention(
     sees = ltorch.any_tensor(attn_mask if is_boolean else ltorch.ne(attn_mask, -math.inf), -1, True)
     attn_mask = ltorch.where(sees, attn_mask, True if is_boolean else 0.0)
     return ltorch.where(sees, ltorch.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs), 0.0)
-
-
-# Torch functions, as Thunder's own symbols should have been.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    torch.cat: _cat,
-    torch.nn.functional.scaled_dot_product_attention: _attention,
-}
-
-
-def function_in_fx() -> Callable[..., Any]:
-    """A lookaside for the node that Dynamo makes of an autograd.Function.
-
-    From torch 2.11 on its result is always a tuple. Thunder unpacks a tuple of one, so the graph's `[0]` takes a row.
-    """
-    stock = interpreter.stock_lookaside(FUNCTION_IN_FX)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = stock()
-        is_bare = isinstance(result, WrappedValue) and isinstance(result.value, TensorProxy)
-        (returned, _), *_ = args[0].graph.output_node().args
-        return (result.value,) if is_bare and isinstance(returned, (tuple, list)) else result
-
-    return call
 
 
 def _set_attribute(obj: Any, name: str, value: Any) -> Any:
@@ -112,9 +75,8 @@ def _inference_mode() -> dict[Any, Callable[..., Any]]:
 
 def apply() -> None:
     """At the start of a trace: make these repairs in it."""
-    lookasides = {key: interpreter.lookaside(fn) for key, fn in FUNCTIONS.items()}
+    lookasides = {torch.nn.functional.scaled_dot_product_attention: interpreter.lookaside(_attention)}
     lookasides |= _inference_mode()
-    lookasides[FUNCTION_IN_FX] = function_in_fx()
     lookasides[object.__setattr__] = _set_attribute
     # Thunder's own dtypes equal none of torch's, so `x.dtype == torch.float32` would be False.
     lookasides[TensorProxy.dtype.fget] = lambda tensor: to_torch(tensor.dtype)

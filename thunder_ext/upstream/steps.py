@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import thunder.torch as ltorch
 from thunder.core import codeutils, prims
 from thunder.core.prims import OpTags, get_grad, put_grad
 from thunder.core.symbol import BoundSymbol, Symbol
@@ -32,6 +33,8 @@ class Step:
     effect = False
     # Replaying its kernels would not do its job, so it stays out of CUDA graphs.
     needs_python = False
+    # It takes no argument, and returns the same object for as long as the Python state that it reads is the same.
+    reads_state = False
 
     def __init__(self, symbol: Symbol) -> None:
         self.symbol = symbol
@@ -64,11 +67,11 @@ class Opaque(Step):
     """A Python function as a trace line, with outputs like the proxies `like`."""
 
     def __init__(
-        self, name: str, run: Callable[..., Any], like: Any = None, *, barrier: bool = False, needs_python: bool = False
+        self, name: str, run: Callable[..., Any], like: Any = None, *, barrier: bool = False, reads_state: bool = False
     ) -> None:
         super().__init__(helper_symbol(name))
         self.run = run  # type: ignore[method-assign]
-        self.barrier, self.needs_python = barrier, needs_python
+        self.barrier, self.reads_state = barrier, reads_state
         self._like = like
 
     def new_outputs(self) -> Any:
@@ -81,14 +84,14 @@ def step_of(bsym: BoundSymbol) -> Step | None:
 
 
 class _Symbol(Symbol):
-    """Called without a step, as a user calls it, the symbol hands its arguments to `trace_call`."""
+    """Called without a step, as a user calls it, the symbol calls its op."""
 
-    trace_call: Callable[..., Any]
+    op: Callable[..., Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(kwargs.get("step"), Step):
+        if "step" in kwargs and isinstance(kwargs["step"], Step):
             return Symbol.__call__(self, *args, **kwargs)
-        return self.trace_call(*args, **kwargs)
+        return self.op(*args, **kwargs)
 
 
 def _run(*args: Any, step: Step) -> Any:
@@ -118,7 +121,7 @@ def _print(bsym: BoundSymbol, outputs: Any, args: Sequence[Any], kwargs: dict[st
     return f"{codeutils.prettyprint(outputs, literals_as_underscores=True)} = {call}{comment}"
 
 
-def make_symbol(name: str, identity: str, trace_call: Callable[..., Any] | None = None) -> Symbol:
+def make_symbol(name: str, identity: str, op: Callable[..., Any] | None = None) -> Symbol:
     """A primitive whose lines run their step, unless nvFuser claims them.
 
     Every such name is bound to the same function, so two ops whose names print alike cannot be confused.
@@ -137,7 +140,7 @@ def make_symbol(name: str, identity: str, trace_call: Callable[..., Any] | None 
         python_printer=_print,
         _bind_postprocess=attach,
     )
-    object.__setattr__(symbol, "trace_call", trace_call)
+    object.__setattr__(symbol, "op", op)
     register_grad(symbol.id, _differentiate)
     return symbol
 
@@ -145,6 +148,19 @@ def make_symbol(name: str, identity: str, trace_call: Callable[..., Any] | None 
 @functools.cache
 def helper_symbol(name: str) -> Symbol:
     return make_symbol(name, name)
+
+
+def composite(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Symbol:
+    """A symbol made of `forward`'s lines. `backward(grad, result, *args)` gives the gradient of the first argument."""
+    symbol = Symbol(name, forward, id=f"thunder_ext.builtin.{name}", _module=ltorch)
+
+    def differentiate(*args: Any) -> Any:
+        result = symbol(*args)
+        put_grad(args[0], backward(get_grad(result), result, *args))
+        return result
+
+    register_grad(symbol.id, differentiate)
+    return symbol
 
 
 def mark_effect(bsym: BoundSymbol) -> BoundSymbol:
@@ -160,6 +176,10 @@ def is_effect(bsym: BoundSymbol) -> bool:
 def mark_costly(bsym: BoundSymbol) -> None:
     """Have the line's outputs saved for a later region, which would otherwise compute them again."""
     bsym.tags.add(OpTags.REDUCTION_OP)
+
+
+def lines_since(count: int) -> list[BoundSymbol]:
+    return list(get_tracectx().peek_scope()[count:])
 
 
 def last_line() -> BoundSymbol:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import thunder
 import thunder.torch as ltorch
 import torch
+from thunder.common import transform_to_torch_types
 from thunder.core import prims
 from thunder.core.codeutils import SigInfo
 from thunder.core.langctxs import Languages, langctx
@@ -24,6 +25,7 @@ from thunder.extend import TemporaryExecutor, get_always_executors
 from thunder.transforms.autodiff import grad_transform_on_trace
 
 from .proxies import Proxy, TensorProxy, mark_detached
+from .sizes import SOURCE_NAMES
 from .threads import without_autocast
 
 __all__ = ["TraceCtx", "ltorch", "prims"]
@@ -36,6 +38,17 @@ def with_lines(trace: TraceCtx, lines: Sequence[BoundSymbol], note: str) -> Trac
     result.bound_symbols = list(lines)
     result.set_provenance(TraceProvenance(note))
     return result
+
+
+def for_reading(name: str, lines: Sequence[BoundSymbol], note: str) -> TraceCtx:
+    """A trace that is never run."""
+    trace = TraceCtx()
+    trace._siginfo, trace.args, trace.kwargs = SigInfo(name), (), {}
+    return with_lines(trace, [*lines, prims.python_return.bind((), output=None)], note)
+
+
+def comment(text: str) -> BoundSymbol:
+    return prims.comment.bind(" ".join(text.split()), output=None)
 
 
 @contextlib.contextmanager
@@ -54,13 +67,17 @@ def locate(origin: BoundSymbol) -> None:
     get_tracectx().set_current_source_location(origin.source_filename, origin.source_positions)
 
 
+def located_at(origin: BoundSymbol, bsym: BoundSymbol) -> BoundSymbol:
+    return bsym.from_bsym(source_filename=origin.source_filename, source_positions=origin.source_positions)
+
+
 def location(bsym: BoundSymbol) -> str | None:
     line = getattr(bsym.source_positions, "lineno", bsym.source_positions)
     return f"{bsym.source_filename}:{line}" if bsym.source_filename and line else None
 
 
 def scratch(fn: Callable[[], T]) -> tuple[T, list[BoundSymbol]]:
-    """Trace `fn` apart from any compilation under way, with static sizes. Returns its result and its lines."""
+    """Trace `fn` apart from any compilation under way. Returns its result and its lines."""
 
     @thunder._with_cache_info_ctx
     def run() -> tuple[T, list[BoundSymbol]]:
@@ -124,9 +141,9 @@ def is_copy(bsym: BoundSymbol) -> bool:
     return bsym.sym.id is PrimIDs.COPY_
 
 
-def is_checkpoint(bsym: BoundSymbol) -> bool:
-    """Whether this is a whole checkpointed function, as ThunderFX traces it."""
-    return bsym.sym is ltorch.checkpoint
+def is_left_to_torch(bsym: BoundSymbol) -> bool:
+    """Whether Thunder has no formula for it, and would call torch's op once more for its gradient."""
+    return any(has_tags(leaf, {OpTags.AUTO_REGISTERED}) for leaf in _nested(bsym))
 
 
 def is_random(bsym: BoundSymbol) -> bool:
@@ -195,9 +212,16 @@ def unfused(lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequ
 
     def build() -> Callable[..., Any]:
         trace = passes.transform_for_execution(piece(lines, inputs, outputs), get_always_executors())
-        return passes.del_last_used(trace).python_callable(include_decorators=False)
+        return callable_of(passes.del_last_used(trace))
 
     return scratch(build)[0]
+
+
+def callable_of(trace: TraceCtx) -> Callable[..., Any]:
+    """The trace as a function that leaves torch's modes as they are."""
+    function = transform_to_torch_types(trace).python_callable(include_decorators=False)
+    function.__globals__.update(SOURCE_NAMES | function.__globals__)
+    return function
 
 
 def with_deletes(trace: TraceCtx) -> TraceCtx:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from ..upstream import compilation, fakes, interpreter, modules, overhead, proxies, steps, traces
-from ..upstream.compilation import Tracing
-from ..upstream.proxies import TensorProxy, TensorSpec
-from ..upstream.steps import BoundSymbol, Opaque
+from ...upstream import compilation, fakes, interpreter, proxies, steps, traces
+from ...upstream.compilation import Tracing
+from ...upstream.proxies import TensorProxy, TensorSpec
+from ...upstream.steps import BoundSymbol, Opaque
 
 _EXACT = frozenset({type(None), bool, int, str, torch.dtype, torch.device, torch.memory_format, torch.layout})
 
@@ -63,7 +63,9 @@ def guard_op_arguments() -> None:
         interpreter.add_prologue_check(check, proxy)
 
 
-def guarded(prologue: traces.TraceCtx, trace: traces.TraceCtx, tracing: Tracing, *, layouts: bool, writes: bool) -> Any:
+def guarded(
+    prologue: traces.TraceCtx, trace: traces.TraceCtx, tracing: Tracing, real: dict[str, torch.Tensor], *, writes: bool
+) -> Any:
     """The prologue, also checking the call's structure and whatever else the plan relied on."""
     checks: list[BoundSymbol] = []
 
@@ -76,21 +78,13 @@ def guarded(prologue: traces.TraceCtx, trace: traces.TraceCtx, tracing: Tracing,
         fetched = compilation.fetched_values(prologue)
         known = [TensorSpec.of(p).shape if isinstance(p, TensorProxy) else proxies.to_torch(p) for p in fetched]
         add("check_sizes", _sizes, structure(known), fetched)
-    real = tracing.real_inputs(trace)
-    inputs = [p for p in trace.args if p.name in real and fakes.has_plain_storage(real[p.name])]
-    if layouts or writes:
-        # Transforms that follow may shard or replace a parameter, and its layout does not change between calls.
-        varying = [p for p in inputs if not isinstance(real[p.name], torch.nn.Parameter)]
-        add("check_strides", _strides, _strides([real[p.name] for p in varying]), varying)
+    inputs = [proxy for proxy in trace.args if proxy.name in real]
+    # The transforms that follow shard or replace parameters.
+    varying = [proxy for proxy in inputs if not isinstance(real[proxy.name], torch.nn.Parameter)]
+    add("check_strides", _strides, _strides([real[proxy.name] for proxy in varying]), varying)
     if writes:
-        add("check_aliasing", _aliasing, _aliasing([real[p.name] for p in inputs]), inputs)
-    *body, last = overhead.with_lines_merged(prologue.bound_symbols)
-    if (edition := modules.edition_of_jitted()) is not None:
-        # Before any parameter is fetched.
-        args, kwargs = compilation.call_proxies(prologue)
-        place = next(index for index, line in enumerate(body) if line.output is kwargs) + 1
-        step = _check("check_module", lambda _: edition(), edition())
-        body.insert(place, steps.mark_effect(step.bind(args, output=None)))
+        add("check_aliasing", _aliasing, _aliasing([real[proxy.name] for proxy in inputs]), inputs)
+    *body, last = prologue.bound_symbols
     return traces.with_lines(prologue, [*body, *(c for c in checks if c.args), last], "Guards of thunder_ext")
 
 

@@ -1,0 +1,63 @@
+"""The settings of one compiled function, and checking those that a user gives."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import OptionError
+from .upstream import compilation
+
+SWITCHES = ("strict", "tune", "fast_math")
+_PREFIX = "thunder_ext_"
+
+
+@dataclass(frozen=True)
+class Settings:
+    strict: bool
+    tune: bool
+    fast_math: bool
+
+    @classmethod
+    def current(cls) -> Settings:
+        """While compiling. An option of `thunder.jit` comes before the `Plugin`."""
+
+        def setting(name: str, default: bool = False) -> bool:
+            option = compilation.option(_PREFIX + name, f"thunder_ext's setting `{name}`.")
+            asked = any(getattr(executor, name, False) for executor in compilation.executors())
+            return asked or default if option is None else option
+
+        always_strict = os.environ.get("THUNDER_EXT_STRICT", "0") not in ("", "0")
+        return cls(setting("strict", always_strict), setting("tune"), setting("fast_math"))
+
+
+def check_names(given: Iterable[str], known: Iterable[str], subject: str) -> None:
+    known = list(known)
+    for name in given:
+        if name not in known:
+            near = difflib.get_close_matches(str(name), known, n=1)
+            remedy = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(known)}."
+            raise OptionError(f"{subject}: {name!r} is an unknown option. {remedy}")
+
+
+def check_switch(name: str, value: Any, subject: str) -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(f"{subject}: {name}={value!r} is a {type(value).__name__}. Pass True or False.")
+    return value
+
+
+def check_jit_options(options: Mapping[str, Any]) -> None:
+    """Those among the keywords of `thunder.jit` that are thunder_ext's."""
+    ours = {name: value for name, value in options.items() if name.startswith(_PREFIX)}
+    check_names(ours, [_PREFIX + name for name in SWITCHES], "thunder.jit")
+    for name, value in ours.items():
+        check_switch(name, value, "thunder.jit")
+
+
+def cache_directory() -> Path:
+    base = os.environ.get("THUNDER_EXT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "thunder_ext")
+    return Path(base).expanduser()

@@ -1,0 +1,188 @@
+"""One compiled function: its graphs, its calls, and what Dynamo could not compile."""
+
+from __future__ import annotations
+
+import collections
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+
+from ... import progress, treatments
+from ...errors import FallbackWarning, brief
+from ...ops.operator import look_up
+from ...planning.required import lost
+from ...upstream import dynamo, functions, graphs, library
+from ...upstream.dynamo import Frame
+from . import history, log
+from .compiler import Compiler
+from .cuda_graphs import ReplayedGraph
+from .graph import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class Unseen:
+    """Code that Dynamo left to eager PyTorch, and the custom ops that it names."""
+
+    frame: Frame
+    reason: str
+    ops: Sequence[Any]
+
+
+class Backend(dynamo.Backend):
+    def __init__(self, compiler: Compiler) -> None:
+        functions.record_as_nodes()
+        self.compiler = compiler
+        self.last_call: log.Call | None = None
+        self.recompilations: list[str] = []
+        self.frames: list[Frame] = []
+        # How many calls there were, and how many of them compiled something.
+        self.calls = self.misses = 0
+        self._counts: collections.Counter[CodeType] = collections.Counter()
+        self._eager: dict[CodeType, Unseen] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and other.compiler is self.compiler
+
+    def __hash__(self) -> int:
+        return id(self.compiler)
+
+    def __deepcopy__(self, memo: Any) -> Backend:
+        return self
+
+    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+        kind = ReplayedGraph if self.compiler.cuda_graphs else Graph
+        return kind(graph, self.compiler, dynamo.frame_of_graph())
+
+    def last_traces(self) -> tuple[Any, Any]:
+        """The forward's and the backward's, or two Nones before the first call."""
+        return (None, None) if self.last_call is None else history.traces_of(self.last_call)
+
+    def calling(self) -> _Calling:
+        return _Calling(self)
+
+    def on_reset(self, code: CodeType) -> None:
+        if self._counts.pop(code, 0):
+            self._eager.pop(code, None)
+
+    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, Any]], convert: Callable[[], None]) -> bool:
+        code, limit = frame.code, dynamo.recompile_limit(self.compiler.default_limit)
+        if code not in self._eager and self._counts[code] >= limit:
+            self._give_up(frame, limit)
+        if code not in self._eager:
+            with progress.compiling(f"Dynamo reads {frame}"):
+                convert()
+            self._after_conversion(frame, variables)
+        if code in self._eager and (call := log.current.call) is not None:
+            call.eager.append(self._eager[code])
+        return code in self._eager
+
+    def _after_conversion(self, frame: Frame, variables: Callable[[], dict[str, Any]]) -> None:
+        for unseen in at_breaks(frame):
+            self._refuse(unseen)
+        if frame.is_compiled:
+            is_again = self._counts[frame.code] > 0
+            log.note_compilation(f"{frame}: {_plain(frame.failed_guard)}" if is_again else None)
+            self._counts[frame.code] += 1
+        elif frame.breaks and (ops := _named_in(frame.code, variables())):
+            unseen = Unseen(frame, f"Dynamo runs {frame} eagerly: {headline(frame.breaks[0])}", ops)
+            self._refuse(unseen)
+            self._eager[frame.code] = unseen
+        self.frames.append(frame)
+
+    def _refuse(self, unseen: Unseen) -> None:
+        for op in unseen.ops:
+            self.compiler.requirement.refuse(op, None, unseen.reason)
+
+    def _give_up(self, frame: Frame, limit: int) -> None:
+        last = next(earlier for earlier in reversed(self.frames) if earlier.code is frame.code)
+        reason = (
+            f"{frame} has been compiled {limit} times, which is Dynamo's recompile limit, and runs eagerly where none "
+            f"of those fits. The last time, {_plain(last.failed_guard)}"
+        )
+        remedy = "Keep that from changing, or raise torch._dynamo.config.recompile_limit."
+        if self.compiler.requirement:
+            raise lost([reason], remedy)
+        warnings.warn(f"{reason}. {remedy}", FallbackWarning, 2)
+        self._eager[frame.code] = Unseen(frame, reason, ())
+
+    def predictor(self, function: type) -> Callable[[Sequence[Any]], Any] | None:
+        if not self.compiler.find.knows(function):
+            return None
+        treatment = self.compiler.find(function)
+        predict = treatment.lowering.reference or treatment.op
+        return lambda args: predict(treatment.op.schema.bind(tuple(args), {}))
+
+    def on_unpredictable(self, function: type, error: Exception) -> None:
+        reason = f"its result cannot be told from tensors without data: {brief(error)}"
+        assert dynamo.converting.frame is not None
+        dynamo.converting.frame.unpredictable[function] = reason
+        if self.compiler.find(function).lowering.has_author:
+            warnings.warn(f"{function.__name__} does not fuse, because {reason}.", FallbackWarning, 2)
+
+
+class _Calling:
+    __slots__ = ("_backend", "_call", "_outer")
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def __enter__(self) -> None:
+        self._outer = log.current.call
+        self._call = log.current.call = log.Call()
+
+    def __exit__(self, *exception: object) -> None:
+        backend, call = self._backend, self._call
+        log.current.call, backend.last_call = self._outer, call
+        backend.calls += 1
+        if call.has_compiled:
+            backend.misses += 1
+            backend.recompilations += call.recompilations
+
+
+def headline(text: str) -> str:
+    """The gist of one of Dynamo's messages."""
+    first, *rest = text.strip().splitlines()
+    explanations = (line.strip().removeprefix("Explanation: ") for line in rest if "Explanation: " in line)
+    return ": ".join([first.strip().rstrip("."), *explanations][:2]).rstrip(".")[:400]
+
+
+def _plain(guard: str | None) -> str:
+    """A failed guard without Dynamo's numbers and comments, and with the user's names."""
+    text = re.sub(r"^\d+/\d+: |\s+#.*", "", (guard or "something that it reads had changed").strip().splitlines()[0])
+    return graphs.as_written(text)[:300]
+
+
+def at_breaks(frame: Frame) -> list[Unseen]:
+    """The custom ops at which Dynamo broke its graph, and which therefore run between two graphs."""
+    found = [Unseen(frame, reason, [function]) for function, reason in frame.unpredictable.items()]
+    for text in frame.breaks:
+        names = re.findall(r"\b(\w+)\.(\w+)\.(\w+)\b", text.partition("Developer debug context")[2] + headline(text))
+        ops = [op for op in map(_custom_op, dict.fromkeys(names)) if op is not None]
+        is_dynamic = text.startswith("Dynamic shape operator")
+        reason = (
+            "the shape of its result depends on the data" if is_dynamic else f"Dynamo stops at it: {headline(text)}"
+        )
+        found += [Unseen(frame, reason, ops)] if ops else []
+    return found
+
+
+def _custom_op(name: tuple[str, str, str]) -> Any:
+    namespace, op, overload = name
+    is_defined = f"{namespace}::{op}" + ("" if overload == "default" else f".{overload}") in library.all_names()
+    return look_up(f"{namespace}::{op}.{overload}") if is_defined and library.is_custom(namespace) else None
+
+
+def _named_in(code: CodeType, variables: dict[str, Any]) -> list[Any]:
+    """The custom ops that a function's own code mentions, by a variable, an attribute of `self` or their name."""
+    names = {*code.co_names, *code.co_freevars, *code.co_varnames}
+    values = {**getattr(variables.get("self"), "__dict__", {}), **variables}
+    found = [op for op in treatments.targets() if treatments.operator_of(op).name.partition("::")[2] in names]
+    for value in (values[name] for name in names & values.keys()):
+        if isinstance(value, (library.CustomOpDef, library.OpOverload, library.OpOverloadPacket)):
+            found.append(look_up(value))
+    return [*dict.fromkeys(found)]

@@ -1,0 +1,43 @@
+"""What a function is compiled with."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import thunder
+
+from ...planning.required import Requirement
+from ...treatments import Finder
+
+
+@dataclass(eq=False)
+class Compiler:
+    find: Finder
+    requirement: Requirement
+    # Thunder's own: as `thunder.jit` takes them.
+    executors: Sequence[Any]
+    transforms: Sequence[Any] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    cuda_graphs: bool = False
+    # How often one function, or one piece of a graph, is compiled before it runs as it is.
+    default_limit: int = 8
+    # The pieces that some graph still uses, by their structure and their source lines.
+    pieces: weakref.WeakValueDictionary[Any, Any] = field(default_factory=weakref.WeakValueDictionary)
+
+    def __post_init__(self) -> None:
+        # Thunder would ask the GPU for its generator's state, and a CUDA graph would keep the answer.
+        self.options = {**self.options, "disable_replace_uniform": True}
+        # Nothing goes to Inductor unless the user lists it.
+        self.executors = [executor for executor in self.executors if executor.name != "torchcompile_xentropy"]
+
+    @property
+    def own_executors(self) -> list[Any]:
+        """Those that the user has added to Thunder's."""
+        stock = {executor.name for executor in thunder.get_default_executors()} | {"nvfuser", "torch", "python"}
+        return [executor for executor in self.executors if executor.name not in stock]
+
+    def __deepcopy__(self, memo: Any) -> Compiler:
+        return self

@@ -1,0 +1,160 @@
+"""Which stages of a graph go into CUDA graphs: the longest stretches of them that need nothing of Python."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...errors import FallbackWarning
+from ...ops.operator import Operator, is_function_class
+from ...runtime.compiled import Compiled
+from ...runtime.cuda_graphs import Inputs, Replayed
+from ...upstream import capturing, graphs, steps, traces
+from ...upstream.proxies import leaves
+from . import log
+from .cutting import Stretch
+from .graph import Graph
+from .ops import Listing, Op, Value, examples_in, storages_in
+from .schedule import Schedule, Stage, values_in
+from .traceable import is_view, unpacks
+
+
+class ReplayedGraph(Graph):
+    def arranged(self, listing: Listing, stages: Sequence[Stage]) -> Schedule:
+        groups = [(device, [*group]) for device, group in itertools.groupby(stages, _device_of)]
+        needed = set(values_in(listing.outputs))
+        arranged: list[Stage] = []
+        for device, group in reversed(groups):
+            arranged[:0] = group if device is None else _as_segment(group, needed, device)
+            needed.update(value for stage in group for value in stage.reads)
+        return Schedule(listing.inputs, arranged, listing.outputs)
+
+
+def _ops_of(stage: Stage) -> Sequence[Op]:
+    return stage.part.ops if isinstance(stage.part, Stretch) else [] if stage.part is None else [stage.part]
+
+
+def _device_of(stage: Stage) -> torch.device | None:
+    """The GPU of a stage that can be recorded."""
+    ops = _ops_of(stage)
+    devices = {example.device for op in ops for example in examples_in([op.node, *op.reads])}
+    if not any(device.type == capturing.DEVICE_TYPE for device in devices) or any(map(_needs_python, ops)):
+        return None
+    if len(devices) > 1:
+        listed = " and ".join(sorted(map(str, devices)))
+        message = (
+            f"The ops at {ops[0].source} run without a CUDA graph: its tensors are on {listed}. Move them to one GPU."
+        )
+        warnings.warn(message, FallbackWarning, 2)
+        return None
+    return devices.pop()
+
+
+def _needs_python(op: Op) -> bool:
+    if op.reason is None:
+        return False
+    if op.custom is not None and not is_function_class(op.custom) and Operator(op.custom).has_effect:
+        return True
+    if graphs.is_higher_order(op.func):
+        return not op.name.startswith("triton_kernel_wrapper")
+    results = [leaf for leaf in leaves(op.example) if leaf is not None]
+    is_launch = bool(results or op.destinations) and all(isinstance(leaf, torch.Tensor) for leaf in results)
+    is_plain = all(map(graphs.is_plain, examples_in([op.node, *op.reads])))
+    return not (is_launch and is_plain) or bool(graphs.data_symbols(results)) or graphs.is_of_a_transform(op.node)
+
+
+def _as_segment(stages: Sequence[Stage], needed: set[Value], device: torch.device) -> list[Stage]:
+    """One stage for all of them, and then the views that are only wanted afterwards: results are copied out."""
+    inside: list[Stage] = []
+    views: list[Stage] = []
+    read_inside: set[Value] = set()
+    for stage in reversed(stages):
+        op = stage.part
+        is_only_a_view = isinstance(op, Op) and op.custom is None and not op.writes and (is_view(op) or unpacks(op))
+        if is_only_a_view and op.node in needed and op.node not in read_inside and _has_tensors_only(stage, stages):
+            views.insert(0, stage)
+            needed = needed | set(stage.reads)
+        else:
+            inside.insert(0, stage)
+            read_inside.update(stage.reads)
+    made = [value for stage in inside for value in stage.makes]
+    outputs = [node for node in made if node in needed and isinstance(node, Node)]
+    inputs = [value for value in values_in([stage.reads for stage in inside]) if value not in set(made)]
+    are_tensors = all(isinstance(graphs.value_of(node), torch.Tensor) for node in outputs)
+    if (
+        not inside
+        or not are_tensors
+        or any(isinstance(x, Node) and isinstance(graphs.value_of(x), (tuple, list)) for x in inputs)
+    ):
+        return [*stages]
+    inputs.sort(key=lambda value: not examples_in(value))
+    return [Stage(Segment(Schedule(inputs, inside, outputs), device), inputs, {}, outputs), *views]
+
+
+def _has_tensors_only(stage: Stage, stages: Sequence[Stage]) -> bool:
+    """Whether all that it takes from these stages are tensors."""
+    made = {value for other in stages for value in other.makes}
+    return all(isinstance(graphs.value_of(x), torch.Tensor) for x in stage.reads if x in made and isinstance(x, Node))
+
+
+class Segment:
+    def __init__(self, schedule: Schedule, device: torch.device) -> None:
+        self.schedule = schedule
+        tensors = [value for value in schedule.inputs if isinstance(value, Node) and examples_in(value)]
+        ops = [op for stage in schedule.stages for op in _ops_of(stage)]
+
+        def among(storages: Sequence[frozenset[int]]) -> list[int]:
+            everything = frozenset().union(*storages)
+            return [position for position, node in enumerate(tensors) if storages_in(node) & everything]
+
+        inputs = Inputs(
+            [graphs.as_written(graphs.spelling_of(node)) for node in tensors],
+            [position for position, node in enumerate(tensors) if graphs.stays_in_place(node)],
+            among([op.writes for op in ops]),
+            among([op.may_write for op in ops]),
+        )
+        self._replayed = Replayed(self._run, inputs, device)
+        # A replay runs none of the stages, so the log gets what they ran last.
+        self._outcomes: dict[Any, Any] = {}
+        self._watched: dict[Any, list[Callable[[], Any]]] = {}
+
+    def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
+        state = tuple([watch() for each in self._watched.values() for watch in each])
+        results = self._replayed(args, state)
+        if (visit := log.current.visit) is not None:
+            visit.outcomes.update(self._outcomes)
+        return results
+
+    def _run(self, *args: Any) -> Sequence[torch.Tensor]:
+        outer, log.current.visit = log.current.visit, log.Visit(None, self.schedule, ())
+        try:
+            results = self.schedule.run(*args)
+            self._outcomes = log.current.visit.outcomes
+        finally:
+            log.current.visit = outer
+        for outcome in self._outcomes.values():
+            self._look_at(outcome)
+        return results
+
+    def _look_at(self, outcome: Any) -> None:
+        """Some of what a stretch needs of Python shows only once it has been traced."""
+        if self._replayed.obstacle is not None:
+            return
+        if isinstance(outcome, Schedule):
+            if any(_needs_python(op) for stage in outcome.stages for op in _ops_of(stage)):
+                self._replayed.give_up("one of its ops needs Python on every call.")
+        elif isinstance(outcome, Compiled) and outcome.functions not in self._watched:
+            found = [*_steps_of(outcome)]
+            self._watched[outcome.functions] = [step.run for step in found if step.reads_state]
+            if blocking := [step for step in found if step.needs_python]:
+                self._replayed.give_up(f"`{blocking[0].description}` needs Python on every call.")
+
+
+def _steps_of(compiled: Compiled) -> Iterator[steps.Step]:
+    for line in compiled.forward_traces[-1].bound_symbols:
+        yield from filter(None, map(steps.step_of, traces.primitives(line)))

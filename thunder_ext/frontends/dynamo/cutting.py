@@ -1,0 +1,193 @@
+"""Cutting a list of ops into the stretches that are traced, and the ops that run as they are between them.
+
+A stretch is to its surroundings what a plain torch op is: its results are new tensors, laid out as in eager.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from ...upstream import fakes, graphs
+from .layers import in_layers
+from .ops import Op, Value, examples_in, storages_in
+from .traceable import PRODUCTS, VIEWS, is_view, unpacks
+
+_NO_GAIN = "it has no neighbour to fuse with"
+VIEW_OUTSIDE = "it is a view that is used elsewhere, and has to share its tensor's memory"
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    ops: Sequence[Op]
+    # Its tensors, and then its numbers.
+    inputs: Sequence[Value]
+    outputs: Sequence[Node]
+    # For each output, its dimensions from the outermost in eager's memory. None where any order will do.
+    orders: Sequence[tuple[int, ...] | None]
+    # The inputs and outputs that something writes later, so that a backward has to keep a copy.
+    overwritten: frozenset[Node]
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the rest of the graph asks of a list of ops."""
+
+    outputs: Sequence[Value]
+    # The storages that are written after it.
+    written: frozenset[int] = frozenset()
+
+
+def cut(ops: Sequence[Op], around: Surroundings) -> list[Op | Stretch]:
+    while True:
+        runs = _runs(ops)
+        readers: dict[Value, list[Op | None]] = collections.defaultdict(list)
+        for run in runs:
+            made = {op.node for op in run}
+            for op in run:
+                for value in (value for value in op.reads if value not in made):
+                    readers[value].append(op)
+        for value in around.outputs:
+            readers[value].append(None)
+        traced = (run for run in runs if run[0].reason is None)
+        reasons = {op: why for run in traced for op, why in _misfits(run, readers, is_alone=len(runs) == 1)}
+        if not reasons:
+            break
+        ops = with_reasons(ops, reasons)
+    guessed, written = _with_guessed_layouts(ops), around.written
+    parts: list[Op | Stretch] = []
+    for run in reversed(runs):
+        parts[:0] = _with_views_outside(run, readers, written, guessed) if run[0].reason is None else run
+        written = written.union(*(op.may_write for op in run))
+    return parts
+
+
+def with_reasons(ops: Sequence[Op], reasons: dict[Op, str]) -> list[Op]:
+    """An op that takes one of another's results goes where that one goes."""
+    by_node = {op.node: reason for op, reason in reasons.items()}
+    for op in filter(unpacks, reversed(ops)):
+        if op.node in by_node:
+            by_node.setdefault(op.args[0], by_node[op.node])
+    for op in filter(unpacks, ops):
+        if op.args[0] in by_node:
+            by_node.setdefault(op.node, by_node[op.args[0]])
+    return [op.as_it_is(by_node[op.node]) if op.node in by_node else op for op in ops]
+
+
+def _runs(ops: Sequence[Op]) -> list[Sequence[Op]]:
+    runs: list[Sequence[Op]] = []
+    for is_traced, group in itertools.groupby(ops, lambda op: op.reason is None):
+        run = [*group]
+        runs += in_layers(run) if is_traced else [[op] for op in run]
+    return runs
+
+
+def _misfits(run: Sequence[Op], readers: dict[Value, list[Op | None]], is_alone: bool) -> Iterator[tuple[Op, str]]:
+    """The ops that cannot be traced as a part of this run, or gain nothing from it."""
+    made = {op.node for op in run}
+    outside = storages_in([value for op in run for value in op.reads if value not in made])
+    for op in run:
+        if op.modes.grad and op.writes & outside and any(x.requires_grad for x in examples_in(op.destinations)):
+            yield op, "it writes a tensor that was made elsewhere, and a gradient has to follow the write"
+        elif op.node in readers and not isinstance(op.example, torch.Tensor):
+            yield op, "its result is no tensor, and is used elsewhere"
+    if not is_alone and not any(op.custom for op in run) and sum(map(_computes, run)) < 2:
+        yield from ((op, _NO_GAIN) for op in run)
+
+
+def _computes(op: Op) -> bool:
+    """Masks and positions are too small to pay for their compilation."""
+    has_floats = any(example.is_floating_point() for example in examples_in([op.node, *op.destinations]))
+    return has_floats and op.name not in PRODUCTS | VIEWS and not unpacks(op) and bool(op.writes or not is_view(op))
+
+
+def _with_guessed_layouts(ops: Sequence[Op]) -> set[Node]:
+    """A fake kernel that says `empty_like` promises its input's layout, which few real kernels keep."""
+    guessed: set[Node] = set()
+    for op in ops:
+        if (op.custom is not None or not guessed.isdisjoint(op.reads)) and not all(
+            map(_is_plain, examples_in(op.node))
+        ):
+            guessed.add(op.node)
+    return guessed
+
+
+def _is_plain(example: torch.Tensor) -> bool:
+    return _order_of(example) == tuple(range(example.ndim))
+
+
+def _order_of(example: torch.Tensor) -> tuple[int, ...] | None:
+    if not graphs.is_plain(example):
+        return None
+    sizes, strides = ([*map(graphs.hint_of, numbers)] for numbers in (example.shape, example.stride()))
+    if None in strides or any(stride == 0 and size != 1 for stride, size in zip(strides, sizes)):
+        return None
+    long = [dim for dim, size in enumerate(sizes) if size != 1]
+    outermost_first = iter(sorted(long, key=lambda dim: -(strides[dim] or 0)))
+    return tuple(next(outermost_first) if dim in long else dim for dim in range(example.ndim))
+
+
+def _with_views_outside(
+    run: Sequence[Op], readers: dict[Value, list[Op | None]], written: frozenset[int], guessed: set[Node]
+) -> list[Op | Stretch]:
+    """The run as a stretch, and then the views whose memory has to be that of an input or of another result."""
+    makers = {op.node: op for op in run}
+    read = [*dict.fromkeys(value for op in run for value in op.reads if value not in makers)]
+    wanted = [op.node for op in run if op.node in readers]
+    counts = collections.Counter(fakes.storage_id(graphs.value_of(node)) for node in wanted)
+    shared = storages_in(read) | {storage for storage, count in counts.items() if count > 1}
+    outputs: dict[Node, None] = {}
+    views: dict[Node, Op] = {}
+
+    def provide(node: Node) -> None:
+        if node not in makers or node in views:
+            return
+        if not storages_in(node) & shared or (parent := _parent(makers[node], makers)) is None:
+            outputs[node] = None
+            return
+        provide(parent)
+        op = makers[node]
+        is_write = bool(op.writes) or (unpacks(op) and parent is not op.args[0])
+        # The write has been done, and returned its destination.
+        op = dataclasses.replace(op, call=_same, func=_same, args=(parent,), kwargs={}, custom=None) if is_write else op
+        for other in (value for value in op.reads if isinstance(value, Node) and value is not parent):
+            provide(other)
+        views[node] = op.as_it_is(VIEW_OUTSIDE)
+
+    for node in wanted:
+        provide(node)
+    under_views = {value for op in views.values() for value in op.reads}
+
+    def order(node: Node) -> tuple[int, ...] | None:
+        takes_any = all(op is not None and op.name == "scaled_dot_product_attention" for op in readers.get(node, ()))
+        return None if node in guessed or (takes_any and node not in under_views) else _order_of(graphs.value_of(node))
+
+    inputs = sorted(read, key=lambda value: not examples_in(value))
+    overwritten = frozenset(
+        node for node in (*inputs, *outputs) if isinstance(node, Node) and storages_in(node) & written
+    )
+    return [Stretch(run, inputs, [*outputs], [*map(order, outputs)], overwritten), *views.values()]
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _parent(op: Op, makers: dict[Node, Op]) -> Node | None:
+    """The argument whose memory the op's result has."""
+    if unpacks(op):
+        whole = makers[op.args[0]]
+        if not is_view(whole):
+            return None
+        if not whole.writes:
+            return whole.node
+        candidates: Sequence[Value] = whole.destinations
+    else:
+        candidates = [*op.destinations, *op.reads]
+    return next((x for x in candidates if isinstance(x, Node) and storages_in(x) & storages_in(op.node)), None)

@@ -1,0 +1,218 @@
+"""What the backend returns for one of Dynamo's graphs. Nothing is compiled before it is called, with real tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.fx import GraphModule, Node
+
+from ... import progress, treatments
+from ...errors import FallbackWarning
+from ...ops.operator import is_function_class
+from ...upstream import dynamo, fakes, graphs, sizes
+from . import log
+from .compiler import Compiler
+from .cutting import VIEW_OUTSIDE, Stretch, Surroundings, cut, with_reasons
+from .ops import Amount, Listing, Modes, Op, listing_of, storages_in
+from .piece import Piece, TooManyTraces, structure_of
+from .replay import Untraceable
+from .schedule import Schedule, Stage, values_in
+from .traceable import sorted_out
+
+_TOO_OFTEN = "it has been traced as often as the recompile limit allows"
+
+
+class Graph:
+    """`frame` is the compilation that it comes from. A checkpoint's graph shares the `pieces` of the one around it."""
+
+    def __init__(
+        self, module: GraphModule, compiler: Compiler, frame: Any, pieces: dict[Hashable, Piece] | None = None
+    ) -> None:
+        self.module, self.compiler, self.frame = module, compiler, frame
+        self._pieces = {} if pieces is None else pieces
+        # By grad mode, which Dynamo guards for all but a checkpoint's graph.
+        self._schedules: dict[bool, Schedule] = {}
+        self._edition = treatments.edition
+        self._treatments: dict[Any, Any] = {}
+        self._symbols: dict[Any, int] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        visit = self.visit(args)
+        if (call := log.current.call) is not None:
+            call.visits.append(visit)
+        return self.run(visit, args)
+
+    def visit(self, args: Sequence[Any]) -> log.Visit:
+        if self._edition != treatments.edition:
+            self._follow_registrations()
+        if (schedule := self._schedules.get(torch.is_grad_enabled())) is None:
+            with progress.compiling(f"cutting a graph of {len(self.module.graph.nodes)} ops into layers"):
+                schedule = self._schedules[torch.is_grad_enabled()] = self._schedule(Modes.current())
+        values = {symbol: args[position] for symbol, position in self._symbols.items()}
+        return log.Visit(self, schedule, tuple(map(id, args)), values)
+
+    def run(self, visit: log.Visit, args: Sequence[Any]) -> Any:
+        outer, log.current.visit = log.current.visit, visit
+        try:
+            return visit.schedule.run(*args)
+        finally:
+            log.current.visit = outer
+
+    def _treatment(self, target: Any) -> Any:
+        find = self.compiler.find
+        return None if is_function_class(target) and not find.knows(target) else (find(target), find(target).lowering)
+
+    def _follow_registrations(self) -> None:
+        self._edition = treatments.edition
+        if changed := [target for target, known in self._treatments.items() if self._treatment(target) != known]:
+            log.note_compilation(f"the registration of {treatments.operator_of(changed[0]).full_name} has changed")
+            self._schedules.clear()
+            self._pieces.clear()
+
+    def _schedule(self, entry: Modes) -> Schedule:
+        listing = listing_of(self.module, entry)
+        self._symbols = {symbol: listing.inputs.index(node) for symbol, node in listing.symbols.items()}
+        self._treatments |= {op.custom: self._treatment(op.custom) for op in listing.ops if op.custom is not None}
+        ops = sorted_out(listing.ops, self.compiler.find, self.compiler.own_executors)
+        stages = self.stages_of(ops, Surroundings(values_in(listing.outputs)), entry)
+        stages = [*_givens(listing, stages), *stages]
+        if listing.grad_at_end != entry.grad:
+            stages.append(Stage(torch.set_grad_enabled, [listing.grad_at_end], {}, self.module.graph.output_node()))
+        return self.arranged(listing, stages)
+
+    def arranged(self, listing: Listing, stages: Sequence[Stage]) -> Schedule:
+        return Schedule(listing.inputs, stages, listing.outputs)
+
+    def stages_of(self, ops: Sequence[Op], around: Surroundings, entry: Modes) -> list[Stage]:
+        stages = []
+        for part in cut(ops, around):
+            if isinstance(part, Stretch):
+                stages.append(Stage(Site(self, part, entry), part.inputs, {}, [*part.outputs], part))
+            else:
+                stages.append(self._as_it_is(part, entry))
+        return stages
+
+    def _as_it_is(self, op: Op, entry: Modes) -> Stage:
+        is_ours = op.custom is not None and self._treatment(op.custom) is not None
+        if is_ours and op.reason != VIEW_OUTSIDE:
+            self.compiler.requirement.refuse(op.custom, op.source, str(op.reason))
+        run, args, kwargs = op.call, op.args, op.kwargs
+        if op.func is graphs.CHECKPOINT:
+            body = self.module.get_submodule(args[0].target)
+            run, args, kwargs = Checkpoint(Graph(body, self.compiler, self.frame, self._pieces), op), args[1:], {}
+        elif graphs.is_higher_order(op.func):
+            for target, node in self.custom_ops_inside(op):
+                file, line = graphs.source_of(node)
+                self.compiler.requirement.refuse(target, f"{file}:{line}", f"it is called inside `{op.name}`")
+        return Stage(run if op.modes == entry else in_modes(op.modes, run), args, kwargs, op.node, op)
+
+    def custom_ops_inside(self, op: Op) -> list[tuple[Any, Node]]:
+        """For a higher-order op."""
+        held = [getattr(self.module, str(x.target)) for x in op.reads if isinstance(x, Node) and x.op == "get_attr"]
+        nodes = [node for body in held if isinstance(body, GraphModule) for node in graphs.nodes_in(body)]
+        return [(target, node) for node in nodes if (target := graphs.custom_op_of(node)) is not None]
+
+    def piece_for(self, stretch: Stretch) -> Piece:
+        if (structure := structure_of(stretch, self.compiler.find)) not in self._pieces:
+            # A trace shows the source lines of its first stretch, which should be of the function that is looked at.
+            key = structure, tuple(op.source for op in stretch.ops)
+            self._pieces[structure] = self.compiler.pieces.setdefault(key, Piece(stretch, self.compiler))
+        return self._pieces[structure]
+
+
+def _givens(listing: Listing, stages: Sequence[Stage]) -> list[Stage]:
+    """The stages that provide the graph's constants and sizes."""
+    givens = []
+    for value in values_in([*(stage.reads for stage in stages), listing.outputs]):
+        if isinstance(value, Amount):
+            symbols = sorted(value.expression.free_symbols, key=str)
+            compute = sizes.function_of(value.expression, symbols)
+            givens.append(Stage(compute, [tuple(map(listing.symbols.get, symbols))], {}, value))
+        elif value in listing.constants:
+            givens.append(Stage(functools.partial(listing.constants.get, value), [], {}, value))
+    return givens
+
+
+def in_modes(modes: Modes, inner: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        inference = contextlib.nullcontext() if modes.inference is None else torch.inference_mode(modes.inference)
+        with inference, torch.set_grad_enabled(modes.grad), fakes.autocast(dict(modes.autocast)):
+            return inner(*args, **kwargs)
+
+    vars(run)["inner"] = inner
+    return run
+
+
+class Site:
+    """One stretch of one graph. Its piece is shared with all that are equal."""
+
+    def __init__(self, graph: Graph, stretch: Stretch, entry: Modes) -> None:
+        self.stretch, self.piece = stretch, graph.piece_for(stretch)
+        self._graph, self._entry = graph, entry
+        # What runs in its place for good, once some of its ops have turned out to be untraceable.
+        self._parts: Schedule | None = None
+        # What runs in its place for some arguments, by the reason.
+        self._eager: dict[str, Schedule] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        outcome, args = self.outcome_for(args)
+        if (visit := log.current.visit) is not None:
+            visit.outcomes[self] = outcome
+        return outcome.run(*args) if type(outcome) is Schedule else outcome(*args)
+
+    def outcome_for(self, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        """A compiled trace or a schedule, and its arguments."""
+        if self._parts is not None:
+            return self._parts, args
+        try:
+            found, tensors = self.piece.compiled_for(args)
+        except Untraceable as error:
+            self._parts = self._with({self.stretch.ops[number]: reason for number, reason in error.reasons.items()})
+            return self._parts, args
+        except TooManyTraces as error:
+            is_new = _TOO_OFTEN not in self._eager
+            schedule = self.eagerly(_TOO_OFTEN)
+            if is_new:
+                warnings.warn(f"Some ops run eagerly, since {_TOO_OFTEN}: {error}.", FallbackWarning, 2)
+            return schedule, args
+        return (self.eagerly(found), args) if isinstance(found, str) else (found, tensors)
+
+    def eagerly(self, reason: str) -> Schedule:
+        if reason not in self._eager:
+            self._eager[reason] = self._with(dict.fromkeys(self.stretch.ops, reason))
+        return self._eager[reason]
+
+    def _with(self, reasons: dict[Op, str]) -> Schedule:
+        stretch = self.stretch
+        around = Surroundings(stretch.outputs, storages_in([*stretch.overwritten]))
+        stages = self._graph.stages_of(with_reasons(stretch.ops, reasons), around, self._entry)
+        return Schedule(stretch.inputs, stages, [*stretch.outputs])
+
+
+class Checkpoint:
+    """Torch's own checkpoint around a compiled graph, so that what is saved and drawn again is as in eager."""
+
+    def __init__(self, body: Graph, op: Op) -> None:
+        self.body = body
+        self._options = {key: op.kwargs[key] for key in ("use_reentrant", "preserve_rng_state") if key in op.kwargs}
+        self._options.setdefault("use_reentrant", False)
+        if (context := graphs.checkpoint_context(body.module)) is not None:
+            self._options["context_fn"] = context
+
+    def __call__(self, *args: Any) -> Any:
+        outer = log.current.visit
+
+        @dynamo.uncompiled
+        def run(*args: Any) -> Any:
+            visit = self.body.visit(args)
+            if outer is not None:
+                outer.outcomes.setdefault(self, visit)
+            return self.body.run(visit, args)
+
+        return torch.utils.checkpoint.checkpoint(run, *args, **self._options) if torch.is_grad_enabled() else run(*args)

@@ -1,0 +1,58 @@
+"""Finding where to cut a stretch of ops so that its equal layers become equal pieces. Names play no part."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Hashable, Sequence
+
+from torch.fx import Node
+
+from ...upstream import graphs
+from .ops import Amount, Op, examples_in, map_arguments
+from .traceable import PRODUCTS, VIEWS, unpacks
+
+# A shorter stretch compiles quickly as it is.
+_WORTH_CUTTING = 100
+# In ops that need not be traced: what one more piece costs each call, and what each value that enters a piece does.
+_PIECE_COST, _INPUT_COST = 1.0, 0.1
+
+
+def in_layers(run: Sequence[Op]) -> list[Sequence[Op]]:
+    """Cut before each copy of the one op that leaves the least to trace. If it can, that is a matrix product."""
+    if len(run) < _WORTH_CUTTING:
+        return [run]
+    numbers: dict[Hashable, int] = {}
+    tokens = [numbers.setdefault(_token(op), len(numbers)) for op in run]
+    # A fusion ends before a product anyway, so the residual add stays with the next norm.
+    products = [index for index, op in enumerate(run) if op.custom is None and op.name in PRODUCTS]
+    places = products or [index for index, op in enumerate(run) if op.name not in VIEWS and not unpacks(op)]
+    # What follows a place tells a query's projection from a key's.
+    copies = collections.defaultdict(list)
+    for start, end in itertools.pairwise([*places, len(run)]):
+        copies[tuple(tokens[start:end])].append(start)
+    # Where the same few ops repeat inside a layer, or make a piece that is too short, only every nth copy is cut at.
+    candidates = [cuts[::step] for cuts in copies.values() for step in (1, 2, 3, 4, 8) if len(cuts) > 2 * step]
+
+    def bounds(cuts: list[int]) -> list[tuple[int, int]]:
+        return [*itertools.pairwise(sorted({0, *cuts, len(run)}))]
+
+    def cost(cuts: list[int]) -> float:
+        distinct = {tuple(tokens[start:end]) for start, end in bounds(cuts)}
+        entering = sum(_entering(run[start:end]) for start, end in bounds(cuts)[1:2]) * len(cuts)
+        return sum(map(len, distinct)) + _PIECE_COST * len(cuts) + _INPUT_COST * entering
+
+    best = min(candidates, key=cost, default=[])
+    return [run[start:end] for start, end in bounds(best if cost(best) < len(run) / 1.5 else [])]
+
+
+def _token(op: Op) -> Hashable:
+    constants = map_arguments(lambda leaf: None if isinstance(leaf, (Node, Amount)) else leaf, (op.args, op.kwargs))
+    shapes = [[size if isinstance(size, int) else None for size in x.shape] for x in examples_in(op.node)]
+    return op.custom or op.func, op.modes, repr((constants, shapes))
+
+
+def _entering(ops: Sequence[Op]) -> int:
+    made = {op.node for op in ops}
+    read = {value for op in ops for value in op.reads if isinstance(value, Node) and value not in made}
+    return sum(not graphs.stays_in_place(node) for node in read)

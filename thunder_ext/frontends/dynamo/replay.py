@@ -1,0 +1,96 @@
+"""Replaying a stretch of Dynamo's graph onto Thunder's proxies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...errors import ThunderExtError, UnsupportedCallError, brief
+from ...lowering.builtins import trace_builtin
+from ...ops.operator import is_function_class
+from ...planning.tracing import trace_call
+from ...treatments import Finder
+from ...upstream import graphs, origins, passes, sizes, steps, traces
+from ...upstream.proxies import TensorProxy, TensorSpec, tensors, torch_dtype
+from .ops import Amount, Op, Value, examples_in, map_arguments
+from .traceable import PRODUCTS, unpacks
+
+# Their result's dtype is what the program says, also under autocast.
+_CASTS = ("to", "type_as", "float", "copy_")
+
+
+class Untraceable(Exception):
+    """Some ops have to run as they are after all. `reasons` has them by their position in the stretch."""
+
+    def __init__(self, reasons: dict[int, str]) -> None:
+        self.reasons = reasons
+
+
+def replay(ops: Sequence[Op], values: dict[Value, Any], find: Finder) -> None:
+    """While tracing: add each op's lines, and its result to `values`."""
+    memo: dict[Any, Any] = {}
+    for number, op in enumerate(ops):
+        file, line = graphs.source_of(op.node)
+        origins.begin(origins.Origin(number, line), file)
+        passes.set_grad_enabled(op.modes.grad)
+        given = (op.args, op.kwargs)
+        args, kwargs = map_arguments(lambda x: values[x] if isinstance(x, (torch.fx.Node, Amount)) else x, given)
+        try:
+            if unpacks(op):
+                values[op.node] = op.call(*args)
+            elif op.custom is not None:
+                result = trace_call(find(op.custom), args, kwargs, dict(op.modes.autocast), memo)
+                values[op.node] = tuple(tensors(result)) if is_function_class(op.custom) else result
+            else:
+                values[op.node] = _builtin(op, args, kwargs)
+        except UnsupportedCallError as error:
+            raise Untraceable({number: f"a trace cannot hold it: {error}"}) from error
+        except ThunderExtError:
+            raise
+        except Exception as error:
+            raise Untraceable({number: f"Thunder cannot trace it ({brief(error)})"}) from error
+    origins.end()
+
+
+def _builtin(op: Op, args: Any, kwargs: Any) -> Any:
+    expected = examples_in(op.node) or examples_in(op.destinations)
+    dtype, device = expected[0].dtype, expected[0].device
+    if device.type in dict(op.modes.autocast) and _is_cast_by_autocast(op, dtype):
+        args, kwargs = map_arguments(lambda x: _cast(x, dtype), (args, kwargs))
+    symbols, start = sizes.being_traced(), traces.line_count()
+    fixed = symbols and symbols.fixed_count
+    result = trace_builtin(op.func, args, kwargs, dtype, device)
+    if symbols is not None and symbols.fixed_count != fixed:
+        raise NotImplementedError("its formula is for one size")
+    if any(map(traces.is_left_to_torch, steps.lines_since(start))):
+        raise NotImplementedError("it has no formula")
+    if examples_in(op.node) and not _is_like(tensors(result), expected):
+        raise NotImplementedError("it would get another shape or dtype than in torch")
+    return result
+
+
+def _is_cast_by_autocast(op: Op, dtype: torch.dtype) -> bool:
+    """Autocast narrows the arguments of a product, and widens those of some other ops. The result's dtype shows it."""
+    return op.name in PRODUCTS or (dtype is torch.float32 and op.name not in _CASTS and not op.destinations)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(value, TensorProxy) or torch_dtype(value) is dtype:
+        return value
+    is_castable = torch_dtype(value) in (torch.float32, torch.float16, torch.bfloat16)
+    return traces.ltorch.to(value, dtype) if is_castable else value
+
+
+def _is_like(got: Sequence[TensorProxy], expected: Sequence[torch.Tensor]) -> bool:
+    def outline(shape: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+        # A size that varies for Dynamo may be fixed in this trace.
+        return [sizes.estimate(size) if isinstance(other, int) else math.inf for size, other in zip(shape, like)]
+
+    return len(got) == len(expected) and all(
+        (spec.dtype, spec.device, len(spec.shape)) == (example.dtype, example.device, example.ndim)
+        and outline(spec.shape, example.shape) == outline(example.shape, example.shape)
+        for spec, example in zip(map(TensorSpec.of, got), expected)
+    )

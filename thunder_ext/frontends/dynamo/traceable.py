@@ -1,0 +1,151 @@
+"""Which ops go into a trace. Every other runs as it is, with torch's own gradient."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...ops.operator import is_function_class
+from ...treatments import Finder
+from ...upstream import fakes, graphs, traces
+from ...upstream.proxies import leaves
+from .ops import Amount, Op, arguments_in, examples_in
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# A fusion ends at each of these. They are traced so that a layer is one piece.
+PRODUCTS = _words("linear matmul bmm mm addmm")
+VIEWS = _words(
+    """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute t T mT movedim expand
+    expand_as getitem select narrow split chunk unbind detach"""
+)
+# Those that nvFuser can take, and for which Thunder's formula and gradient are torch's.
+_FUSIBLE = _words(
+    """abs acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor
+    ceil clamp clamp_max clamp_min clip cos cosh div eq erf erfc erfinv exp exp2 expm1 floor floor_divide ge gt isfinite
+    isinf isnan le lerp log log10 log1p log2 logical_and logical_not logical_or lt masked_fill maximum minimum mul ne
+    neg pow reciprocal remainder round rsqrt sigmoid sign sin sinh sqrt square sub tan tanh true_divide trunc where
+    celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu logsigmoid log_sigmoid mish relu relu6 selu silu
+    softplus softsign dropout
+    sum mean amax amin max min var var_mean std softmax log_softmax logsumexp layer_norm rms_norm
+    to type_as float double half bfloat16 long int bool clone contiguous cat concat stack repeat pad
+    copy zero fill setitem
+    arange empty empty_like full full_like ones ones_like zeros zeros_like new_empty new_full new_ones new_zeros"""
+)
+_CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+_NOT_FUSIBLE = "it is not among the built-in ops that fuse"
+
+
+@functools.cache
+def _functions() -> set[Any]:
+    names = [name + suffix for name in _FUSIBLE | PRODUCTS | VIEWS for suffix in ("", "_")]
+    names += ["truediv", "floordiv", "mod", "invert", "and_", "or_", "xor"]
+    names += [f"i{name}" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor")]
+    homes = (torch, torch.Tensor, torch.nn.functional, graphs.NATIVE_FUNCTIONS, operator)
+    found = {getattr(home, name) for home in homes for name in names if hasattr(home, name)}
+    return found | {torch.Tensor.T.__get__, torch.Tensor.mT.__get__}  # type: ignore[attr-defined]
+
+
+def sorted_out(ops: Sequence[Op], find: Finder, executors: Sequence[Any]) -> list[Op]:
+    """The ops, each with a reason if it runs as it is. One of the user's `executors` may ask for more built-ins."""
+    transformed = [index for index, op in enumerate(ops) if graphs.is_of_a_transform(op.node)]
+    result: dict[Node, Op] = {}
+    for index, op in enumerate(ops):
+        if transformed and transformed[0] <= index <= transformed[-1]:
+            reason: str | None = "it is under one of torch.func's transforms"
+        elif unpacks(op):
+            reason = result[op.args[0]].reason if op.args[0] in result else _NOT_FUSIBLE
+        else:
+            reason = _why_not_custom(op, find) if op.custom else _why_not_builtin(op, executors)
+            reason = reason or _why_not_these_arguments(op)
+        result[op.node] = op if reason is None else op.as_it_is(reason)
+    return [*result.values()]
+
+
+def unpacks(op: Op) -> bool:
+    """Whether it only takes one of an op's several results."""
+    is_access = op.func is operator.getitem or op.func is getattr
+    return is_access and isinstance(op.args[0], Node) and isinstance(graphs.value_of(op.args[0]), (tuple, list))
+
+
+def _why_not_custom(op: Op, find: Finder) -> str | None:
+    if is_function_class(op.custom):
+        return None if find.knows(op.custom) else "it is an autograd.Function that is not registered"
+    known = find(op.custom).op
+    if known.has_effect:
+        return "it has a side effect"
+    if known.returns_view:
+        return "it returns a view of an argument"
+    if any(isinstance(leaf, (float, torch.SymFloat)) for leaf in leaves(op.example)):
+        return "it takes or returns a number that depends on the data"
+    return None
+
+
+def _why_not_builtin(op: Op, executors: Sequence[Any]) -> str | None:
+    if op.func is graphs.CHECKPOINT:
+        return "it is a checkpoint, whose ops are compiled apart"
+    if op.name.startswith("triton_kernel_wrapper"):
+        return "it launches a Triton kernel that is not inside a registered op"
+    if graphs.is_higher_order(op.func):
+        return "it runs a function of its own"
+    if op.func not in _functions():
+        symbol = traces.thunder_function(op.func)
+        is_asked_for = any(getattr(symbol, "id", None) in executor.implmap for executor in executors)
+        return None if is_asked_for else _NOT_FUSIBLE
+    if not (op.destinations or examples_in(op.node)):
+        return "it computes no tensor"
+    if "out" in op.kwargs or op.kwargs.get("requires_grad") or op.kwargs.get("pin_memory"):
+        return "Thunder lacks one of its keywords"
+    if op.name in ("getitem", "setitem") and not _is_plain_index(op.args[1]):
+        return "it indexes with tensors or lists"
+    if op.name in ("max", "min") and isinstance(op.example, tuple):
+        return "it finds indices"
+    if len({example.device for example in examples_in([op.node, *op.reads]) if example.ndim}) > 1 or _moves(op):
+        return "it moves a tensor to another device"
+    if op.name in ("var", "var_mean", "std") and not all(
+        isinstance(n, int) for n in examples_in(op.reads)[0].shape[-1:]
+    ):
+        return "Thunder's gradient of it is for one size"
+    return None
+
+
+def _moves(op: Op) -> bool:
+    return op.name in ("to", "type_as", "copy_") and len({x.device for x in examples_in([op.node, *op.reads])}) > 1
+
+
+def _is_plain_index(key: Any) -> bool:
+    parts = key if isinstance(key, tuple) else (key,)
+    return not examples_in(key) and not any(isinstance(part, (list, tuple, bool)) for part in parts)
+
+
+def _why_not_these_arguments(op: Op) -> str | None:
+    given, made = examples_in(op.reads), examples_in(op.node)
+    if not all(map(graphs.is_plain, (*given, *made))):
+        return "it takes a tensor subclass, such as a DTensor, or a tensor that is not dense"
+    numbers = [graphs.value_of(value) for value in op.reads if isinstance(value, Node)]
+    if graphs.data_symbols(op.example) - graphs.data_symbols([x for x in numbers if x is not None]):
+        return "the shape of its result depends on the data" if made else "it returns a number that depends on the data"
+    if op.custom is None:
+        if any(example.is_complex() for example in (*given, *made)):
+            return "it computes with complex numbers"
+        if not all(isinstance(leaf, (Node, Amount, *_CONSTANTS)) for leaf in arguments_in((op.args, op.kwargs))):
+            return "it takes an object that a trace cannot hold"
+        if op.name == "view" and made[0].dtype != given[0].dtype:
+            return "it reads memory as another dtype"
+    if op.destinations and op.modes.inference:
+        return "it writes in place inside a block of inference_mode"
+    return None
+
+
+def is_view(op: Op) -> bool:
+    """Whether a result of it shares memory with an argument."""
+    given = {fakes.storage_id(example) for example in examples_in(op.reads)}
+    return any(fakes.storage_id(example) in given for example in examples_in(op.node))

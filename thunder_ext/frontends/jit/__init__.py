@@ -1,0 +1,1 @@
+"""`thunder.jit` as a way into the pipeline."""

@@ -1,0 +1,152 @@
+"""Torch's own functions as Thunder lines. References and replayed graphs share this table."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..upstream import steps, traces
+from ..upstream.proxies import TensorProxy, TensorSpec, tensors, to_thunder, torch_dtype
+from ..upstream.sizes import Size
+from ..upstream.traces import ltorch, prims
+
+_OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"}
+_OPERATORS |= {f"{name}_": f"bitwise_{name}" for name in ("and", "or")} | {"xor": "bitwise_xor"}
+_ASSIGNING = {"add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"}
+
+# These take a tensor of no dimensions wherever they take a number.
+ARITHMETIC = frozenset(
+    "add sub mul div true_divide floor_divide remainder eq ne lt le gt ge where masked_fill clamp".split()  # noqa: SIM905
+)
+
+
+def name_of(func: Any) -> str:
+    """Torch's name for a function, method, property or operator: `x += y` is `add_`."""
+    name = str(getattr(func, "__name__", type(func).__name__))
+    if name == "__get__":
+        return str(func.__self__.__name__)
+    if getattr(operator, name, None) is not func:
+        return name
+    if name.startswith("i") and (stem := name[1:]) in _ASSIGNING:
+        return f"{_OPERATORS.get(stem) or _OPERATORS.get(f'{stem}_', stem)}_"
+    return _OPERATORS.get(name, name)
+
+
+def trace_builtin(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: Any, device: torch.device) -> Any:
+    """Trace the call on proxies. `dtype` and `device` are those of torch's result."""
+    name = name_of(func)
+    if name.removesuffix("_") in ARITHMETIC:
+        args = [_as_tensor(x, device) if type(x) is Size else x for x in args]
+        kwargs = {key: _as_tensor(x, device) if type(x) is Size else x for key, x in kwargs.items()}
+    if name in _FACTORIES:
+        return _FACTORIES[name](dtype, device, *args, **kwargs)
+    if name in _CASTS:
+        return ltorch.to(args[0], dtype)
+    if name in _REPAIRED:
+        return _REPAIRED[name](*args, **kwargs)
+    if (function := traces.thunder_function(func)) is not None:
+        return function(*args, **kwargs)
+    if func is getattr(operator, func.__name__, None):
+        return func(*args)
+    attribute = getattr(args[0], name)
+    return attribute if func.__name__ == "__get__" else attribute(*args[1:], **kwargs)
+
+
+def _as_tensor(size: Any, device: torch.device) -> TensorProxy:
+    """Thunder would convert a number for the op, and so read its value."""
+    return prims.full((), size, device=to_thunder(device), dtype=to_thunder(torch.int64))
+
+
+def _relu(x: TensorProxy, inplace: bool = False) -> TensorProxy:
+    """Thunder's own turns NaN into zero."""
+    result = _RELU(x) if torch_dtype(x).is_floating_point else ltorch.relu(x)
+    return ltorch.copy_(x, result) if inplace else result
+
+
+_RELU = steps.composite(
+    "relu", lambda x: ltorch.where(ltorch.gt(0.0, x), 0.0, x), lambda grad, y, x: ltorch.where(y <= 0, 0.0, grad)
+)
+
+
+def _mean(x: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorProxy:
+    shape = TensorSpec.of(x).shape
+    count = math.prod(shape if dim in (None, (), []) or not shape else (shape[d] for d in _listed(dim)))
+    if type(count) is not Size:
+        return ltorch.mean(x, dim, keepdim, dtype=dtype)
+    dtype = dtype or torch_dtype(x)
+    total = ltorch.sum(ltorch.to(x, dtype), dim, keepdim, dtype=torch.promote_types(dtype, torch.float32))
+    return ltorch.to(total / _as_tensor(count, TensorSpec.of(x).device), dtype)
+
+
+def _listed(dims: Any) -> Sequence[int]:
+    return [dims] if isinstance(dims, int) else dims
+
+
+def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
+    """Torch lets an empty vector stand for an empty tensor of any rank, and a key-value cache starts as one."""
+    rest = [tensor for tensor in tensors if tensor.ndim != 1 or tensor.shape[0] != 0]
+    if not rest or len(rest) == len(tensors) or rest[0].ndim == 1:
+        return ltorch.cat(tensors, dim)
+    shape = list(rest[0].shape)
+    shape[dim] = 0
+    # It still takes part in type promotion.
+    others = {tensor.dtype for tensor in tensors} - {tensor.dtype for tensor in rest}
+    return ltorch.cat([*rest, *(ltorch.zeros(shape, dtype=d, device=rest[0].device) for d in others)], dim)
+
+
+_REPAIRED: dict[str, Callable[..., Any]] = {
+    "relu": _relu,
+    "relu_": functools.partial(_relu, inplace=True),
+    "mean": _mean,
+    "cat": _cat,
+    "concat": _cat,
+    "clamp_min": lambda x, min: ltorch.clamp(x, min=min),
+    "clamp_max": lambda x, max: ltorch.clamp(x, max=max),
+    "detach": traces.detached,
+}
+_CASTS = frozenset({"half", "bfloat16", "float", "double", "long", "int", "short", "char", "byte", "bool"})
+
+
+def _filled(dtype: Any, device: Any, size: Any, fill_value: Any, /, **options: Any) -> TensorProxy:
+    if options.keys() - {"dtype", "device"} or tensors(fill_value) or isinstance(fill_value, (list, tuple)):
+        raise NotImplementedError("only a number, a dtype and a device can be given")
+    return ltorch.full(tuple(size), fill_value, dtype=dtype, device=device)
+
+
+def _new_filled(fill_value: int) -> Callable[..., TensorProxy]:
+    def make(dtype: Any, device: Any, like: Any, /, *sizes: Any, **options: Any) -> TensorProxy:
+        size = options.pop("size") if not sizes else sizes if isinstance(sizes[0], int) else sizes[0]
+        return _filled(dtype, device, size, fill_value, **options)
+
+    return make
+
+
+def _scalar(dtype: Any, device: Any, value: Any, /, **options: Any) -> TensorProxy:
+    return _filled(dtype, device, (), value)
+
+
+def _arange(dtype: Any, device: Any, /, *bounds: Any, **options: Any) -> TensorProxy:
+    if options.keys() - {"dtype", "device"} or Size not in map(type, bounds):
+        return ltorch.arange(*bounds, **options)
+    # Thunder finds the length in floating point.
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    length = end - start if step == 1 else -((start - end) // step)
+    counted = prims.iota(length, start=start, step=step, device=to_thunder(device), dtype=to_thunder(torch.int64))
+    return ltorch.to(counted, dtype)
+
+
+# Each takes its result's dtype and device, and then the call's arguments.
+_FACTORIES: dict[str, Callable[..., Any]] = {
+    "tensor": _scalar,
+    "as_tensor": _scalar,
+    "scalar_tensor": _scalar,
+    "new_zeros": _new_filled(0),
+    "new_ones": _new_filled(1),
+    "new_full": lambda t, d, like, /, size, fill_value, **options: _filled(t, d, size, fill_value),
+    "arange": _arange,
+}

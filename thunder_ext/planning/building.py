@@ -1,0 +1,43 @@
+"""From a planned trace to a function: Thunder's autodiff and fusion, with thunder_ext's passes after them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..runtime.compiled import Compiled
+from ..upstream import passes, traces
+from ..upstream.proxies import TensorSpec
+from ..upstream.traces import TraceCtx
+from .pipeline import Planned, finish
+
+
+def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Any] = ()) -> Compiled:
+    """While compiling. `transforms` are the user's."""
+    forwards, backwards, sources = [trace, planned.trace], [], []
+    results = traces.returned(planned.trace.bound_symbols[-1])
+    constant = [position for position, result in enumerate(results) if not planned.flow.needs(result)]
+    for transform in transforms:
+        _append_if_new(forwards, passes.before_autodiff(forwards[-1], transform))
+    if len(constant) < len(results):
+        forwards.append(passes.differentiated(forwards[-1]))
+        sources = passes.gradient_sources(forwards[-1])
+        forward, backward = passes.split(passes.fused(forwards[-1]))
+        backwards += [] if backward is None else [backward]
+    else:
+        forward = passes.fused(forwards[-1])
+    forwards.append(forward)
+    both = [series for series in (forwards, backwards) if series]
+    for series in both:
+        series.append(finish(series[-1]))
+    for transform in transforms:
+        for series in both:
+            _append_if_new(series, passes.after_fusion(series[-1], transform))
+    functions = passes.functions_of(forwards[-1], backwards[-1] if backwards else None)
+    specs = [*map(TensorSpec.of, results)]
+    return Compiled(forwards, backwards, functions, specs, constant, sources, orders=[None] * len(results))
+
+
+def _append_if_new(series: list[TraceCtx], trace: TraceCtx) -> None:
+    if trace is not series[-1]:
+        series.append(trace)

@@ -1,0 +1,125 @@
+"""Running a compiled trace as one op of torch's autograd."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import UnsupportedCallError
+from ..ops.layout import in_order
+from ..upstream import dynamo, fakes, library
+from ..upstream.passes import Functions
+from ..upstream.proxies import TensorSpec, with_torch_sizes
+from ..upstream.sizes import Binding
+from ..upstream.traces import TraceCtx
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    forward_traces: list[TraceCtx]
+    backward_traces: list[TraceCtx]
+    functions: Functions
+    results: Sequence[TensorSpec]
+    # The positions of the results that need no gradient.
+    constant: Sequence[int]
+    # For each argument, the results whose gradients go into its own.
+    gradient_sources: Sequence[frozenset[int]]
+    # For each result, the order of its dimensions in memory, if that matters.
+    orders: Sequence[tuple[int, ...] | None]
+    # Among the arguments and then the results, the positions of those that are written later.
+    overwritten: Sequence[int] = ()
+    # The sizes of the call, if they vary.
+    binding: Binding | None = None
+
+    def at(self, binding: Binding) -> Compiled:
+        return dataclasses.replace(self, binding=binding)
+
+    def __call__(self, *args: torch.Tensor) -> Sequence[torch.Tensor]:
+        if self.functions.backward is not None:
+            if torch.is_grad_enabled():
+                return _Differentiable.apply(self, *args)
+            with torch.enable_grad():
+                return _Differentiable.apply(self, *args)
+        if not torch.is_grad_enabled():
+            return self.settled(self.run(self.functions.forward, *args), args)
+        with torch.no_grad():
+            return self.settled(self.run(self.functions.forward, *args), args)
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        # The trace has the casts.
+        if fakes.is_autocast_on():
+            with fakes.autocast({}):
+                return self.run(function, *args)
+        return function(*args) if self.binding is None else self.binding.run(function, *args)
+
+    def settled(self, results: Sequence[torch.Tensor], args: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """nvFuser picks its own layouts, returns a view for a copy, and one tensor for two that are equal."""
+        taken, settled = {*map(fakes.storage_id, args)}, []
+        for result, order in zip(results, self.orders):
+            if order is not None:
+                result = in_order(result, order)
+            if (storage := fakes.storage_id(result)) in taken:
+                result = result.clone()
+            elif fakes.is_view(result):
+                # Autograd would forbid a write to it.
+                result = result.detach()
+            taken.add(storage)
+            settled.append(result)
+        return tuple(settled)
+
+    def zeros(self, position: int) -> torch.Tensor:
+        spec = self.run(with_torch_sizes, self.results[position])
+        return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compiled: Compiled, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results, saved, ctx.others = compiled.run(compiled.functions.forward, *args)
+        results = compiled.settled(results, args)
+        if compiled.overwritten:
+            doomed = {fakes.storage_id((*args, *results)[position]) for position in compiled.overwritten}
+            saved = [tensor.clone() if fakes.storage_id(tensor) in doomed else tensor for tensor in saved]
+        # A saved view of a result would keep the graph alive.
+        ctx.save_for_backward(*[tensor.detach() if fakes.is_view(tensor) else tensor for tensor in saved])
+        if compiled.constant:
+            ctx.mark_non_differentiable(*[results[position] for position in compiled.constant])
+        ctx.set_materialize_grads(False)
+        ctx.compiled = compiled
+        return results
+
+    @staticmethod
+    @dynamo.uncompiled
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        refuse_second_derivative()
+        compiled: Compiled = ctx.compiled
+        saved = [[*ctx.saved_tensors], ctx.others]
+        if ctx.others is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")
+        if not library.graph_is_retained():
+            # So that each tensor is freed after its last use.
+            ctx.maybe_clear_saved_tensors()
+            ctx.others = ctx.others and None
+        cotangents = [*given]
+        missing = {position for position in compiled.functions.taken if given[position] is None}
+        for position in missing:
+            cotangents[position] = compiled.zeros(position)
+        assert compiled.functions.backward is not None
+        grads = compiled.run(compiled.functions.backward, saved, cotangents)
+        if missing:
+            # An optimizer leaves a weight alone only if it has no gradient at all.
+            grads = [None if sources <= missing else grad for grad, sources in zip(grads, compiled.gradient_sources)]
+        return None, *grads
+
+
+def refuse_second_derivative() -> None:
+    """Inside a backward."""
+    if torch.is_grad_enabled():
+        raise UnsupportedCallError(
+            "A compiled function has no second derivative, and its gradient is asked for with create_graph=True. "
+            "Call the function itself, not the compiled one, for the terms that are differentiated twice."
+        )

@@ -1,0 +1,157 @@
+"""Having Dynamo record an autograd.Function as one node, which calls the Function itself.
+
+Dynamo would trace into it. That hides a Function that is ours to fuse, and gives others the wrong gradients if they
+mark an input dirty, return one, or take one tensor twice. Under any other backend these wrappers do nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, DictGetItemSource
+from torch._dynamo.variables import ConstantVariable, SkipFunctionVariable, TupleVariable, UserFunctionVariable
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch.fx.node import map_aggregate
+
+from . import dynamo, graphs, liger
+from .dynamo import Backend
+
+
+def _node_target(function: Any, callback: Any = None) -> Callable[..., Any]:
+    """What a graph calls for a Function. It returns only the tensors."""
+
+    def target(*args: Any) -> tuple[torch.Tensor, ...]:
+        result = (
+            function.apply(*args) if callback is None else dynamo.with_frames_compiled(callback, function.apply, *args)
+        )
+        return tuple([part for part in (result if isinstance(result, tuple) else (result,)) if part is not None])
+
+    target.__name__ = target.__qualname__ = "apply"
+    vars(target)[graphs.FUNCTION] = function
+    return target
+
+
+class _Predicted(torch.autograd.Function):
+    """New tensors that need a gradient as a Function's results do, whatever the prediction is made of."""
+
+    @staticmethod
+    def forward(ctx: Any, predict: Callable[[Sequence[Any]], Any], *args: Any) -> Any:
+        def blank(part: Any) -> torch.Tensor | None:
+            return None if part is None else part.new_empty(part.shape)
+
+        result = predict(args)
+        return tuple(map(blank, result)) if isinstance(result, tuple) else blank(result)
+
+
+@functools.cache
+def record_as_nodes() -> None:
+    """From now on, under thunder_ext's backends."""
+    for kind, name, ours in (
+        (AutogradFunctionVariable, "call_apply", _call_apply),
+        (AutogradFunctionVariable, "var_getattr", _flag),
+        (AutogradFunctionVariable, "call_obj_hasattr", _has_flag),
+        (SkipFunctionVariable, "call_function", _call_skipped),
+    ):
+        setattr(kind, name, _wrapped(getattr(kind, name), ours))
+
+
+def _wrapped(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        as_ever = functools.partial(stock, self, tx, *args, **kwargs)
+        if (backend := dynamo.converting.backend) is None:
+            return as_ever()
+        return ours(backend, as_ever, self, tx, *args, **kwargs)
+
+    return method
+
+
+def _call_skipped(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Step over Liger's dispatcher, if a Function of ours is behind it."""
+    if self.value is liger.dispatcher():
+        choices = {key: kwargs[key].as_python_constant() for key in liger.CHOICES if key in kwargs}
+        chosen: Any = liger.implementation(args[0].as_python_constant(), **choices)
+        behind = [chosen.__globals__.get(name) for name in chosen.__code__.co_names]
+        if any(backend.predictor(function) for function in behind if isinstance(function, type)):
+            others = {key: value for key, value in kwargs.items() if key not in choices}
+            return UserFunctionVariable(chosen).call_function(tx, args[1:], others)
+    return as_ever()
+
+
+def _flag(backend: Backend, as_ever: Any, self: Any, tx: Any, name: str) -> Any:
+    """A flag on a class of ours. Liger reads one before its loss, and Dynamo would break its graph there."""
+    value = getattr(self.fn_cls, name, None)
+    return ConstantVariable.create(value) if isinstance(value, bool) and backend.predictor(self.fn_cls) else as_ever()
+
+
+def _has_flag(backend: Backend, as_ever: Any, self: Any, tx: Any, name: str) -> Any:
+    is_flag = isinstance(getattr(self.fn_cls, name, None), bool) and backend.predictor(self.fn_cls)
+    return ConstantVariable.create(True) if is_flag else as_ever()
+
+
+# By the id of a class: a number that changes whenever the class is registered or unregistered. Dynamo guards it.
+editions: dict[int, int] = {}
+_next_edition = itertools.count(1)
+
+
+def note_change(function: type) -> None:
+    editions[id(function)] = next(_next_edition)
+
+
+def _call_apply(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    function = self.fn_cls
+    editions.setdefault(id(function), 0)
+    source = DictGetItemSource(AttrSource(tx.import_source(__name__), "editions"), id(function))
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    if not kwargs and (predict := backend.predictor(function)) is not None:
+        try:
+            given = tuple(argument.as_proxy() for argument in args)
+            with tx.fake_mode:
+                example = _Predicted.apply(predict, *map_aggregate(given, _example_value))
+        except Exception as error:
+            backend.on_unpredictable(function, error)
+        else:
+            return _node(tx, _node_target(function), given, example)
+    graph = tx.output.graph
+    last = next(reversed(graph.nodes), None)
+    result = as_ever()
+    added = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
+    traced = next((node for node in added if node.target is graphs.TRACED_FUNCTION), None)
+    return result if traced is None or kwargs else _in_place_of(traced, tx, function, args, result)
+
+
+def _in_place_of(traced: torch.fx.Node, tx: Any, function: type, args: Any, result: Any) -> Any:
+    """Dynamo's own trace of the Function has told what it returns, and that it changes nothing in Python."""
+    parts = result.items if isinstance(result, TupleVariable) else [result]
+    try:
+        given = tuple(argument.as_proxy() for argument in args)
+        examples = [_example_value(part.as_proxy()) for part in parts]
+    except NotImplementedError:
+        return result
+    if not all(example is None or isinstance(example, torch.Tensor) for example in examples):
+        return result
+    traced.meta[graphs.REPLACED] = True
+    inside = tx.output.nn_modules[traced.args[0].target].graph.nodes  # type: ignore[union-attr]
+    # Its forward is then compiled as a function of its own, so that the custom ops in it fuse.
+    callback = dynamo.converting.callback if any(map(graphs.custom_op_of, inside)) else None
+    example = tuple(examples) if isinstance(result, TupleVariable) else examples[0]
+    return _node(tx, _node_target(function, callback), given, example)
+
+
+def _example_value(value: Any) -> Any:
+    return value.node.meta["example_value"] if isinstance(value, torch.fx.Proxy) else value
+
+
+def _node(tx: Any, target: Callable[..., Any], given: tuple[Any, ...], example: Any) -> Any:
+    parts = example if isinstance(example, tuple) else (example,)
+    proxy = tx.output.create_proxy("call_function", target, given, {})
+    made: Any = wrap_fx_proxy(tx, proxy, example_value=tuple(part for part in parts if part is not None))
+    remaining = iter(made.items)
+    results = [ConstantVariable.create(None) if part is None else next(remaining) for part in parts]
+    return TupleVariable(results) if isinstance(example, tuple) else results[0]

@@ -1,0 +1,192 @@
+"""Taking a function of `thunder.jit` over from Thunder's interpreter.
+
+`thunder.jit` has no hook ahead of its interpreter. So one function of Thunder's is wrapped, from the first registration
+or `Plugin` on. The wrapper changes nothing for a function that is not ours.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import thunder
+import torch
+from thunder.common import CompileData, CompileStats
+from thunder.core.compile_data import get_compile_data
+from thunder.core.module import ThunderModule
+from thunder.core.options import CACHE_OPTIONS
+from thunder.core.transform_common import Transform
+from thunder.transforms.cudagraph import CUDAGraphTransform
+from thunder.transforms.prune_prologue_checks import PrunePrologueChecks
+
+from .compilation import cell_of, lookup_of
+
+
+@dataclass(frozen=True)
+class Request:
+    """What was given to `thunder.jit`."""
+
+    fn: Any
+    executors: Sequence[Any]
+    transforms: Sequence[Any]
+    options: dict[str, Any]
+    is_symbolic: bool
+    has_autograd: bool
+
+    @property
+    def needs_interpreter(self) -> bool:
+        """Thunder's DDP, FSDP and quantizers rewrite its prologue, and an executor's lookasides are its alone."""
+        has_lookasides = any(getattr(ex, "inner", ex)._lookasides for ex in self.executors)
+        return has_lookasides or any(
+            type(t).transform_module is not Transform.transform_module for t in self.transforms
+        )
+
+    @property
+    def trace_transforms(self) -> list[Any]:
+        """Those that apply to each trace. Dynamo's guards stand in for the prologue."""
+        return [t for t in self.transforms if not isinstance(t, (CUDAGraphTransform, PrunePrologueChecks))]
+
+    @property
+    def graph_transforms(self) -> list[Any]:
+        return [t for t in self.transforms if isinstance(t, CUDAGraphTransform)]
+
+
+def is_stock_graph_transform(transform: Any) -> bool:
+    return type(transform) is CUDAGraphTransform
+
+
+def request_of(data: Any) -> Request:
+    return Request(
+        data.fn,
+        # The first is Thunder's own, for this one function.
+        data.executors_list[1:],
+        data.transforms,
+        data.compile_options,
+        data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES,
+        not data.disable_torch_autograd_support,
+    )
+
+
+def request_for(fn: Any, **keywords: Any) -> Request:
+    """What `thunder.jit(fn, **keywords)` would ask for."""
+    return request_of(thunder.compile_data(thunder.jit(lambda: fn, **keywords)))
+
+
+def drop_transforms(unwanted: Sequence[Any]) -> None:
+    """While compiling."""
+    data = get_compile_data()
+    data.transforms = [transform for transform in data.transforms if transform not in unwanted]
+    cell_of(data.apply_transforms_and_build_cache_entry, "transforms").cell_contents = data.transforms
+
+
+@dataclass(frozen=True)
+class Takeover:
+    """What runs the function from now on, and the result of the call that is under way."""
+
+    run: Callable[..., Any]
+    # It has `calls`, `misses` and `last_traces()`.
+    backend: Any
+    result: Callable[[], Any]
+
+
+# From the request, the call's arguments, and what interprets it: the interpreter's result, or a Takeover.
+Decider = Callable[[Request, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+
+
+@functools.cache
+def ask_before_interpreting(decide: Decider) -> None:
+    stock = thunder.thunder_general_jit
+
+    @functools.wraps(stock)
+    def general_jit(fn: Any, args: Any, kwargs: Any, /, **options: Any) -> Any:
+        data = get_compile_data()
+        answer = decide(request_of(data), args, kwargs, lambda: stock(fn, args, kwargs, **options))
+        return _taken_over(data, answer) if isinstance(answer, Takeover) else answer
+
+    thunder.thunder_general_jit = general_jit
+
+
+def _entry(run: Callable[..., Any]) -> Any:
+    def compute(args: Any, kwargs: Any) -> tuple[Any]:
+        return (run(*args, **kwargs),)
+
+    return thunder.CacheEntry(lambda *a, **k: ((a, k), ()), [], compute, [], lambda result: result, [], None, [], False)
+
+
+def _taken_over(data: Any, takeover: Takeover) -> Any:
+    lookup, entry = lookup_of(data), _entry(takeover.run)
+    stats = cell_of(lookup, "weakref_cs").cell_contents()
+    data.__class__, stats.__class__ = _Data, _Stats
+    vars(stats)["backend"] = takeover.backend
+    if (module := data._thunder_module_map.get(id(data.fn))) is not None:
+        module.__class__ = _Module
+    # Thunder goes on to build an entry from what its interpreter returned, and to run that.
+    cell_of(lookup, "apply_transforms_and_build_cache_entry").cell_contents = lambda *given: given[4]
+    later_calls = cell_of(data.get_computation_and_inputs, "get_computation_and_inputs_fn")
+    later_calls.cell_contents = lambda *args, **kwargs: (entry, (args, kwargs), ())
+    this_call = _entry(lambda *args, **kwargs: takeover.result())
+    return types.SimpleNamespace(
+        prologue_trace=None, computation_trace=this_call, epilogue_trace=None, interpreter_log=[]
+    )
+
+
+def backend_of(jitted: Any) -> Any:
+    return getattr(thunder.compile_stats(jitted), "backend", None)
+
+
+def _read_only(getter: Callable[[Any], Any]) -> property:
+    return property(getter, lambda owner, value: None)
+
+
+class _Data(CompileData):
+    # After a call Thunder sets torch's grad mode to this, which it keeps for all threads together.
+    is_grad_enabled = _read_only(lambda data: torch.is_grad_enabled())
+
+
+class _Stats(CompileStats):
+    last_traces = _read_only(lambda stats: stats.backend.last_traces()[0])
+    last_backward_traces = _read_only(lambda stats: stats.backend.last_traces()[1])
+    cache_misses = _read_only(lambda stats: stats.backend.misses)
+    cache_hits = _read_only(lambda stats: stats.backend.calls - stats.backend.misses)
+    # It would keep the first call's result.
+    interpreter_cache = _read_only(lambda stats: [])
+
+
+def _of_the_model(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self._model, name)(*args, **kwargs)
+
+
+class _Module(ThunderModule):
+    """Thunder's own keeps the tensors that the model had when it was jitted. Dynamo reads the model's."""
+
+    get_buffer, get_parameter, get_submodule = map(_of_the_model, ("get_buffer", "get_parameter", "get_submodule"))
+    named_buffers, named_parameters = map(_of_the_model, ("named_buffers", "named_parameters"))
+    state_dict, load_state_dict = map(_of_the_model, ("state_dict", "load_state_dict"))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        request = request_of(self._lc_cd)
+        return thunder.jit(
+            copy.deepcopy(self._model, memo),
+            executors=request.executors,
+            transforms=[*request.transforms],
+            cache=self._lc_cd.cache_option,
+            disable_torch_autograd=not request.has_autograd,
+            **request.options,
+        )
+
+
+def tensors_assigned_before(data_fn: Any) -> list[str]:
+    """While compiling a module for the first time: the names under which the jitted module has tensors of its own."""
+    module = get_compile_data()._thunder_module_map.get(id(data_fn))
+    if module is None:
+        return []
+    own = dict([*data_fn.named_parameters(), *data_fn.named_buffers()])
+    kept = {**module._overrides_parameters, **module._overrides_buffers}
+    like = lambda a, b: (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+    return [
+        name for name, tensor in kept.items() if name in own and own[name] is not tensor and like(own[name], tensor)
+    ]
