@@ -69,7 +69,7 @@ def plan(trace: TraceCtx, inputs: Mapping[str, Place]) -> Planned:
 def finish(trace: TraceCtx) -> TraceCtx:
     """While compiling: a forward or backward trace that Thunder has fused, with thunder_ext running its regions."""
     lines = [take_over(line) if nvfuser.is_stock_region(line) else line for line in trace.bound_symbols]
-    lines = [part for line in lines for part in in_parts(line)]
+    lines = [traces.with_tensor_first(part) for line in lines for part in in_parts(line)]
     if traces.is_backward_trace(trace):
         was_cut = len(lines) != len(trace.bound_symbols)
         if (unread := traces.backward_arguments(trace)) is not None:

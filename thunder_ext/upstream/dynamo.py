@@ -133,8 +133,10 @@ def frame_of_graph() -> Frame | None:
     if (frame := converting.frame) is not None:
 
         def note(variable: Any) -> None:
-            name = getattr(variable.source, "name", None)
-            frame.returned += [] if name is None else [name() if callable(name) else name]
+            # What the frame has made itself has no name.
+            with contextlib.suppress(NotImplementedError, AttributeError):
+                name = variable.source.name
+                frame.returned.append(name() if callable(name) else name)
 
         frame.has_graph = True
         VariableTracker.visit(note, InstructionTranslator.current_tx().stack)

@@ -20,7 +20,7 @@ from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag, has_tags
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, get_tracectx, tracectx
 from thunder.core.update_aliases import _is_view_creation_op
-from thunder.executors import passes
+from thunder.executors import passes, torchex
 from thunder.extend import TemporaryExecutor, get_always_executors
 from thunder.transforms.autodiff import grad_transform_on_trace
 
@@ -212,9 +212,16 @@ def unfused(lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequ
 
     def build() -> Callable[..., Any]:
         trace = passes.transform_for_execution(piece(lines, inputs, outputs), get_always_executors())
+        trace.bound_symbols = [*map(with_tensor_first, trace.bound_symbols)]
         return callable_of(passes.del_last_used(trace))
 
     return scratch(build)[0]
+
+
+def with_tensor_first(bsym: BoundSymbol) -> BoundSymbol:
+    """Thunder would run `0 > x` as `torch.gt(0, x)`, which torch refuses."""
+    is_refused = bsym.sym is torchex.gt and not isinstance(bsym.args[0], TensorProxy)
+    return bsym.from_bsym(sym=torchex.lt, args=bsym.args[::-1]) if is_refused else bsym
 
 
 def callable_of(trace: TraceCtx) -> Callable[..., Any]:
