@@ -61,3 +61,13 @@ def check_jit_options(options: Mapping[str, Any]) -> None:
 def cache_directory() -> Path:
     base = os.environ.get("THUNDER_EXT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "thunder_ext")
     return Path(base).expanduser()
+
+
+def cache_limit() -> int:
+    """The most bytes of kernels that are kept on disk."""
+    given = os.environ.get("THUNDER_EXT_CACHE_MB") or "1024"
+    if not given.isdecimal():
+        raise OptionError(
+            f"THUNDER_EXT_CACHE_MB is {given!r}. Set it to a whole number of megabytes, or 0 for no cache."
+        )
+    return int(given) * 2**20

@@ -17,7 +17,9 @@ from .graph import ELEMENTWISE, Graph, Node, Value, view_source
 
 def evaluate(graph: Graph, inputs: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
     """The outputs. As on a GPU, one that only rearranges a tensor may share its memory."""
-    known = dict(zip(graph.inputs, inputs))
+    known, nodes = dict(zip(graph.inputs, inputs)), graph.needed()
+    last_readers = {value: node for node in nodes for value in node.operands}
+    kept = {*graph.outputs, *leaves(graph.writes)}
 
     def read(leaf: Any) -> Any:
         if isinstance(leaf, Value) and leaf not in known:
@@ -25,10 +27,12 @@ def evaluate(graph: Graph, inputs: Sequence[Any], device: torch.device) -> list[
         return known[leaf] if isinstance(leaf, Value) else leaf
 
     with torch.no_grad():
-        for node in graph.needed():
+        for node in nodes:
             args, kwargs = map_leaves(read, node.args), {k: map_leaves(read, v) for k, v in node.kwargs.items()}
             for value, result in zip(leaves(node.results), leaves(_apply(node, args, kwargs, device))):
                 known[value] = _cast(result.detach(), value.dtype) if value.dtype is not None else _number(result)
+            for value in (value for value in {*node.operands} - kept if last_readers[value] is node):
+                del known[value]
         outputs = [read(value) for value in graph.outputs]
         if graph.writes:
             outputs = [
@@ -48,21 +52,17 @@ def _apply(node: Node, args: Sequence[Any], kwargs: dict[str, Any], device: torc
         operand = _argument(args, kwargs, 0, "arg")
         return operand if result.dtype else torch.tensor(operand, dtype=_dtype_argument(args, kwargs))
     if node.op == "full":
-        return torch.full(
-            result.shape, _argument(args, kwargs, 1, "fill_value"), dtype=_wide(result.dtype), device=device
-        )
+        shape, value = _argument(args, kwargs, 0, "shape"), _argument(args, kwargs, 1, "fill_value")
+        return torch.full(tuple(shape), value, dtype=_wide(result.dtype), device=device)
     if node.op == "iota":
-        start, step = _argument(args, kwargs, 1, "start"), _argument(args, kwargs, 2, "step")
-        return torch.arange(result.shape[0], device=device).to(_wide(result.dtype)) * (step or 1) + (start or 0)
+        length, start, step = (_argument(args, kwargs, *place) for place in enumerate(("length", "start", "step")))
+        return torch.arange(length, device=device).to(_wide(result.dtype)) * (step or 1) + (start or 0)
     if node.op in ("uniform", "normal"):
         low_or_mean, high_or_deviation = args[:2]
-        blank = torch.empty(result.shape, dtype=_wide(result.dtype), device=device)
+        blank = torch.empty(tuple(_argument(args, kwargs, 2, "shape")), dtype=_wide(result.dtype), device=device)
         return getattr(blank, f"{node.op}_")(low_or_mean, high_or_deviation)
     if node.op in ELEMENTWISE:
         return _elementwise(node.op, args, result.dtype, device)
-    if node.op in ("reshape", "squeeze", "broadcast"):
-        operand = _argument(args, kwargs, 0, "arg")
-        return operand.reshape(result.shape) if operand.numel() == result.numel else _squeeze(*args, **kwargs)
     if node.op not in _OTHERS:
         raise ThunderExtError(f"The simulator does not know fd.ops.{node.op}. Test this translator on a GPU.")
     return _OTHERS[node.op](*args, **kwargs)
@@ -87,6 +87,11 @@ def _wide(dtype: Any) -> torch.dtype:
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(_wide(tensor.dtype))
+
+
+def _widen_fp8(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch has few ops for it."""
+    return _widen(tensor) if tensor.element_size() == 1 else tensor
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -175,8 +180,11 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "argsort": lambda arg, dim, descending=False, stable=False: arg.argsort(
         dim=dim, descending=descending, stable=stable
     ),
+    "broadcast": lambda arg, is_broadcast_dim: arg[
+        tuple(None if is_new else slice(None) for is_new in is_broadcast_dim)
+    ],
     "broadcast_in_dim": _broadcast_in_dim,
-    "cat": lambda tensors, dim=0: torch.cat([*map(_widen, tensors)], dim),
+    "cat": lambda tensors, dim=0: torch.cat([*map(_widen_fp8, tensors)], dim),
     "complex": torch.complex,
     "cummax": lambda arg, dim: _widen(arg).cummax(dim).values,
     "cummin": lambda arg, dim: _widen(arg).cummin(dim).values,
@@ -191,17 +199,20 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "matmul": torch.matmul,
     "max": _reduction(torch.amax),
     "min": _reduction(torch.amin),
-    "pad": lambda arg, pad_widths, value=None: functional.pad(_widen(arg), list(pad_widths), value=value),
+    "pad": lambda arg, pad_widths, value=None: functional.pad(_widen_fp8(arg), list(pad_widths), value=value),
     "permute": lambda arg, dims: arg.permute(list(dims)),
     "prod": _reduction(torch.prod),
     "rand_like": lambda arg: torch.rand_like(arg),
     "randn_like": lambda arg: torch.randn_like(arg),
     "real": torch.real,
+    "reshape": lambda arg, new_shape: arg.reshape(tuple(new_shape)),
     "scatter": lambda arg, index, src, dim: arg.scatter(dim, index.long(), src),
     "segment_set": torch.clone,
     "select": lambda arg, index, dim: arg.select(dim, index),
     "set": lambda arg: arg,
+    "size": lambda arg, dim: arg.shape[dim],
     "slice": _slice,
+    "squeeze": _squeeze,
     "stride_order": _stride_order,
     "sum": _reduction(torch.sum),
     "take_along_axis": lambda arg, index, dim: torch.take_along_dim(_widen(arg), index.long(), dim),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from ..upstream.proxies import with_torch_sizes
+from ..upstream.relaunching import ALIGNMENT
 from ..upstream.sizes import from_torch
 
 _WORTH_WIDENING = 2**20
@@ -121,6 +122,12 @@ def in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     if tensor.permute(order).is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def twin(tensor: torch.Tensor) -> torch.Tensor:
+    """New memory with the same strides and alignment, which the compiled kernels are for."""
+    layout, offset = Layout.of(tensor), tensor.data_ptr() % ALIGNMENT // tensor.element_size()
+    return tensor.new_empty(offset + layout.span).as_strided(layout.shape, layout.strides, offset)
 
 
 def reshaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

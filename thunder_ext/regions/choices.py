@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
-import os
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..cache import replace_file
 from ..config import cache_directory
 from .kernels import Plan
 
@@ -77,16 +75,11 @@ def save(key: Mapping[str, Any], choice: Choice) -> None:
         ]
     )
     text = json.dumps({"format": FORMAT, "key": key, "plans": plans, "us": choice.us, "stock_us": choice.stock_us})
-    path, draft = _path(key), ""
+    path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(".draft", dir=path.parent)
-        with open(handle, "w") as file:
-            file.write(text)
-        os.replace(draft, path)
+        replace_file(path, text.encode())
     except OSError as error:
-        with contextlib.suppress(OSError):
-            os.remove(draft)
         _unsaved[path] = choice
         warnings.warn(
             f"Tuning's choices cannot be kept in {path.parent} ({error.strerror}), so each process tunes again. "

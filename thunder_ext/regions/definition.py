@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM, REDUCTIONS, Graph, Recorder, in_own_memory, view_source
-from ..ops.layout import Layout, reshaped
+from ..ops.layout import Layout
 from ..upstream import nvfuser, steps
 from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.steps import BoundSymbol
@@ -20,7 +20,9 @@ from .columns import in_stages
 from .hoisting import hoist
 from .ordering import in_one_order
 from .program import Input, Program, TensorInput, define_inputs
+from .separating import in_kernels
 from .unrolling import Unrolled, unrolled
+from .viewing import Viewing, viewed, without_views
 
 Runner = Callable[[Sequence[Any]], list[torch.Tensor]]
 
@@ -70,15 +72,15 @@ class Stage:
 
 @dataclass(frozen=True)
 class Definition:
-    """The values are the region's arguments, then each stage's outputs. A result is one of them, with its shape."""
+    """The values are the region's arguments, then each stage's outputs. A result is a view of one of them."""
 
     stages: Sequence[Stage]
-    results: Sequence[tuple[int, tuple[int, ...] | None]]
+    results: Sequence[tuple[int, Sequence[Viewing]]]
 
     @classmethod
     def of(cls, program: Program) -> Definition:
         count = len(program.inputs)
-        results = [(count + i, None) for i in range(len(program.graph.outputs))]
+        results = [(count + i, ()) for i in range(len(program.graph.outputs))]
         return cls([Stage(program, [(i, None) for i in range(count)])], results)
 
     @property
@@ -111,6 +113,8 @@ class Definition:
 
     def runner(self, runs: Sequence[Runner], argument_count: int) -> Runner:
         """The whole, given what runs each stage."""
+        if not self.stages:
+            return lambda args: [viewed(args[i], steps) for i, steps in self.results]
         first = self.stages[0].program
         if len(first.inputs) == argument_count and self == Definition.of(first) and not first.graph.writes:
             return runs[0]
@@ -121,7 +125,7 @@ class Definition:
             for stage, run_stage in earlier:
                 values += [output.contiguous() for output in stage.run(run_stage, values)]
             values += last.run(run_last, values)
-            return [values[i] if shape is None else reshaped(values[i], shape) for i, shape in self.results]
+            return [viewed(values[i], steps) if steps else values[i] for i, steps in self.results]
 
         return run
 
@@ -153,11 +157,18 @@ def define(body: Body, args: Sequence[Any], may_unroll: bool = False) -> Definit
 
     With `may_unroll` a stage may write slices of its outputs, and then has to be scheduled whole.
     """
+    plain = as_written(body, args)
+    program = plain.stages[0].program
+    return _rearranged(body, args, program, may_unroll and program.is_large) or plain
+
+
+def as_written(body: Body, args: Sequence[Any]) -> Definition:
+    """Just what the translators add."""
     with nvfuser.defining() as fd:
         program, _, results = _translate(body, args, fd)
         for result in results:
             fd.add_output(result)
-    return _rearranged(body, args, program, may_unroll and program.is_large) or Definition.of(program)
+    return Definition.of(program)
 
 
 def _can_rearrange(graph: Graph) -> bool:
@@ -178,13 +189,35 @@ def _rearranged(body: Body, args: Sequence[Any], program: Program, unrolls: bool
     pieces = [(unrolls and _in_slices(part)) or part for part in parts]
     if pieces == [original] and not any(term.is_thin_slice for term in terms.in_order(outputs)):
         return None
+    steps = [Viewing.between(new, old) for new, old in zip(outputs, original)]
+    return Definition(_stages(body, program, parts, pieces), [(len(args) + n, own) for n, own in zip(places, steps)])
+
+
+def define_for_any_size(body: Body, args: Sequence[Any]) -> Definition:
+    """With stages that do not depend on how large the tensors are, and that are one kernel each where possible."""
+    plain = as_written(body, args)
+    program = plain.stages[0].program
+    if not _can_rearrange(program.graph):
+        return plain
+    bare, views = zip(*map(without_views, terms.from_graph(program.graph, args)))
+    # An argument's view is no kernel's work.
+    computed = [*dict.fromkeys(term for term in bare if term.kind != "input")]
+    parts, places, outputs = in_kernels(computed, len(args))
+    found = {old: (len(args) + n, Viewing.between(new, old)) for old, new, n in zip(computed, outputs, places)}
+    sources = [found.get(term) or (term.detail[0], ()) for term in bare]
+    results = [(position, (*first, *later)) for (position, first), later in zip(sources, views)]
+    return Definition(_stages(body, program, parts, parts) if computed else [], results)
+
+
+def _stages(
+    body: Body, program: Program, parts: Sequence[Sequence[terms.Term]], pieces: Sequence[Sequence[Unrolled]]
+) -> list[Stage]:
     known, stages = [*program.inputs], []
     for part, own in zip(parts, pieces):
         specs = [TensorSpec(term.shape, term.dtype, body.device) for term in part if term.dtype]
         stages.append(_stage(own, specs, known))
         known += [TensorInput(spec, Layout.contiguous(spec.shape).strides, False) for spec in specs]
-    shapes = [None if new.shape == old.shape else old.shape for new, old in zip(outputs, original)]
-    return Definition(stages, [(len(args) + place, shape) for place, shape in zip(places, shapes)])
+    return stages
 
 
 def _in_slices(outputs: Sequence[terms.Term]) -> list[Unrolled] | None:

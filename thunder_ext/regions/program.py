@@ -25,6 +25,8 @@ class TensorInput:
     on_host: bool
     # For a slice that is written: the dimension, of size one, in which it was cut from a contiguous tensor.
     cut: int | None = None
+    # The dimensions whose sizes are left open.
+    varying: tuple[int, ...] = ()
 
 
 # Below this many elements no schedule was found to beat nvFuser's own, which also takes one compilation less.
@@ -40,7 +42,7 @@ def define_inputs(fd: Any, recorder: Recorder, inputs: Sequence[Input]) -> list[
             return recorder.add_number_input(given)
         if given.cut is not None:
             return recorder.add_input(nvfuser.define_written_slice(fd, given.spec, given.strides, given.cut))
-        return recorder.add_input(nvfuser.define_tensor(fd, given.spec, given.strides, is_cpu=given.on_host))
+        return recorder.add_input(nvfuser.define_tensor(fd, given.spec, given.strides, given.on_host, given.varying))
 
     return [*map(define, inputs)]
 

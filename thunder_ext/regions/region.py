@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from .. import progress
 from ..config import Settings
 from ..errors import CompilationError, FallbackWarning, ThunderExtError, brief
 from ..ops.layout import Layout
-from ..upstream import compilation, fakes, nvfuser, proxies, traces
+from ..upstream import compilation, fakes, nvfuser, proxies, sizes, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
+from ..upstream.relaunching import ALIGNMENT
 from ..upstream.steps import BoundSymbol
 from . import ways
 from .confirming import confirmed
 from .cutting import parts_of
-from .definition import Body, Definition, Runner, define, define_in_place
+from .definition import Body, Definition, Runner, as_written, define, define_in_place
+from .general import General
+from .kernels import Whole
 from .tuning import tuned
 from .ways import Way
 
+_log = logging.getLogger("thunder_ext.launch")
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOT_RUN = Way(list)
+_MOST_WAYS = 1024
+# A size gets kernels of its own once it has had so many calls, and such a share of them all.
+_CALLS_TO_SPECIALIZE, _SHARE_TO_SPECIALIZE = 4096, 0.25
 
 
 class Region:
@@ -36,6 +47,11 @@ class Region:
         self._last = _NOT_RUN
         self._tensors = [i for i, proxy in enumerate(body.inputs) if isinstance(proxy, TensorProxy)]
         self._sizes_vary = compilation.using_symbolic_values()
+        parts = [(line.flat_args, line.flat_outs) for line in body.lines]
+        self._general = General(body, settings.fast_math) if proxies.varies([parts, [*body.inputs]]) else None
+        # The calls so far, and those of each layout that general kernels serve.
+        self._calls = 0
+        self._general_calls: dict[Any, int] = {}
         self._has_warned = False
         everything = [*body.inputs, *body.results]
         written = [proxies.is_written(proxy) for proxy in everything]
@@ -76,32 +92,105 @@ class Region:
         if self.body.stock.store_inputs:
             self.body.stock.last_inputs = args
         tensors = [args[i] for i in self._tensors]
-        # A kernel that is scheduled whole is for one alignment. A tensor subclass may have no memory of its own.
-        key: Any = tuple([(t.stride(), t.data_ptr() % 16 if type(t) in _PLAIN else type(t)) for t in tensors])
+        # A kernel is for one alignment. A tensor subclass may have no memory of its own.
+        key: Any = tuple([(t.stride(), t.data_ptr() % ALIGNMENT if type(t) in _PLAIN else type(t)) for t in tensors])
         if self._sizes_vary:
             key = (key, *(tensor.shape for tensor in tensors))
+        if self._general is not None and (binding := sizes.current_binding()) is not None:
+            key = (key, binding.values)
         if self._stores:
             key = (key, self._can_write_in_place(args))
         way = self._ways.get(key)
+        if self._general is not None and self._has_earned_its_own(key):
+            way = None
+        if way is None:
+            with progress.compiling(f"nvFuser compiles {self._subject}"):
+                results = self._run(None, key, args)
+            for kernel in self._last.kernels or ():
+                kernel.save()
+            return results
+        return self._run(way, key, args)
+
+    def _run(self, way: Way | None, key: Any, args: Sequence[Any]) -> list[torch.Tensor]:
         while way is None or way.failure is None:
             try:
                 if way is None:
-                    way = self._ways[key] = self._build(args, in_place=bool(self._stores) and key[-1])
+                    way = self._new_way(key, args)
                 self._last = way
                 return way.run(args)
             except (torch.OutOfMemoryError, ThunderExtError):
                 raise
             except Exception as error:
                 failure = brief(error)
-            way = self._ways[key] = (way and way.otherwise and way.otherwise()) or self._give_up(failure)
+            way = self._ways[key] = self._next_way(way, key, args) or self._give_up(failure)
         self._last = way
         return way.run(args)
 
-    def _build(self, args: Sequence[Any], in_place: bool) -> Way:
+    def _has_earned_its_own(self, key: Any) -> bool:
+        self._calls += 1
+        if (count := self._general_calls.get(key)) is None:
+            return False
+        self._general_calls[key] = count + 1
+        is_frequent = count >= max(_CALLS_TO_SPECIALIZE, _SHARE_TO_SPECIALIZE * self._calls)
+        return is_frequent and (self.body.simulated or not torch.cuda.is_current_stream_capturing())
+
+    def _new_way(self, key: Any, args: Sequence[Any]) -> Way:
+        if len(self._ways) >= _MOST_WAYS:
+            # Those with kernels of their own took longer to make.
+            for oldest in [*(self._general_calls or self._ways)][: _MOST_WAYS // 2]:
+                self._ways.pop(oldest, None)
+                self._general_calls.pop(oldest, None)
+        # Whoever asks for tuning wants the best for the first size at least.
+        is_first_tuned = self._settings.tune and not self._ways
+        wants_its_own = self._general_calls.pop(key, None) is not None or is_first_tuned
+        way = None if wants_its_own else self._general_way(args, may_be_whole=True)
+        if way is not None:
+            self._general_calls[key] = 0
+        way = self._ways[key] = way or self._own_way(args, in_place=bool(self._stores) and key[-1])
+        return way
+
+    def _next_way(self, failed: Way | None, key: Any, args: Sequence[Any]) -> Way | None:
+        """After a failure: from a general kernel that is whole to one that is not, and on to this size's own."""
+        if key not in self._general_calls or failed is None:
+            return failed and failed.otherwise and failed.otherwise()
+        with contextlib.suppress(RuntimeError):
+            if any(isinstance(kernel, Whole) for kernel in failed.kernels or ()):
+                return self._general_way(args, may_be_whole=False)
+            del self._general_calls[key]
+            return self._own_way(args, in_place=False)
+        return None
+
+    def _general_way(self, args: Sequence[Any], *, may_be_whole: bool) -> Way | None:
+        if self._general is None or sizes.current_binding() is None:
+            return None
+        plain = [*map(nvfuser.waited_for, args)]
+        try:
+            way = self._general.way(plain, self._is_aligned(args), may_be_whole=may_be_whole)
+        except (RuntimeError, TypeError) as error:
+            _log.debug("%s has no general kernel: %s", self._subject, brief(error))
+            return None
+        return way and self._confirmed(way, args, writes=False)
+
+    def _own_way(self, args: Sequence[Any], in_place: bool) -> Way:
+        plain, aligned = [*map(nvfuser.waited_for, args)], self._is_aligned(args)
+        definition = define_in_place(self.body, plain, self._returned, self._stores) if in_place else None
+        if definition is not None and (way := self._way(definition, plain, aligned, lambda: self._unfused)):
+            return self._confirmed(way, args, writes=True)
+        way = self._way(define(self.body, plain, aligned), plain, aligned, self._lines)
+        way = way or self._way(define(self.body, plain), plain, aligned, self._lines)
+        assert way is not None
+        return self._confirmed(way, args, writes=False)
+
+    def _is_aligned(self, args: Sequence[Any]) -> bool:
+        return all(type(args[i]) in _PLAIN and args[i].data_ptr() % 16 == 0 for i in self._tensors)
+
+    def _confirmed(self, way: Way, args: Sequence[Any], *, writes: bool) -> Way:
+        """What takes the region's own arguments and does its writes, if `way` does not."""
         plain = [*map(nvfuser.waited_for, args)]
         waits = any(a is not b for a, b in zip(plain, args))
 
-        def finished(way: Way, writes: bool) -> Way:
+        def finished(way: Way | None, writes: bool = False) -> Way:
+            assert way is not None
             run, otherwise = way.run if writes else self._finishing(way.run), way.otherwise
             return dataclasses.replace(
                 way,
@@ -110,20 +199,13 @@ class Region:
             )
 
         def automatic() -> Way:
-            fast_math = self._settings.fast_math
-            way = ways.Builder(define(self.body, plain), self.body, plain, fast_math=fast_math, aligned=False).untuned()
-            assert way is not None
-            return finished(way, writes=False)
+            definition, fast_math = define(self.body, plain), self._settings.fast_math
+            return finished(ways.Builder(definition, self.body, plain, fast_math=fast_math, aligned=False).untuned())
 
-        written = [target for _, target in self._stores]
-        aligned = all(type(args[i]) in _PLAIN and args[i].data_ptr() % 16 == 0 for i in self._tensors)
-        definition = define_in_place(self.body, plain, self._returned, self._stores) if in_place else None
-        if definition is not None and (way := self._way(definition, plain, aligned, lambda: self._unfused)):
-            return confirmed(finished(way, writes=True), automatic, args, written)
-        way = self._way(define(self.body, plain, aligned), plain, aligned, lambda: self._lines)
-        way = way or self._way(define(self.body, plain), plain, aligned, lambda: self._lines)
-        assert way is not None
-        return confirmed(finished(way, writes=False), automatic, args, written)
+        def by_torch() -> Way:
+            return finished(ways.simulated(as_written(self.body, plain), self.body))
+
+        return confirmed(finished(way, writes), by_torch, automatic, args, [target for _, target in self._stores])
 
     def _way(
         self, definition: Definition, args: Sequence[Any], aligned: bool, unfused: Callable[[], Runner]
@@ -135,13 +217,24 @@ class Region:
         return tuned(builder, args, way, unfused) if way is not None and self._settings.tune else way
 
     @functools.cached_property
+    def _by_torch(self) -> Callable[..., Any]:
+        return traces.unfused(self.body.lines, self.body.inputs, self.body.results)
+
     def _lines(self) -> Runner:
-        run = traces.unfused(self.body.lines, self.body.inputs, self.body.results)
+        if self._general is None:
+            run = self._by_torch
+        else:
+            # Thunder's passes read the sizes that are bound.
+            run = traces.unfused(self.body.lines, self.body.inputs, self.body.results)
         return lambda args: list(run(*args))
 
     @property
     def _unfused(self) -> Runner:
-        return self._finishing(self._lines)
+        return self._finishing(self._lines())
+
+    @property
+    def _subject(self) -> str:
+        return f"the region that holds {', '.join(self.body.ops)}" if self.body.ops else "a region of built-in ops"
 
     def _can_write_in_place(self, args: Sequence[Any]) -> bool:
         """nvFuser writes a destination as if it were contiguous, and knows nothing of inputs that overlap."""
@@ -174,7 +267,7 @@ class Region:
         return finish
 
     def _give_up(self, failure: str) -> Way:
-        subject = f"the region that holds {', '.join(self.body.ops)}" if self.body.ops else "a region of built-in ops"
+        subject = self._subject
         if self._settings.strict:
             raise CompilationError(
                 f"nvFuser failed to compile {subject}: {failure}. Have a checker decline the call, or turn the "

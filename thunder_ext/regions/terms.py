@@ -76,13 +76,13 @@ def reshape(operand: Term, shape: tuple[int, ...]) -> Term:
     return operand if shape == operand.shape else align(operand, [None if size == 1 else next(kept) for size in shape])
 
 
-def in_order(outputs: Sequence[Term]) -> list[Term]:
-    """Every term that the outputs need, each after its operands."""
+def in_order(outputs: Sequence[Term], stop: Callable[[Term], bool] = lambda term: False) -> list[Term]:
+    """Every term that the outputs need, each after its operands. Those of a term to `stop` at are left out."""
     done: dict[Term, None] = {}
     stack = [(term, False) for term in reversed(outputs)]
     while stack:
         term, expanded = stack.pop()
-        if expanded:
+        if expanded or stop(term):
             done[term] = None
         elif term not in done:
             stack += [(term, True), *((operand, False) for operand in reversed(term.operands))]
@@ -136,6 +136,8 @@ def _known(node: Node, result: Value, operands: tuple[Term, ...]) -> Term | None
         return align(operand, [dim % rank for dim in rest[0]])
     if node.op in ("sum", "max", "min") and len(rest) == 1 and isinstance(rest[0], (list, tuple)) and rest[0]:
         gone = tuple(sorted(dim % len(operand.shape) for dim in rest[0]))
+        if operand.dtype == result.dtype and all(operand.shape[dim] == 1 for dim in gone):
+            return reshape(operand, shape)
         return Term("reduce", shape, result.dtype, operands, (node.op, gone))
     if node.op == "slice" and not node.kwargs and all(step == 1 for step in (rest[2] if rest[2:] and rest[2] else ())):
         for dim, start in enumerate(rest[0]):

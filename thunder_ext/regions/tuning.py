@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from rich.console import Console
-from rich.text import Text
 
+from .. import progress
 from ..errors import brief
 from ..lowering.graph import RANDOM
 from ..upstream import nvfuser
@@ -151,10 +151,9 @@ def _measure(builder: Builder, args: Sequence[Any], unfused: Callable[[], Runner
             _log.debug("%s: %s: %s", subject, plans, brief(error))
             time = math.inf
         times.append(time)
-        status.update(Text(f"Tuning {subject}: {len(times)} tried, {min(times):.1f} µs at best"))
         return time
 
-    with console.status(Text(f"Tuning {subject}")) as status:
+    with progress.compiling(f"tuning {subject}"):
         choice = search(builder, time_of)
     console.print(f"Tuned {subject} in {len(times)} tries: {choice}")
     return choice

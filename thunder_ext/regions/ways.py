@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
+from .. import cache
 from ..lowering.evaluate import evaluate
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM
 from .definition import Body, Definition, Runner
-from .kernels import Kernel, Plan, kernel_for, whole_schedule
+from .kernels import Kernel, Plan, alignment_of, kernel_for, whole_schedule
 from .program import Program
+from .repeating import machine
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Builder:
         self.examples = definition.examples(args, body.device)
         self.written = definition.written
         self._aligned = aligned
+        if not aligned:
+            # A stage may hand on a view of an argument, which is then aligned as no example is.
+            self.examples[1:] = [[] for _ in self.examples[1:]]
 
     def may_schedule(self, program: Program) -> bool:
         # Another schedule draws other random numbers.
@@ -71,11 +76,17 @@ class Builder:
     def untried_plan(self, index: int) -> Plan:
         program = self.programs[index]
         plan = self.stock_plan(program)
-        if not program.is_large or not self.may_schedule(program):
+        if not program.is_large or not self.may_schedule(program) or not program.can_be_whole:
             return plan
-        schedule = whole_schedule(program, self.examples[index])
-        knobs = None if schedule is None else schedule.untried()
-        return plan if knobs is None else dataclasses.replace(plan, knobs=tuple(knobs.items()))
+        # Asking nvFuser for its schedule takes longer than loading the kernel.
+        key = machine(self.body.device) | {
+            "knobs": program.fingerprint,
+            "alignment": alignment_of(self.examples[index]),
+        }
+        if (known := cache.load(key)) is None:
+            schedule = whole_schedule(program, self.examples[index])
+            cache.save(key, known := [*((schedule and schedule.untried()) or {}).items()])
+        return dataclasses.replace(plan, knobs=tuple(map(tuple, known))) if known else plan
 
     def build(self, plans: Sequence[Plan]) -> Way:
         return _built(self.definition, self.body, plans, self.examples, self.written)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..errors import FallbackWarning, ThunderExtError, brief
-from ..ops.layout import Layout
+from ..ops.layout import Layout, twin
 from ..upstream import capturing, dynamo, fakes, library
 from .compiled import refuse_second_derivative
 
@@ -128,12 +128,6 @@ def _memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.data.as_strided((Layout.of(tensor).span,), (1,))
 
 
-def _twin(tensor: torch.Tensor) -> torch.Tensor:
-    """New memory with the same strides and alignment, which the compiled kernels are for."""
-    layout, offset = Layout.of(tensor), tensor.data_ptr() % 16 // tensor.element_size()
-    return tensor.new_empty(offset + layout.span).as_strided(layout.shape, layout.strides, offset)
-
-
 class _Copier:
     """Fills some places from the tensors at their positions."""
 
@@ -165,7 +159,7 @@ class _Graph:
         self._addresses = [tensors[position].data_ptr() for position in in_place]
         # Ordinary tensors, since a later call may come outside `inference_mode`.
         with torch.inference_mode(False), torch.no_grad():
-            copied = {position: _twin(t) for position, t in enumerate(tensors) if position not in in_place}
+            copied = {position: twin(t) for position, t in enumerate(tensors) if position not in in_place}
             self._copied, self._copy_in = copied, _Copier(copied)
             self._copy_in(tensors)
             places = [copied.get(n, t.data) for n, t in enumerate(tensors)]
@@ -238,7 +232,7 @@ class _Graph:
             # The first time, its kernels may have to be compiled.
             self._backwards[key] = None
         elif self._backwards[key] is None:
-            places = [*map(_twin, grads)]
+            places = [*map(twin, grads)]
             try:
                 replay, found = self._record(lambda: differentiate(places))
                 self._backwards[key] = _Backward(_Copier(dict(enumerate(places))), replay, found)

@@ -8,6 +8,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -42,37 +43,60 @@ def _own_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(int(handle), device)
 
 
+@dataclass(frozen=True)
 class Launch:
-    """One kernel's launch. Each of its `parameters` starts with an address, and only those can be changed."""
+    # The kernel's mangled name.
+    name: str
+    # The grid's three sizes, the block's three, and the bytes of shared memory.
+    sizes: Sequence[int]
+    is_cooperative: bool
+    parameters: Sequence[bytes]
 
-    def __init__(self, node: Any, device: int) -> None:
-        cuda, attributes = api(), api().CUkernelNodeAttrID
-        p = _checked(cuda.cuGraphKernelNodeGetParams(node))
-        cluster = _checked(cuda.cuGraphKernelNodeGetAttribute(node, attributes.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION))
-        if cluster.clusterDim.x > 1 or not p.kernelParams:
-            raise NotRepeatable("it has clusters, or its parameters are packed")
-        self.parameters = _parameters(p.func, p.kernelParams)
-        lengths = [math.ceil(len(parameter) / 8) for parameter in self.parameters]
-        self._starts = [0, *itertools.accumulate(lengths)][:-1]
-        padded = b"".join(parameter.ljust(8 * length, b"\0") for parameter, length in zip(self.parameters, lengths))
+
+class Launcher:
+    """Makes a launch again, with other addresses in the parameters at `positions`."""
+
+    def __init__(self, launch: Launch, function: int, positions: Sequence[int], device: int) -> None:
+        cuda, handle = api(), api().CUfunction(function)
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if launch.sizes[-1] > _checked(cuda.cuFuncGetAttribute(limit, handle)):
+            _checked(cuda.cuFuncSetAttribute(handle, limit, launch.sizes[-1]))
+        lengths = [math.ceil(len(parameter) / 8) for parameter in launch.parameters]
+        starts = [0, *itertools.accumulate(lengths)][:-1]
+        self._starts = [starts[position] for position in positions]
+        padded = b"".join(parameter.ljust(8 * length, b"\0") for parameter, length in zip(launch.parameters, lengths))
         self._words = (ctypes.c_uint64 * sum(lengths)).from_buffer_copy(padded)
-        self._table = (ctypes.c_void_p * len(lengths))(*(ctypes.addressof(self._words) + 8 * i for i in self._starts))
-        self.addresses = [self._words[start] for start in self._starts]
-        sizes = p.gridDimX, p.gridDimY, p.gridDimZ, p.blockDimX, p.blockDimY, p.blockDimZ, p.sharedMemBytes
-        together = _checked(cuda.cuGraphKernelNodeGetAttribute(node, attributes.CU_LAUNCH_ATTRIBUTE_COOPERATIVE))
-        launch = cuda.cuLaunchCooperativeKernel if together.cooperative else cuda.cuLaunchKernel
-        self._launch = functools.partial(launch, cuda.CUfunction(int(p.func)), *sizes)
-        self._rest = ctypes.addressof(self._table), *[0] * (not together.cooperative)
-        self._device, self._lock = device, threading.Lock()
+        self._table = (ctypes.c_void_p * len(lengths))(*(ctypes.addressof(self._words) + 8 * i for i in starts))
+        start = cuda.cuLaunchCooperativeKernel if launch.is_cooperative else cuda.cuLaunchKernel
+        self._launch = functools.partial(start, handle, *launch.sizes)
+        self._rest = ctypes.addressof(self._table), *[0] * (not launch.is_cooperative)
+        self._device, self._lock, self._context = device, threading.Lock(), _checked(cuda.cuCtxGetCurrent())
 
-    def __call__(self, addresses: Sequence[int]) -> bool:
-        """On the current stream. False if the driver refuses, as it does on a thread that has no context yet."""
+    def __call__(self, addresses: Sequence[int]) -> None:
+        """On the current stream of the current device."""
         stream = torch._C._cuda_getCurrentRawStream(self._device) or _LEGACY_STREAM
         with self._lock:
             words = self._words
             for start, address in zip(self._starts, addresses):
                 words[start] = address
-            return not self._launch(stream, *self._rest)[0].value
+            if self._launch(stream, *self._rest)[0].value:
+                # A thread has no context until it has launched something through torch.
+                _checked(api().cuCtxSetCurrent(self._context))
+                _checked(self._launch(stream, *self._rest))
+
+
+@functools.cache
+def load(cubin: bytes, name: str, device: int) -> int:
+    """The function, on the current device. It stays loaded, since a CUDA graph may come to launch it."""
+    # That gives this thread its context.
+    torch.cuda.current_stream(device).query()
+    module = _checked(api().cuModuleLoadData(cubin))
+    return int(_checked(api().cuModuleGetFunction(module, name.encode())))
+
+
+def registers_of(function: int) -> int:
+    count = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS
+    return int(_checked(api().cuFuncGetAttribute(count, api().CUfunction(function))))
 
 
 def _parameters(function: Any, table: int) -> list[bytes]:
@@ -84,21 +108,64 @@ def _parameters(function: Any, table: int) -> list[bytes]:
     return found
 
 
-def record(fn: Callable[[], T], device: int) -> tuple[T, Launch, int]:
-    """Call `fn`, but run none of its launches. Returns its result, its last launch, and how many came before."""
-    cuda = api()
+def _launch_of(node: Any) -> tuple[Launch, int]:
+    cuda, attributes = api(), api().CUkernelNodeAttrID
+    if _checked(cuda.cuGraphNodeGetType(node)) != cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+        raise NotRepeatable("it does more than launch kernels")
+    p = _checked(cuda.cuGraphKernelNodeGetParams(node))
+    cluster = _checked(cuda.cuGraphKernelNodeGetAttribute(node, attributes.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION))
+    if cluster.clusterDim.x > 1 or not p.kernelParams:
+        raise NotRepeatable("it has clusters, or its parameters are packed")
+    together = _checked(cuda.cuGraphKernelNodeGetAttribute(node, attributes.CU_LAUNCH_ATTRIBUTE_COOPERATIVE))
+    sizes = p.gridDimX, p.gridDimY, p.gridDimZ, p.blockDimX, p.blockDimY, p.blockDimZ, p.sharedMemBytes
+    name = _checked(cuda.cuFuncGetName(p.func)).decode()
+    return Launch(name, sizes, bool(together.cooperative), _parameters(p.func, p.kernelParams)), int(p.func)
+
+
+@dataclass(frozen=True)
+class Event:
+    """One of torch's allocator. A release has no size."""
+
+    address: int
+    size: int | None
+
+
+def record(fn: Callable[[], T], device: int) -> tuple[T, list[tuple[Launch, int]], list[Event]]:
+    """Call `fn`, but run none of its launches. Returns its result, each launch with its function, and its memory's."""
+    cuda, memory = api(), torch.cuda.memory
     with _recording, torch.cuda.stream(stream := _own_stream(device)):
-        _checked(cuda.cuStreamBeginCapture(stream.cuda_stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        if torch._C._cuda_isHistoryEnabled():
+            raise NotRepeatable("someone else is recording the allocator's history")
+        memory._record_memory_history("all", context=None, max_entries=2**14, clear_history=True)
         try:
-            result = fn()
+            result, graph = _captured(fn, stream)
+            history = memory._snapshot()["device_traces"][device]
         finally:
-            ended = cuda.cuStreamEndCapture(stream.cuda_stream)
-    graph = _checked(ended)
+            memory._record_memory_history(None)
     try:
         count = cuda.cuGraphGetNodes(graph)[2]
-        nodes = _checked(cuda.cuGraphGetNodes(graph, count)) if count else []
-        if not nodes or _checked(cuda.cuGraphNodeGetType(nodes[-1])) != cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
-            raise NotRepeatable("it does not end in a kernel")
-        return result, Launch(nodes[-1], device), count - 1
+        launches = [*map(_launch_of, _checked(cuda.cuGraphGetNodes(graph, count)) if count else [])]
     finally:
         cuda.cuGraphDestroy(graph)
+    own = (e for e in history if e["stream"] == stream.cuda_stream and e["action"] in ("alloc", "free_requested"))
+    return result, launches, [Event(e["addr"], e["size"] if e["action"] == "alloc" else None) for e in own]
+
+
+def _captured(fn: Callable[[], T], stream: torch.cuda.Stream) -> tuple[T, Any]:
+    cuda = api()
+    _checked(cuda.cuStreamBeginCapture(stream.cuda_stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        result = fn()
+    finally:
+        ended = cuda.cuStreamEndCapture(stream.cuda_stream)
+    return result, _checked(ended)
+
+
+def placed_at(address: int, like: torch.Tensor, size: int) -> torch.Tensor:
+    """A tensor that claims `size` bytes there. It is only for `record`."""
+    storage = torch._C._construct_storage_from_data_pointer(address, like.device, size)
+    return like.new_empty(0).set_(storage, 0, like.shape, like.stride())
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()

@@ -173,10 +173,17 @@ def defining() -> Iterator[Any]:
         fd.__exit__(None, None, None)
 
 
-def define_tensor(fd: Any, spec: proxies.TensorSpec, strides: Sequence[int], *, is_cpu: bool = False) -> Any:
-    contiguity, order = api().compute_tensor_descriptor(spec.shape, strides)
-    dtype = lcdtype_to_nvdtype(spec.dtype)
-    return fd.define_tensor(shape=spec.shape, contiguity=contiguity, dtype=dtype, stride_order=order, is_cpu=is_cpu)
+def descriptor(shape: Sequence[int], strides: Sequence[int]) -> tuple[Any, Any]:
+    """All that a definition knows of a tensor's strides: which dimensions are contiguous, and their order."""
+    return tuple(api().compute_tensor_descriptor(shape, strides))
+
+
+def define_tensor(
+    fd: Any, spec: proxies.TensorSpec, strides: Sequence[int], is_cpu: bool = False, varying: Sequence[int] = ()
+) -> Any:
+    contiguity, order = descriptor(spec.shape, strides)
+    shape, dtype = [-1 if dim in varying else n for dim, n in enumerate(spec.shape)], lcdtype_to_nvdtype(spec.dtype)
+    return fd.define_tensor(shape=shape, contiguity=contiguity, dtype=dtype, stride_order=order, is_cpu=is_cpu)
 
 
 def define_written_slice(fd: Any, spec: proxies.TensorSpec, strides: Sequence[int], dim: int) -> Any:

@@ -53,6 +53,16 @@ class Binding:
         # What was worked out for these very numbers.
         self.memo: dict[Any, Any] = {}
 
+    @functools.cached_property
+    def neighbour(self) -> Binding | None:
+        """Other values for which the trace holds, near these, and each different from its own if possible."""
+        count = len(self.values)
+        changes = [[(1, step * (n + 1)) for n in range(count)] for step in (1, -1, 8, -8, 64)]
+        changes += [[(1, step)] * count for step in (1, -1, 8, -8, 64)] + [[(2, 0)] * count]
+        changes += [[(1, step if n == one else 0) for n in range(count)] for step in (1, 8) for one in range(count)]
+        candidates = (tuple(v * times + plus for v, (times, plus) in zip(self.values, c)) for c in changes)
+        return next(filter(None, map(self.symbols.bind, candidates)), None)
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         before, _state.binding = _state.binding, self
@@ -143,15 +153,6 @@ class Symbols:
             return None
         binding = Binding(self, values)
         return binding if all(map(binding.run, self._checks)) else None
-
-    def neighbour(self, binding: Binding) -> Binding | None:
-        """Other values for which the trace holds, near those of `binding`, and each different from it if possible."""
-        count = len(binding.values)
-        changes = [[(1, step * (n + 1)) for n in range(count)] for step in (1, -1, 8, -8, 64)]
-        changes += [[(1, step)] * count for step in (1, -1, 8, -8, 64)] + [[(2, 0)] * count]
-        changes += [[(1, step if n == one else 0) for n in range(count)] for step in (1, 8) for one in range(count)]
-        candidates = (tuple(v * times + plus for v, (times, plus) in zip(binding.values, c)) for c in changes)
-        return next(filter(None, map(self.bind, candidates)), None)
 
 
 def _arithmetic(fn: Callable[[Any, Any], Any], *, reflected: bool = False, stays_whole: bool = True) -> Any:
