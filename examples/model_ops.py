@@ -69,11 +69,15 @@ FAMILIES = {
 }
 
 
+def register(backward="original"):
+    return [thunder_ext.register(op, family, backward=backward) for op, family in FAMILIES.items()]
+
+
 @contextlib.contextmanager
 def registered(backward="original"):
     with contextlib.ExitStack() as stack:
-        for op, family in FAMILIES.items():
-            stack.enter_context(thunder_ext.register(op, family, backward=backward))
+        for registration in register(backward):
+            stack.enter_context(registration)
         yield
 
 

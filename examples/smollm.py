@@ -1,14 +1,14 @@
-"""A pretrained language model with its norms, activations and ropes as fused custom ops, held against eager.
+"""Fine-tunes a language model through Trainer, with its norms, activations and ropes as fused custom ops.
 
-Run: python -m examples.smollm [MODEL] [--random-weights]
+Then it generates. Both are held against eager. Run: python -m examples.smollm [MODEL] [--random-weights]
 """
 
 import argparse
 import copy
 import sys
+import tempfile
 import time
 
-import thunder
 import torch
 import transformers
 
@@ -34,8 +34,6 @@ TEXT = (
     "never leaves the chip, and the pair takes about as long as either did alone. A compiler can only fuse what it can "
     "see into, and so it has to be told what a custom kernel computes."
 )
-# Every call has this many tokens, so that one compilation serves them all.
-WINDOW = 32
 LOSS_TOLERANCE = 1e-3
 
 
@@ -49,12 +47,8 @@ def parse(argv):
     options = parser.parse_args(argv)
     if options.random_weights and options.model:
         parser.error("give either a model or --random-weights")
-    if (
-        not 0 < options.tokens <= WINDOW // 2
-        or options.steps < 1
-        or (options.layers is not None and options.layers < 1)
-    ):
-        parser.error(f"--tokens goes from 1 to {WINDOW // 2}, and --steps and --layers from 1 up")
+    if min(options.tokens, options.steps, 1 if options.layers is None else options.layers) < 1:
+        parser.error("--tokens, --steps and --layers go from 1 up")
     return options
 
 
@@ -64,7 +58,7 @@ def load(options):
         config = transformers.LlamaConfig(
             **{**SHAPE, "num_hidden_layers": options.layers or SHAPE["num_hidden_layers"]}
         )
-        tokens = torch.randint(config.vocab_size, (3 * WINDOW,)).tolist()
+        tokens = torch.randint(config.vocab_size, (96,)).tolist()
         return transformers.AutoModelForCausalLM.from_config(config), tokens[:8], tokens, str
     name = options.model or DEFAULT
     try:
@@ -74,64 +68,68 @@ def load(options):
         sys.exit(f"{name} cannot be loaded: {error}\nName another model or a folder, or pass --random-weights.")
     if options.layers:
         del model.model.layers[options.layers :]
-    return model, tokenizer.encode(PROMPT)[: WINDOW // 2], tokenizer.encode(TEXT), tokenizer.decode
+        model.config.num_hidden_layers = len(model.model.layers)
+    return model, tokenizer.encode(PROMPT), tokenizer.encode(TEXT), tokenizer.decode
 
 
-def logits_of(model, tokens, device):
-    """Attention is causal, so the padding on the right changes nothing before it."""
-    window = torch.tensor([tokens + [0] * (WINDOW - len(tokens))], device=device)
-    return model(input_ids=window, use_cache=False).logits[0, : len(tokens)]
+def padded(rows):
+    """Each batch is as long as its longest row, so the length changes from step to step."""
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], True, padding_value=-100)
+    return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long(), "labels": ids}
 
 
-def next_tokens(model, prompt, count, device):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(int(logits_of(model, tokens, device)[-1].argmax()))
-    return tokens[len(prompt) :]
+def fine_tune(model, text, steps):
+    """The loss of each step."""
+    rows = [{"input_ids": text[5 * n % (len(text) - 48) :][: 12 + 7 * n % 36]} for n in range(2 * steps)]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            max_steps=steps,
+            per_device_train_batch_size=2,
+            optim="sgd",
+            learning_rate=2e-2,
+            logging_steps=1,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+        )
+        trainer = transformers.Trainer(model, arguments, data_collator=padded, train_dataset=rows)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-def losses(model, text, steps, device):
-    optimizer = torch.optim.SGD(model.parameters(), lr=2e-3)
-    found = []
-    for step in range(steps):
-        tokens = text[7 * step % (len(text) - WINDOW) :][: WINDOW + 1]
-        targets = torch.tensor(tokens[1:], device=device)
-        loss = torch.nn.functional.cross_entropy(logits_of(model, tokens[:-1], device), targets)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        found.append(loss.item())
-    return found
+def generate(model, prompt, count):
+    ids = torch.tensor([prompt], device=model.device)
+    options = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
+    return model.eval().generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
 
 
 def main(argv=None):
     options = parse(argv)
     torch.manual_seed(0)
     on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda" if on_gpu else "cpu")
     eager, prompt, text, decode = load(options)
-    model = copy.deepcopy(eager.to(device).eval())
+    model = copy.deepcopy(eager)
 
-    def run(model):
-        return next_tokens(model, prompt, options.tokens, device), losses(model, text, options.steps, device)
-
-    jit = thunder.jit if on_gpu else thunder_ext.testing.simulate
-    jitted = jit(model, executors=thunder_ext.Plugin(require=True).executors())
+    model.compile(backend="thunder_ext", options={"require": True, "simulate": not on_gpu})
     with model_ops.patched(model), model_ops.registered(backward="fused"):
-        print(f"Compiling {len(model.model.layers)} layers, at several seconds each...", flush=True)
+        print(f"Fine-tuning {len(model.model.layers)} layers. The first two steps compile.", flush=True)
         start = time.perf_counter()
-        logits_of(jitted, prompt, device)
-        print(f"That took {time.perf_counter() - start:.0f} s.", flush=True)
-        our_tokens, our_losses = run(jitted)
-    their_tokens, their_losses = run(eager)
+        our_losses = fine_tune(model, text, options.steps)
+        print(f"That took {time.perf_counter() - start:.0f} s. Generating...", flush=True)
+        report = thunder_ext.explain(model)
+        our_tokens = generate(model, prompt, options.tokens)
+    their_losses, their_tokens = fine_tune(eager, text, options.steps), generate(eager, prompt, options.tokens)
 
-    calls = thunder_ext.explain(jitted).calls
     how = torch.cuda.get_device_name() if on_gpu else "simulated, since there is no GPU"
-    print(f"\n{sum(call.fused for call in calls)} of {len(calls)} custom-op calls fused ({how})")
-    print(f"\nprompt  {decode(prompt)!r}\neager   {decode(their_tokens)!r}\nfused   {decode(our_tokens)!r}")
+    print(f"\n{sum(call.fused for call in report.calls)} of {len(report.calls)} custom-op calls fused ({how})")
+    print(f"Recompilations in {options.steps} steps of varying length: {len(report.recompilations)}")
     print("\nstep  eager's loss  fused loss")
     for step, (theirs, ours) in enumerate(zip(their_losses, our_losses), 1):
         print(f"{step:4}  {theirs:12.6f}  {ours:10.6f}")
+    print(f"\nprompt  {decode(prompt)!r}\neager   {decode(their_tokens)!r}\nfused   {decode(our_tokens)!r}")
     gaps = [abs(theirs - ours) for theirs, ours in zip(their_losses, our_losses)]
     same = our_tokens == their_tokens
     print(f"\nThe tokens are {'the same' if same else 'DIFFERENT'}, and the losses differ by at most {max(gaps):.1e}.")

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -11,6 +12,10 @@ pytest_plugins = ["pytest_thunder_ext"]
 
 # A region that silently ran unfused would let a test pass for the wrong reason.
 os.environ["THUNDER_EXT_STRICT"] = "1"
+
+# No test reads or fills the user's cache.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["THUNDER_EXT_CACHE"] = _CACHE.name
 
 MISSING = nvfuser.why_missing()
 # With many workers, each using every core is slower than each using one.

@@ -19,6 +19,11 @@ jit = thunder.jit if ON_GPU else simulate
 _numbers = itertools.count()
 
 
+def compiled(fn, *, fullgraph=False, dynamic=None, **options):
+    options["simulate"] = not ON_GPU
+    return torch.compile(fn, backend="thunder_ext", fullgraph=fullgraph, dynamic=dynamic, options=options)
+
+
 def randn(*shape, dtype=torch.float32, grad=False):
     return torch.randn(shape).to(DEVICE, dtype).requires_grad_(grad)
 

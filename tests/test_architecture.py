@@ -8,8 +8,8 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 # Each may import only those before it.
-LAYERS = "errors upstream ops lowering gradients regions planning bindings routing registry plugin report testing"
-LAYERS = [*LAYERS.split(), "exporting", "__init__", "__main__"]
+LAYERS = """errors upstream config progress cache ops lowering gradients regions runtime planning bindings treatments
+frontends registry plugin backend report testing exporting __init__ __main__""".split()  # noqa: SIM905
 CORE = sorted((ROOT / "thunder_ext").rglob("*.py"))
 LIBRARY = sorted((ROOT / "translators").rglob("*.py"))
 
@@ -40,7 +40,7 @@ def test_no_modules_import_each_other():
         return next((parts for parts in map(tuple, candidates) if parts in modules), None)
 
     needs = {parts: {*map(module_of, imports(path))} - {None} for parts, path in modules.items()}
-    assert ("thunder_ext", "planning", "call") in needs["thunder_ext", "planning", "planner"]
+    assert ("thunder_ext", "planning", "call") in needs["thunder_ext", "planning", "pipeline"]
     graphlib.TopologicalSorter(needs).prepare()
 
 

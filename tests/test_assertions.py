@@ -63,15 +63,6 @@ def test_fused_with_holds_for_every_call(run):
         assert_fused_with(run(lambda x: double(negate(double(x.sin())))), double, "sin")
 
 
-def test_a_neighbour_that_runs_partly_outside_does_not_count():
-    report_models.register()
-    jitted = testing.simulate(lambda q: torch.nn.functional.scaled_dot_product_attention(double(q), q, q))
-    jitted(torch.randn(1, 2, 4, 8, requires_grad=True))
-    assert explain(jitted).regions[0].op_ids == (0, 1)
-    with pytest.raises(AssertionError, match="did not fuse with scaled_dot"):
-        assert_fused_with(jitted, double, "scaled_dot_product_attention")
-
-
 def test_region_count(run):
     report_models.register()
     jitted = run(lambda x: negate(double(x + 1)).sin(), grad=True)
@@ -85,7 +76,7 @@ def test_region_count(run):
     for wrong, message in (((), "needs a count"), (("2",), "whole number"), ((True,), "whole number")):
         with pytest.raises(TypeError, match=message):
             assert_region_count(jitted, *wrong)
-    with pytest.raises(TypeError, match="Expected a report or a jitted function"):
+    with pytest.raises(TypeError, match="Expected a report or a compiled function"):
         assert_region_count(model, 1)
 
 
@@ -111,7 +102,7 @@ def test_a_backward_that_could_not_fuse_says_why(run):
 
 def test_a_region_that_fell_back_passes_no_assertion(run, monkeypatch):
     report_models.register(backward="fused")
-    monkeypatch.setattr(Region, "_build", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(Region, "_own_way", lambda *args, **kwargs: 1 / 0)
     monkeypatch.delenv("THUNDER_EXT_STRICT")
     with pytest.raises(thunder_ext.CompilationError):
         run(lambda x: double(x.sin()))

@@ -555,7 +555,7 @@ class TestFusedBackward:
         assert_like_eager(jit(lambda x, y: op(x, y)), scaled_exp, randn(3, grad=True), randn(3, grad=True))
 
 
-class TestInsideAFunctionThatThunderTraces:
+class TestInsideAFunctionThatIsNotRegistered:
     square = define("(Tensor x) -> Tensor", torch.square)
     square_into = define("(Tensor(a!) out, Tensor x) -> ()", lambda out, x: (out.copy_(x * x), None)[1])
 
@@ -589,11 +589,9 @@ class TestInsideAFunctionThatThunderTraces:
         fn = self.model(way, lambda x: square(x).mul_(3))
         jitted = jit(fn)
         assert_like_eager(jitted, fn, randn(3))
-        # Thunder itself cannot differentiate this one. Opening it up would give the gradient of its forward.
-        with pytest.raises(ValueError, match="being overwritten"):
-            jitted(randn(3, grad=True))
+        assert_like_eager(jitted, fn, randn(3, grad=True))
 
-    def test_an_out_argument_is_written_or_refused(self, way):
+    def test_an_out_argument_is_written(self, way):
         square_into = self.square_into
 
         def compute(x):
@@ -605,5 +603,5 @@ class TestInsideAFunctionThatThunderTraces:
         jitted = jit(fn)
         assert_like_eager(jitted, fn, randn(3))
         way.verify(jitted)
-        with pytest.raises(thunder_ext.UnsupportedCallError, match="inside an autograd.Function.*Register that"):
-            jitted(randn(3, grad=True))
+        assert_like_eager(jitted, fn, randn(3, grad=True))
+        way.verify(jitted)

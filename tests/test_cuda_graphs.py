@@ -1,4 +1,4 @@
-"""Calls under Thunder's CUDA graph transform. Without a GPU a stand-in replays on the memory that it was shown."""
+"""Calls under CUDA graphs. Without a GPU a stand-in replays torch's ops on the memory that it was shown."""
 
 import copy
 import types
@@ -6,33 +6,69 @@ import types
 import pytest
 import thunder
 import torch
-from thunder.transforms.cudagraph import CUDAGraphRunner, CUDAGraphTransform
+from thunder.transforms.cudagraph import CUDAGraphTransform
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import thunder_ext
 from tests.support import ON_GPU, assert_like_eager, define, jit, launches, randn, save_inputs, tensors_in
 from thunder_ext import FallbackWarning
 from thunder_ext.testing import assert_backward, assert_fused
+from thunder_ext.upstream import capturing
 
 pytestmark = [pytest.mark.nvfuser, pytest.mark.filterwarnings("error::thunder_ext.FallbackWarning")]
 
 
-def build_without_a_gpu(runner, lines, args, mask):
-    places = [arg if in_place else runner.get_static_buffer(arg) for arg, in_place in zip(args, mask)]
-    for _ in range(3):
-        outputs = lines(*places)
-    memory = [place.data if isinstance(place, torch.Tensor) else place for place in places]
+class Recording(TorchDispatchMode):
+    """Like a capture, it leaves no tensor changed that was there before."""
 
-    def replay():
-        for output, value in zip(tensors_in(outputs), tensors_in(lines(*memory))):
-            output.data.copy_(value)
+    def __init__(self):
+        super().__init__()
+        self.calls, self.undo = [], []
 
-    return types.SimpleNamespace(replay=replay), places, outputs
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        given = {**dict(zip((a.name for a in func._schema.arguments), args)), **kwargs}
+        written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        self.undo += [(x.data, x.clone()) for x in tensors_in(written)]
+        result = func(*args, **kwargs)
+        if not func.is_view and not func.name().startswith("aten::empty"):
+            self.calls.append((func, *tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs, result))))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        for func, args, kwargs, result in self.calls:
+            for place, value in zip(tensors_in(result), tensors_in(func(*args, **kwargs))):
+                place.copy_(value)
+
+
+class RecorderWithoutAGpu:
+    def __init__(self, device):
+        pass
+
+    def run(self, fn):
+        return fn()
+
+    def record(self, fn):
+        with Recording() as recording:
+            result = fn()
+        with torch.no_grad():
+            for place, before in reversed(recording.undo):
+                place.copy_(before)
+        return recording.replay, result
 
 
 @pytest.fixture(autouse=True)
 def captures(monkeypatch):
-    made, build = [], CUDAGraphRunner.build_cuda_graph if ON_GPU else build_without_a_gpu
-    monkeypatch.setattr(CUDAGraphRunner, "build_cuda_graph", lambda *args: made.append(args[1]) or build(*args))
+    if not ON_GPU:
+        monkeypatch.setattr(capturing, "DEVICE_TYPE", "cpu")
+        monkeypatch.setattr(capturing, "Recorder", RecorderWithoutAGpu)
+        monkeypatch.setattr(capturing, "current_stream", lambda device: 0)
+    made, record = [], capturing.Recorder.record
+    monkeypatch.setattr(capturing.Recorder, "record", lambda *args: made.append(None) or record(*args))
     return made
 
 
@@ -126,15 +162,12 @@ def test_a_parameter_is_followed_and_the_old_one_left_alone(change, trains, capt
 
 
 def test_a_parameter_that_moves_rarely_is_never_copied(captures):
-    transform, model, x = CUDAGraphTransform(), Scale(), randn(4, 4)
-    jitted = jit(model, transforms=[transform])
+    jitted, x = graphed(model := Scale()), randn(4, 4)
     for _ in range(6):
         for _ in range(100):
             jitted(x)
         CHANGES["replaced"](model)
     jitted(x)
-    ((_, places, _),) = transform.cuda_graph_runner.cuda_graph_cache.values()
-    assert any(place is model.gain for place in places)
     assert len(captures) == 7
     assert_fused(jitted, product)
 
@@ -214,12 +247,32 @@ def test_autograd_notices_a_write_by_a_replay():
     assert_fused(jitted, add_)
 
 
-def test_a_backward_after_the_next_forward_is_an_error():
-    jitted = graphed(lambda x: (product(x, x) @ x).sin() @ x)
-    first, _ = (jitted(randn(4, 4, grad=True)).sum() for _ in range(2))
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        first.backward()
+def test_two_forwards_come_before_their_backwards_and_a_result_stays(captures):
+    jitted = graphed(fn := lambda x: (product(x, x) @ x).sin() @ x)
+    for _ in range(4):
+        inputs = [randn(4, 4, grad=True) for _ in range(2)]
+        got, expected = ([run(x) for x in inputs] for run in (jitted, fn))
+        torch.testing.assert_close(*(torch.autograd.grad(sum(ys).sum(), inputs) for ys in (got, expected)))
+        torch.testing.assert_close(got, expected)
+    assert len(captures) == 2
     assert_fused(jitted, product)
+
+
+def test_each_replay_draws_other_random_numbers(captures):
+    jitted, x = graphed(lambda x: torch.nn.functional.dropout(product(x, x), 0.5)), randn(32, 32)
+    assert len({tuple((jitted(x) == 0).flatten().tolist()) for _ in range(5)}) == 5
+    assert len(captures) == 1
+    assert_fused(jitted, product)
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_the_modes_of_torch_compile(mode, captures):
+    compiled = torch.compile(model := Scale(), backend="thunder_ext", mode=mode)
+    for _ in range(3):
+        assert_like_eager(compiled, model, randn(4, 4))
+    assert len(captures) == 1
+    tuned = [region.choice is not None for region in thunder_ext.explain(compiled).regions]
+    assert tuned == [mode == "max-autotune"] * ON_GPU
 
 
 def test_a_result_that_is_a_view_of_a_parameter_does_not_count_as_written():
@@ -252,7 +305,7 @@ def test_a_written_argument_that_keeps_moving_ends_the_graph_with_one_warning(ca
         for _ in range(8):
             assert_like_eager(jitted, accumulate, randn(4, 4), randn(4, 4))
 
-    with pytest.warns(FallbackWarning, match="the memory of `total` is written in place") as caught:
+    with pytest.warns(FallbackWarning, match="the memory of `args\\[0\\]` is written in place") as caught:
         calls()
     assert (len(captures), sum(w.category is FallbackWarning for w in caught)) == (3, 1)
     assert_fused(jitted, add_)
@@ -268,24 +321,25 @@ def test_a_scalar_on_the_cpu_is_not_frozen_into_a_graph(captures):
     assert_fused(jitted, product)
 
 
+@pytest.mark.gpu
 def test_a_function_with_no_registered_op_keeps_thunders_runner():
     transform = CUDAGraphTransform()
     thunder.jit(lambda x: x.sin() @ x, transforms=[transform])(randn(4, 4))
-    assert "call_cuda_graph" not in vars(transform.cuda_graph_runner)
+    assert transform.cuda_graph_runner.cuda_graph_cache
 
 
 def computing_setup(ctx, inputs, output):
     ctx.save_for_backward(*(x * 1 for x in inputs))
 
 
-def test_autograds_own_graph_of_a_call_stays_outside(way, captures):
+def test_autograds_own_graph_of_a_call_is_replayed_too(way, captures):
     op = define("(Tensor a, Tensor b) -> Tensor", torch.mul, backward=product_backward, setup_context=computing_setup)
     way.register(op, lambda a, b: a * b)
     jitted = graphed(fn := lambda a, b: (op(a.sin() @ b, b) @ a).tanh() @ b)
     for _ in range(6):
         assert_like_eager(jitted, fn, randn(4, 4, grad=True), randn(4, 4, grad=True))
     way.verify(jitted)
-    assert len(captures) == 4
+    assert len(captures) == 2
 
 
 def test_a_gradient_that_an_op_cannot_give_is_an_error_only_when_asked_for(way):
@@ -332,10 +386,10 @@ def test_a_backward_sees_the_state_of_its_own_forward(captures):
     )
     thunder_ext.register(op, reference=lambda x: -x)
     jitted = graphed(fn := lambda x: op(x @ x) @ x)
-    for state.scale in (1, 1, 2, 2, 2):
+    for state.scale in (1, 1, 1, 1, 2, 2, 2, 2, 1):
         assert_like_eager(jitted, fn, randn(4, 4, grad=True))
     assert_fused(jitted, op)
-    assert len(captures) == 3
+    assert len(captures) == 4
 
 
 def test_a_function_class_that_is_run_again_in_the_backward(captures):
@@ -378,12 +432,4 @@ def test_a_backward_that(fn):
     jitted = graphed(fn)
     for _ in range(2):
         assert_like_eager(jitted, fn, randn(4, 4, grad=True), randn(4, 4))
-    assert_fused(jitted, product)
-
-
-def test_what_the_forward_saves_is_not_copied_for_the_backward():
-    jitted = jit(fn := lambda x: (product(x, x) @ x).sin() @ x, transforms=[transform := CUDAGraphTransform()])
-    assert_like_eager(jitted, fn, randn(4, 4, grad=True))
-    (_, _, made), (_, read, _) = transform.cuda_graph_runner.cuda_graph_cache.values()
-    assert len({tensor.data_ptr() for tensor in made} & {tensor.data_ptr() for tensor in read}) >= 2
     assert_fused(jitted, product)

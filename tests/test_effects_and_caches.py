@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import thunder_ext
 from tests.support import DEVICE, assert_like_eager, define, jit, launches, randn
-from thunder_ext.planning.guards import structure
+from thunder_ext.frontends.jit.guards import structure
 
 pytestmark = pytest.mark.filterwarnings("ignore:The 'symbolic values' cache option")
 
@@ -35,7 +35,8 @@ def test_side_effects_happen_once_each_in_order_in_the_forward(grad, options):
     assert log == ["first", "twice", "twice", "unused", "unused", "last"]
     if grad:
         result.sum().backward()
-        assert len(log) == 6
+        # As in eager, a checkpoint runs its function again.
+        assert log[6:] == ["last"]
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -157,14 +158,14 @@ def test_symbolic_values_with_a_write_and_a_gradient(way):
         way.verify(jitted)
 
 
-def test_a_shape_that_depends_on_the_data_is_an_error_with_a_way_out():
+def test_a_shape_that_depends_on_the_data_runs_as_it_is():
     fake = lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size())
     op = define("(Tensor x) -> Tensor", lambda x: x[x > 0], fake=fake)
     thunder_ext.register(op)
-    with pytest.raises(
-        thunder_ext.UnsupportedCallError, match=rf"{op.name()}.*depends on the data.*outside the jitted"
-    ):
-        jit(lambda x: op(x) * 2)(randn(8))
+    jitted = jit(fn := lambda x: op(x) * 2)
+    for _ in range(2):
+        assert_like_eager(jitted, fn, randn(8))
+    thunder_ext.testing.assert_not_fused(jitted, op, "depends on the data")
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,14 @@ import thunder
 import torch
 
 from examples import model_ops
-from tests.fx_support import Fx
-from tests.support import DEVICE, ON_GPU, jit
+from tests.support import DEVICE, ON_GPU, compiled, jit
 from tests.tiny_models import NORMS, assert_same, batch, build, outcome, transformers
 from thunder_ext import Plugin, explain
 
 pytestmark = [
     pytest.mark.nvfuser,
     pytest.mark.slow,
-    pytest.mark.filterwarnings("error:The jitted function", "error::thunder_ext.FallbackWarning"),
+    pytest.mark.filterwarnings("error::thunder_ext.FallbackWarning"),
 ]
 
 
@@ -28,10 +27,6 @@ def assert_all_fused(calls, name, backward):
 
 def under_plugin(model):
     return jit(model, executors=Plugin().executors())
-
-
-def line_names(jitted):
-    return [line.sym.name for line in thunder.last_traces(jitted)[-1].bound_symbols]
 
 
 @pytest.mark.parametrize(
@@ -52,31 +47,29 @@ def test_under_jit(name, kind, backward):
         assert_same(outcome(jitted, model, inputs), expected)
     report = explain(jitted)
     assert_all_fused(report.calls, name, backward)
-    # nvFuser is shown no mask, and where eager does without one, none is made.
-    assert not any("cumsum" in region.ops for region in report.regions)
-    assert ("make_attention_mask" in line_names(jitted)) == (kind != "plain" or name == "gemma3_text")
+    assert report.notes == []
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "plugin"), [("llama", "plain", False), ("qwen3", "padded", True), ("gemma", "padded", False)]
-)
-def test_under_thunderfx(name, kind, plugin):
-    model, inputs = build(name), batch(kind)
-    expected = outcome(model, model, inputs)
-    compiled = Fx(model, Plugin(require=True) if plugin else None, () if plugin else Plugin().executors()[:1])
-    with model_ops.patched(model), model_ops.registered("fused"):
-        assert_same(outcome(compiled, model, inputs), expected)
-    assert_all_fused(compiled.calls, name, "fused")
-    assert len(compiled.graphs) == 1
-    # Thunder leaves these two steps of the mask to Inductor, with or without custom ops.
-    assert all("new_ones" in split or "diff" in split for split in compiled.splits), compiled.splits
+@pytest.mark.parametrize("name", ["qwen3", "gemma"])
+def test_on_the_backend_each_new_length_reuses_the_second(name):
+    model = build(name, layers=3)
+    model_ops.register("fused")
+    runner, traces = compiled(model, require=True), []
+    for length in (16, 11, 23, 4, 64):
+        inputs = batch("padded", length)
+        expected = outcome(model, model, inputs)
+        with model_ops.patched(model):
+            assert_same(outcome(runner, model, inputs), expected)
+        traces.append(explain(runner).recompilations)
+    assert len(traces[1]) == 1
+    assert traces[1] == traces[-1]
 
 
 def test_a_model_with_no_custom_op_under_thunder_compile():
     model, inputs = build("llama"), batch()
-    compiled = thunder.compile(model, plugins=[Plugin()])
-    assert_same(outcome(compiled, model, inputs), outcome(model, model, inputs))
-    assert bool(explain(compiled).regions) == ON_GPU
+    runner = thunder.compile(model, plugins=[Plugin()])
+    assert_same(outcome(runner, model, inputs), outcome(model, model, inputs))
+    assert bool(explain(runner).regions) == ON_GPU
 
 
 def test_gradient_checkpointing():
@@ -118,10 +111,27 @@ def test_a_key_value_cache_is_returned_and_extended():
         assert extended is our_cache and our_cache.get_seq_length() == 17
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_gives_eagers_tokens_and_does_not_compile_for_each(cache):
+    model, inputs = build("qwen3", layers=2).eval(), batch()
+    given = {"input_ids": inputs["input_ids"], "attention_mask": torch.ones_like(inputs["input_ids"])}
+    given["attention_mask"][0, :3] = 0
+    options = {"do_sample": False, "max_new_tokens": 12, "pad_token_id": 0, "disable_compile": True}
+    options["cache_implementation"] = cache
+    expected = model.generate(**given, **options)
+    model_ops.register()
+    model.compile(backend="thunder_ext", options={"simulate": not ON_GPU, "require": True})
+    with model_ops.patched(model):
+        assert torch.equal(model.generate(**given, **options), expected)
+    report = explain(model)
+    assert len(report.recompilations) <= 3, report.recompilations
+    assert len(report.calls) == 15
+
+
 def test_the_example(capsys):
     from examples import smollm
 
-    assert smollm.main(["--random-weights", "--layers", "1", "--tokens", "4", "--steps", "3"]) == 0
+    assert smollm.main(["--random-weights", "--layers", "1", "--tokens", "4", "--steps", "4"]) == 0
     printed = capsys.readouterr().out
     assert "6 of 6 custom-op calls fused" in printed
     assert "The tokens are the same" in printed

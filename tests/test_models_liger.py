@@ -8,17 +8,14 @@ from unittest import mock
 
 import pytest
 
-from tests.fx_support import Fx
-from tests.support import ON_GPU, jit
+from tests.support import ON_GPU, compiled, jit
 from tests.tiny_models import NORMS, assert_same, batch, build, outcome
 from tests.translators.bound_ops import INTERPRETS_TRITON, RUNS_TRITON, installed
 from thunder_ext import Plugin, explain
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings(
-        "ignore::RuntimeWarning", "error:The jitted function", "error::thunder_ext.FallbackWarning"
-    ),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "error::thunder_ext.FallbackWarning"),
 ]
 (runs_triton,) = RUNS_TRITON
 LOSS = "LigerFusedLinearCrossEntropyFunction"
@@ -26,9 +23,9 @@ CASES = {
     "llama-jit": ("llama", "jit", "fused", True),
     "qwen3-jit": ("qwen3", "jit", "original", False),
     "gemma-jit": ("gemma", "jit", "fused", False),
-    "llama-thunderfx": ("llama", "thunderfx", "original", False),
-    "qwen3-thunderfx": ("qwen3", "thunderfx", "fused", True),
-    "gemma-thunderfx": ("gemma", "thunderfx", "fused", True),
+    "llama-backend": ("llama", "backend", "original", False),
+    "qwen3-backend": ("qwen3", "backend", "fused", True),
+    "gemma-backend": ("gemma", "backend", "fused", True),
 }
 
 
@@ -50,7 +47,7 @@ def test_model(case):
     installed("liger_kernel.ops.rms_norm::LigerRMSNormFunction")
     from liger_kernel import transformers as liger
 
-    model, inputs = build(name).train(), batch("padded" if front == "thunderfx" else "plain")
+    model, inputs = build(name).train(), batch("padded" if front == "backend" else "plain")
     expected = outcome(model, model, inputs)
     if ligers_loss:
         del expected["logits"]
@@ -58,16 +55,14 @@ def test_model(case):
     # Liger's patch replaces names in the model's source module, for the whole process.
     with mock.patch.dict(vars(sys.modules[type(model).__module__])):
         getattr(liger, f"apply_liger_kernel_to_{name}")(model=model, fused_linear_cross_entropy=ligers_loss)
-        compiled = jit(model, executors=plugin.executors()) if front == "jit" else Fx(model, plugin, fullgraph=True)
-        assert_same(outcome(compiled, model, inputs), expected)
+        runner = jit(model, executors=plugin.executors()) if front == "jit" else compiled(model, backward=backward)
+        assert_same(outcome(runner, model, inputs), expected)
 
-    calls = explain(compiled).calls if front == "jit" else compiled.calls
+    calls = (report := explain(runner)).calls
     found = collections.Counter((call.op.partition("::")[2], call.fused, call.backward) for call in calls)
     kind = "fused" if backward == "fused" else "recomputed"
     activation = "LigerGELUMulFunction" if name == "gemma" else "LigerSiLUMulFunction"
     assert found.pop(("LigerRMSNormFunction", True, kind)) == NORMS[name]
     assert found.pop((LOSS, False, "original"), 0) == ligers_loss
     assert found == {("LigerRopeFunction", True, kind): 1, (activation, True, kind): 1}
-    if front == "thunderfx":
-        assert len(compiled.graphs) == 1
-        assert all("new_ones" in split for split in compiled.splits), compiled.splits
+    assert report.notes == []

@@ -40,7 +40,7 @@ CHANGES = {
     "tying": (lambda m: setattr(m.second, "weight", m.first.weight), False),
     "untying": (lambda m: setattr(m.tied, "weight", nn.Parameter(randn(4, 4))), False),
     "no bias": (lambda m: setattr(m.second, "bias", None), False),
-    "a submodule": (lambda m: setattr(m, "second", nn.Linear(4, 4, device=DEVICE)), False),
+    "a submodule": (lambda m: setattr(m, "second", nn.Linear(4, 4, device=DEVICE)), True),
     "one more layer": (lambda m: m.rest.append(nn.Tanh()), False),
     "a hook": (lambda m: m.second.register_forward_hook(lambda module, args, result: result * 2), False),
     "a function": (lambda m: setattr(m, "activate", torch.tanh), False),
@@ -77,24 +77,21 @@ def test_a_cast_before_the_first_call_under_thunder_compile():
         torch.testing.assert_close(compiled(x), model(x))
 
 
-def test_weights_that_are_assigned_to_the_jitted_module_stay_and_a_doubt_is_a_warning():
+def test_weights_are_followed_that_are_assigned_to_either_module_before_the_first_call():
     model, x = Model(), randn(3, 4)
     jitted, other = jit(model), copy.deepcopy(model)
     other.second.bias, other.shift = nn.Parameter(randn(4)), randn(4)
     jitted.load_state_dict({"second.bias": other.second.bias}, strict=False, assign=True)
-    with torch.no_grad():
-        with pytest.warns(UserWarning, match="replaced between jitting and the first call"):
-            jitted(x)
-        model.shift = other.shift
-        torch.testing.assert_close(jitted(x), other(x))
+    model.shift = other.shift
+    torch.testing.assert_close(jitted(x), other(x))
     assert_fused(jitted, SINE)
 
 
 @pytest.mark.parametrize("kind", ["register_full_backward_hook", "register_full_backward_pre_hook"])
-def test_a_backward_hook_is_not_passed_over_in_silence(kind):
-    jitted, x = jit(model := Model()), randn(3, 4)
+def test_a_backward_hook_that_is_added_later_runs(kind):
+    jitted, x, seen = jit(model := Model()), randn(3, 4), []
     jitted(x)
-    getattr(model.second, kind)(lambda *args: None)
-    with pytest.warns(UserWarning, match="`second` has a backward hook"):
-        jitted(x)
+    getattr(model.second, kind)(lambda *args: seen.append(args[-1][0].shape))
+    jitted(x).sum().backward()
+    assert seen == [(3, 4)]
     assert_fused(jitted, SINE)

@@ -437,7 +437,7 @@ def test_no_gradient_flows_through_a_write_under_no_grad(way, track, made):
 
 
 @pytest.mark.parametrize("use", [lambda d: d, lambda d: d[1].sin()], ids=["returned", "read through a view"])
-def test_a_gradient_written_into_a_detached_tensor_is_an_error_until_it_is_cloned(way, use):
+def test_a_gradient_written_into_a_detached_tensor_is_eagers(way, use):
     way.register(square, REFERENCES[square])
 
     def fn(x, w, clone):
@@ -447,8 +447,7 @@ def test_a_gradient_written_into_a_detached_tensor_is_an_error_until_it_is_clone
         return use(d)
 
     x, w = randn(2, 3), randn(3, grad=True)
-    with pytest.raises(thunder_ext.UnsupportedCallError, match=r"into a detached tensor.*Write to a clone"):
-        jit(fn)(x, w, False)
+    assert_like_eager(jit(fn), fn, x, w, False)
     jitted = jit(fn)
     assert_like_eager(jitted, fn, x, w, True)
     way.verify(jitted)

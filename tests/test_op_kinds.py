@@ -271,8 +271,7 @@ def test_thunderfx_keeps_a_registered_op_in_one_graph(way):
     torch._dynamo.reset()
     compiled = thunder.dynamo.thunderfx(fn)
     assert_like_eager(compiled, fn, randn(4, 3, grad=True), randn(4, 3, grad=True))
-    (graph,) = compiled._backend.subgraph_infos
-    assert graph.split_reasons == []
+    assert [op.name for op in thunder_ext.explain(compiled).ops] == ["sin", op.name(), "relu"]
     assert launches(op) == (0 if way.fused and DEVICE.type == "cuda" else 1)
 
 

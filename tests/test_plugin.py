@@ -1,7 +1,6 @@
 """What `Plugin` does for a function, whether or not that calls a custom op."""
 
 import copy
-import re
 
 import pytest
 import thunder
@@ -9,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from tests.support import DEVICE, assert_like_eager, define, jit, launches, randn, regions
-from thunder_ext import CompilationError, Decline, Plugin, RegistrationError, UnsupportedCallError, getnv, register
+from thunder_ext import CompilationError, Decline, Plugin, RegistrationError, getnv, register
 from thunder_ext.regions.region import region_of
 
 pytestmark = pytest.mark.nvfuser
@@ -101,8 +100,6 @@ def test_grouped_query_attention():
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
     assert_like_eager(under_plugin(fn), fn, *(randn(2, heads, 8, 16, grad=True) for heads in (6, 2, 2)))
-    with pytest.raises(ValueError, match="6 heads must be a multiple of the 4"):
-        under_plugin(fn)(*(randn(2, heads, 8, 16) for heads in (6, 4, 4)))
 
 
 @pytest.mark.parametrize("additive", [False, True])
@@ -156,7 +153,7 @@ class Stateful(torch.nn.Module):
         return x + 1
 
 
-LOST = {
+CHANGES = {
     "rebinds `self.total`": lambda self, x, table: setattr(self, "total", self.total + x),
     "rebinds `self.buffer`": lambda self, x, table: setattr(self, "buffer", self.buffer + x),
     "rebinds `self.inner.cache`": lambda self, x, table: setattr(self.inner, "cache", x * 2),
@@ -165,14 +162,19 @@ LOST = {
 }
 
 
-@pytest.mark.parametrize("words", LOST)
-def test_a_change_that_thunder_loses_is_warned_of(words):
-    with pytest.warns(UserWarning, match=re.escape(words)):
-        under_plugin(Stateful(LOST[words]))(torch.ones(1), {})
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_python_object_is_made(change):
+    def state_after(wrap):
+        model, table = Stateful(CHANGES[change]), {}
+        run = wrap(model)
+        for n in range(3):
+            run(torch.full((1,), n + 1.0), table)
+        return model.total, model.buffer, model.inner.cache, model.seen, table
+
+    torch.testing.assert_close(state_after(under_plugin), state_after(lambda model: model))
 
 
-@pytest.mark.filterwarnings("error:The jitted function")
-def test_changes_that_thunder_keeps_are_not_warned_of():
+def test_state_accumulates_over_calls():
     def change(self, x, table):
         mine = [x]
         mine.append(x * 2)
@@ -185,14 +187,14 @@ def test_changes_that_thunder_keeps_are_not_warned_of():
     assert (model.inner.total.item(), model.buffer.item()) == (6, 3)
 
 
-def test_a_function_that_cannot_be_traced_is_named():
+def test_a_function_that_is_not_registered_runs_as_it_is():
     class Launcher(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             return x * x.stride(0)
 
-    with pytest.raises(UnsupportedCallError, match=r"into Launcher.*stride.*register\(Launcher, reference="):
-        under_plugin(lambda x: Launcher.apply(x))(randn(4))
+    fn = lambda x: Launcher.apply(x.sin())
+    assert_like_eager(under_plugin(fn), fn, randn(4, 3))
 
 
 @pytest.fixture

@@ -113,14 +113,14 @@ def test_remove_restores_the_tables_and_compiled_functions_keep_working(way):
 
 
 @pytest.mark.nvfuser
-def test_a_function_keeps_its_translator_when_the_op_gets_another():
+def test_a_function_follows_when_the_op_gets_another_translator():
     op = scale_op()
     with thunder_ext.register(op, reference=lambda x, by: x * by):
         old = jit(lambda x: op(x, 2.0))
         old(randn(3, 3))
     with thunder_ext.register(op, reference=lambda x, by: x + by):
-        x = randn(3, 3).t()  # A new layout makes each region build its definition again.
-        torch.testing.assert_close([old(x), jit(lambda x: op(x, 2.0))(x)], [x * 2, x + 2])
+        x = randn(3, 3)
+        torch.testing.assert_close([old(x), jit(lambda x: op(x, 2.0))(x)], [x + 2, x + 2])
 
 
 def test_remove_gives_an_op_back_to_thunders_own_hook():
@@ -191,18 +191,19 @@ class TestPlugin:
         assert_not_fused(jitted, self.unknown, "no translator")
         assert launches(self.known) == 0
         assert tables() == before
-        with pytest.raises(NotImplementedError):
-            jit(model)(randn(3))
+        assert_like_eager(plain := jit(model), model, randn(3))
+        assert_not_fused(plain, self.unknown, "not registered")
 
     def test_under_thunder_compile(self, model):
         compiled = thunder.compile(model, plugins=[thunder_ext.Plugin()])
         assert_like_eager(compiled, model, randn(3))
         assert [call.fused for call in thunder_ext.explain(compiled).calls] == [False] * 3 + [DEVICE.type == "cuda"]
 
-    def test_an_op_with_no_fake_kernel_is_named(self):
+    def test_an_op_with_no_fake_kernel_runs_as_it_is(self):
         op = without_fake()
-        with pytest.raises(thunder_ext.UnsupportedCallError, match=r"scratch::op\d+ has no fake kernel"):
-            jit(lambda x: op(x), executors=thunder_ext.Plugin().executors())(randn(2))
+        jitted = jit(fn := lambda x: op(x.sin()).cos(), executors=thunder_ext.Plugin().executors())
+        assert_like_eager(jitted, fn, randn(2))
+        assert_not_fused(jitted, op, "no fake impl")
 
 
 IMPORT_PROBE = """

@@ -7,7 +7,6 @@ import weakref
 import pytest
 import thunder
 import torch
-from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,7 +18,6 @@ from thunder_ext import explain
 from thunder_ext.regions.region import Region
 from thunder_ext.report import remedies
 from thunder_ext.testing import assert_fused, simulate
-from thunder_ext.upstream import compilation
 
 pytestmark = pytest.mark.nvfuser
 GLOBAL = torch.ones(8)
@@ -141,12 +139,11 @@ def test_each_way_of_being_removed():
 
 
 def test_an_op_that_thunder_takes_apart_has_all_its_places():
-    attend = torch.nn.functional.scaled_dot_product_attention
-    jitted = simulate(lambda q: attend(double(q), q, q))
-    jitted(torch.randn(1, 2, 4, 8, requires_grad=True))
+    jitted = simulate(lambda x: torch.addmm(x.sin(), double(x), x, alpha=2))
+    jitted(torch.randn(4, 4))
     report = explain(jitted)
-    assert report.ops[1].forward == ("nvFusion0", "torch", "nvFusion1")
-    assert report.regions[0].ended_by == "a part of scaled_dot_product_attention#1, which runs on torch"
+    assert report.ops[2].forward == ("torch", "nvFusion1")
+    assert report.regions[0].ended_by == "a part of addmm#2, which runs on torch"
 
 
 def test_writes_are_ops_and_later_readers_depend_on_them(jit):
@@ -161,7 +158,7 @@ def test_writes_are_ops_and_later_readers_depend_on_them(jit):
     assert_fused(report := explain(jitted), accumulate)
     region = report.regions[0]
     assert fates(report)[:3] == [(name, (region.name,)) for name in ("sin", accumulate.name(), "mul")]
-    assert (report.ops[3].name, report.ops[3].forward) == ("setitem_", ("torch",))
+    assert (report.ops[3].name, report.ops[3].forward) == ("setitem", ("torch",))
     assert report.ops[2].reads == (1,)
     assert "total" in [value.name for value in region.outputs]
     assert region.ended_by == "its write in place"
@@ -200,20 +197,9 @@ def test_a_function_and_a_checkpoint_keep_their_ops(jit):
     jitted = jit(lambda x: checkpoint(lambda y: double(y.cos()).tanh(), Wrapped.apply(x), use_reentrant=False))
     jitted(randn(8, grad=True))
     report = explain(jitted)
-    assert [op.name for op in report.ops] == ["Wrapped", "cos", DOUBLE, "tanh"]
-    assert all(op.forward == ("nvFusion0",) and op.backward for op in report.ops)
-    assert [(call.op_id, call.fused) for call in report.calls] == [(0, True), (2, True)]
-
-
-def test_a_cuda_graph_hides_no_region():
-    report = explain(fn := lambda x: negate(double(x + 1)).sin(), torch.randn(4))
-    graphed = simulate(fn, transforms=[CUDAGraphTransform()])
-    with torch.device("cpu"), pytest.MonkeyPatch.context() as patch:
-        # The transform would leave lines on the CPU alone.
-        patch.setattr(CUDAGraphTransform, "can_fuse", lambda self, line: line.sym.name.startswith(("nvF", "scratch")))
-        compilation.compile_only(graphed, torch.randn(4))
-    assert any(line.sym.name.startswith("CUDAGraph") for line in thunder.last_traces(graphed)[-1].bound_symbols)
-    assert fates(explain(graphed)) == fates(report)
+    assert [op.name for op in report.ops] == ["Wrapped", "cos", DOUBLE, "tanh", "sin", DOUBLE]
+    assert all(op.backward for op in report.ops[:4])
+    assert [(call.op_id, call.fused) for call in report.calls] == [(2, True), (5, True)]
 
 
 def test_inputs_have_the_users_names_and_unused_ones_are_there():
@@ -330,7 +316,7 @@ def test_kernels_and_their_source_after_a_gpu_run():
 
 
 def test_a_region_that_failed_saves_nothing(jit, monkeypatch):
-    monkeypatch.setattr(Region, "_build", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(Region, "_own_way", lambda *args, **kwargs: 1 / 0)
     jitted = jit(lambda x: double(x.sin()), thunder_ext_strict=False)
     with pytest.warns(thunder_ext.FallbackWarning):
         jitted(randn(8))

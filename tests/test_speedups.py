@@ -296,7 +296,7 @@ def test_a_reduction_of_a_slice_shares_no_kernel_with_a_longer_one(kind, definit
 
     def fn(x, y):
         whole, half = op(x), op(x[:, :2])
-        return half, y.add_(whole) if kind == "in place" else whole + (torch.rand_like(y) > 2)
+        return half, y.add_(whole) if kind == "in place" else whole + (torch.nn.functional.dropout(y, 0.5) > 200)
 
     assert_like_eager(jitted := jit(fn), fn, randn(4, 4), randn(4, 4))
     assert_fused(jitted, op)

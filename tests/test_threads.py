@@ -11,7 +11,6 @@ from thunder.transforms import autocast
 
 import thunder_ext
 from tests.support import define
-from thunder_ext.planning import planner
 
 
 def side_by_side(fn, contexts):
@@ -25,7 +24,7 @@ def side_by_side(fn, contexts):
 
 
 @pytest.mark.parametrize("other", [torch.no_grad, lambda: torch.autocast("cpu")], ids=["no_grad", "autocast"])
-def test_each_thread_keeps_its_own_modes(other, monkeypatch):
+def test_each_thread_keeps_its_own_modes(other):
     both, meets = threading.Barrier(2, timeout=60), False
     op = define(
         "(Tensor x) -> Tensor", lambda x: (meets and both.wait(), -x)[1], fake=torch.neg, backward=lambda _, g: -g
@@ -34,9 +33,6 @@ def test_each_thread_keeps_its_own_modes(other, monkeypatch):
     expected = side_by_side(fn, contexts := [contextlib.nullcontext, other])
     jitted = thunder.jit(fn, executors=thunder_ext.Plugin().executors())
     jitted(torch.ones(3, 3))
-    # Both are planned at once, too.
-    attach = planner.attach_gradients
-    monkeypatch.setattr(planner, "attach_gradients", lambda *args: (both.wait(), attach(*args)))
     meets = True
     assert [side_by_side(jitted, contexts) for _ in range(3)] == [expected] * 3
     assert thunder.cache_misses(jitted) == 3

@@ -1,16 +1,37 @@
-"""Custom ops and autograd.Functions under ThunderFX."""
+"""Custom ops and autograd.Functions under `Plugin().thunderfx`, and under Thunder's own."""
 
 import pytest
 import thunder
 import torch
-from torch._dynamo.variables.misc import AutogradFunctionVariable
+from thunder.dynamo import thunderfx
 from torch.utils.checkpoint import checkpoint
 
-from tests.fx_support import Fx
-from tests.support import assert_like_eager, define, launches, randn, save_inputs
-from thunder_ext import Binding, CompilationError, FallbackWarning, Plugin, Translation, bindings, register
+from tests.support import ON_GPU, assert_like_eager, define, launches, randn, save_inputs
+from thunder_ext import Binding, CompilationError, FallbackWarning, Plugin, Translation, bindings, explain, register
+from thunder_ext.regions.simulation import simulated_executors
 
 pytestmark = pytest.mark.nvfuser
+
+
+class Fx:
+    """`fn` under `plugin.thunderfx`, or with no plugin under Thunder's own, given the `leading` executors."""
+
+    def __init__(self, fn, plugin=None, leading=(), **options):
+        torch.compiler.reset()
+        executors = [*leading, *thunder.get_default_executors()]
+        executors = executors if ON_GPU else simulated_executors(executors)
+        self.compiled = (plugin.thunderfx if plugin else thunderfx)(fn, executors=executors, **options)
+
+    def __call__(self, *args):
+        return self.compiled(*args)
+
+    @property
+    def calls(self):
+        return explain(self.compiled).calls
+
+    @property
+    def is_one_graph(self):
+        return explain(self.compiled).notes == []
 
 
 def product():
@@ -92,7 +113,7 @@ def test_a_plain_function_gives_eagers_result(way):
     leading = Plugin().executors()[:1] if way == "among the executors" else ()
     compiled = Fx(fn, Plugin() if way == "Plugin.thunderfx" else None, leading)
     assert_like_eager(compiled, fn, *pair())
-    assert (len(compiled.parts), compiled.splits) == (1, [])
+    assert compiled.is_one_graph
 
 
 def test_an_op_that_is_not_registered_stays_in_the_graph():
@@ -103,7 +124,7 @@ def test_an_op_that_is_not_registered_stays_in_the_graph():
 
     compiled = Fx(fn, Plugin())
     assert_like_eager(compiled, fn, *pair())
-    assert (len(compiled.parts), compiled.splits, launches(op)) == (1, [], 1)
+    assert (compiled.is_one_graph, launches(op)) == (True, 1)
     assert [call.fused for call in compiled.calls] == [False]
 
 
@@ -116,7 +137,7 @@ def test_a_function_class_fuses(way, grad, request):
         request.getfixturevalue("bound")
     compiled = Fx(with_opaque, Plugin() if way == "bound" else None, fullgraph=True)
     assert_like_eager(compiled, with_opaque, *pair(grad))
-    assert (len(compiled.parts), compiled.splits) == (1, [])
+    assert compiled.is_one_graph
     assert [call.fused for call in compiled.calls] == [True]
 
 
@@ -126,12 +147,11 @@ def test_a_function_class_fuses_at_every_size(bound):
         assert_like_eager(compiled, with_opaque, *pair(rows=rows))
         assert compiled.calls[-1].fused
     # The second graph has a symbolic size.
-    assert len(compiled.graphs) == 2
+    assert len(explain(compiled.compiled).recompilations) == 1
 
 
 @pytest.mark.parametrize("way", ["registered op", "unregistered op", "Function"])
 def test_a_call_inside_a_checkpoint_is_made(way):
-    """ThunderFX calls there whatever it traced to try the op out, which has only the right shapes."""
     op = product()
     if way == "registered op":
         register(op, reference=torch.mul)
@@ -143,7 +163,7 @@ def test_a_call_inside_a_checkpoint_is_made(way):
 
     compiled = Fx(fn, Plugin() if way == "unregistered op" else None)
     assert_like_eager(compiled, fn, *pair())
-    assert compiled.splits == []
+    assert compiled.is_one_graph
     assert [call.fused for call in compiled.calls] == [way != "unregistered op"]
 
 
@@ -155,7 +175,7 @@ def test_a_read_stays_before_a_built_in_write():
 
     compiled = Fx(fn, Plugin())
     assert_like_eager(compiled, fn, *pair(grad=False))
-    assert (len(compiled.parts), compiled.splits) == (1, [])
+    assert compiled.is_one_graph
 
 
 def test_a_function_that_cannot_be_predicted_is_left_to_dynamo():
@@ -182,32 +202,30 @@ def test_a_function_that_cannot_be_predicted_is_left_to_dynamo():
         Fx(fn, Plugin(require=Sized))(*pair())
 
 
-@pytest.mark.slow
-def test_a_required_op_that_is_split_off_is_an_error():
+def test_a_required_op_under_a_transform_is_an_error():
     op = product()
     register(op, reference=torch.mul)
     fn = lambda a, b: torch.vmap(lambda row: row * op(a, b).sum())(b)
-    with pytest.raises(Exception, match="require.*is lost:\n.*ThunderFX split it off"):
+    with pytest.raises(CompilationError, match="require.*is lost:\n.*torch.func"):
         Fx(fn, Plugin(require=op), fullgraph=True)(*pair(grad=False))
 
 
-def test_require_is_refused_where_it_cannot_see_the_splits():
-    with pytest.raises(CompilationError, match=r"Plugin\(require=...\).thunderfx\(model\)"):
-        Fx(torch.nn.Tanh(), leading=Plugin(require=True).executors()[:1])(randn(4))
+def test_a_function_with_no_custom_op_stays_thunderfxs():
+    register(product())
+    compiled = Fx(fn := lambda x: x.sin() + 1)
+    assert_like_eager(compiled, fn, randn(4))
+    assert len(compiled.compiled.last_traces) == 1
 
 
-def test_nothing_outside_the_function_changes(bound):
+def test_thunders_tables_stay_as_they_are(bound):
     def tables():
         functions, lookasides = thunder.torch._torch_to_thunder_function_map, thunder.core.jit_ext
-        return dict(vars(AutogradFunctionVariable)), dict(functions), dict(lookasides._general_jit_lookaside_map)
+        return dict(functions), dict(lookasides._general_jit_lookaside_map)
 
     op, before = product(), tables()
     compiled = Fx(lambda a, b: op(with_opaque(a, b), b), Plugin())
     compiled(*pair())
     assert [call.fused for call in compiled.calls] == [True, False]
-    assert tables() == before
-    with register(Opaque, reference=opaque_reference):
-        assert tables() != before
     assert tables() == before
 
 

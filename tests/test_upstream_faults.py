@@ -3,19 +3,15 @@
 A failure here is good news: the fault is gone, and the code named in the test's docstring may go too.
 """
 
-import sys
-from unittest import mock
-
 import pytest
 import thunder
 import torch
 from thunder.torch import custom_op
 from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
-from tests.support import jit, randn, unique_name
-from thunder_ext.upstream import huggingface, liger, nvfuser, scheduling
+from tests.support import define, jit, randn, unique_name
+from thunder_ext.upstream import liger, nvfuser, scheduling
 
 
 @pytest.mark.nvfuser
@@ -66,7 +62,7 @@ def test_arguments_in_one_storage_are_taken_for_one_tensor():
     ids=["None", "length", "dtype"],
 )
 def test_a_trace_is_reused_for_another_argument(fn, first, second):
-    """planning/guards.py"""
+    """frontends/jit/guards.py"""
     jitted, x = thunder.jit(fn), torch.zeros(1)
     jitted(x, first)
     torch.testing.assert_close(jitted(x, second), fn(x, first))
@@ -132,7 +128,7 @@ def test_a_line_that_feeds_no_output_moves_into_the_backward():
 
 
 def test_a_backward_with_nothing_to_do_fails_an_assertion():
-    """`_release` in planning/planner.py"""
+    """`_release` in planning/pipeline.py"""
 
     def fn(x, weight):
         unused = weight * 2
@@ -197,7 +193,7 @@ def test_a_division_is_a_product_with_the_reciprocal():
 
 
 def test_an_empty_vector_cannot_be_concatenated():
-    """_cat in upstream/repairs.py"""
+    """_cat in lowering/builtins.py"""
     with pytest.raises(Exception, match="dim"):
         thunder.jit(lambda empty, x: torch.cat([empty, x], -2))(torch.ones(0), torch.ones(2, 3))
 
@@ -247,95 +243,15 @@ def test_only_the_first_attribute_that_is_set_is_kept():
 
 
 def test_a_jitted_module_keeps_the_parameters_that_it_had():
-    """upstream/modules.py"""
+    """_Module in upstream/jitted.py"""
     jitted = thunder.jit(model := torch.nn.Linear(1, 1))
     before = jitted(torch.ones(1))
     model.bias = torch.nn.Parameter(model.bias + 1)
     assert torch.equal(jitted(torch.ones(1)), before)
 
 
-def test_changes_to_python_objects_are_lost():
-    """The warning from upstream/state.py"""
-
-    class Counter(torch.nn.Module):
-        def forward(self, x, seen):
-            self.total = self.total + x
-            seen.append(x * 2)
-            return x + 1
-
-    model, seen = Counter(), []
-    model.total = torch.zeros(1)
-    thunder.jit(model)(torch.ones(1), seen)
-    assert model.total.item() == 0
-    assert not isinstance(seen[0], torch.Tensor)
-
-
-@pytest.mark.skipif(torch.__version__.startswith("2.10"), reason="torch 2.10 does not have this fault")
-def test_thunderfx_takes_a_row_of_a_functions_result():
-    """function_in_fx in upstream/repairs.py"""
-    from thunder.dynamo import thunderfx
-
-    class Twice(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x * 2
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * 2
-
-    torch.compiler.reset()
-    assert thunderfx(lambda x: Twice.apply(x.sin()))(torch.ones(4, 8, requires_grad=True)).shape == (8,)
-
-
-def test_thunderfx_runs_its_trial_of_an_op_inside_a_checkpoint(hooked):
-    """fx_trial in routing.py"""
-    from thunder.dynamo import thunderfx
-
-    op, packet = hooked(lambda x: x * 5)
-    op.register_autograd(lambda ctx, grad: grad * 5)
-    custom_op._register_custom_op(op)
-    torch.compiler.reset()
-    with mock.patch.dict(thunder.torch._torch_to_thunder_function_map, {packet: lambda x: x * 7}):
-        compiled = thunderfx(lambda x: checkpoint(lambda x: packet(x), x, use_reentrant=False))
-        assert compiled(torch.ones(1, requires_grad=True)).item() == 7
-
-
-@pytest.mark.slow
-def test_thunder_cannot_trace_a_hugging_face_model():
-    """_kept_in_the_trace in upstream/huggingface.py"""
-    from tests.tiny_models import batch, build
-
-    with pytest.raises(AssertionError, match="global_var"):
-        thunder.jit(build("llama"))(**batch("padded"))
-
-
-def test_thunder_cannot_return_an_object():
-    """return_new_caches in upstream/huggingface.py"""
-
-    class Cache:
-        pass
-
-    with pytest.raises(NotImplementedError, match="unhandled value"):
-        thunder.jit(lambda x: (x + 1, Cache()))(torch.ones(1))
-
-
-@pytest.mark.gpu
-@pytest.mark.slow
-def test_nvfuser_fails_on_a_hugging_face_model_with_no_padding_mask():
-    """_outside_nvfuser and _counts_up in upstream/huggingface.py"""
-    from tests.tiny_models import batch, build
-
-    model, executor = build("llama").bfloat16(), thunder.extend.OperatorExecutor("traces_transformers")
-    for module in (huggingface.CAPTURING, huggingface.HUB_KERNELS):
-        if variable := getattr(sys.modules.get(module), "CompileableContextVar", None):
-            executor._lookasides.update(dict.fromkeys((variable.set, variable.reset), lambda *_: None))
-    with pytest.raises(RuntimeError, match="loop_promotion"):
-        thunder.jit(model, executors=[executor, *thunder.get_default_executors()])(**batch()).loss.backward()
-
-
 def test_dynamo_is_told_to_skip_ligers_dispatcher():
-    """_call_skipped in upstream/dynamo.py"""
+    """_call_skipped in upstream/functions.py"""
     pytest.importorskip(liger.DISPATCH)
     assert liger.dispatcher()._torchdynamo_disable
 
@@ -379,31 +295,19 @@ def test_nvfuser_leaves_part_of_a_broadcast_tensor_unwritten_after_a_transpose()
 
 @pytest.mark.gpu
 def test_a_cuda_graph_loses_a_write_to_an_argument():
-    """upstream/replaying.py"""
+    """runtime/cuda_graphs.py, in the place of Thunder's transform"""
     x = randn(4, 4)
     before = x.clone()
     thunder.jit(lambda x: x.add_(1) @ x, transforms=[CUDAGraphTransform()])(x)
     assert torch.equal(x, before)
 
 
-@pytest.mark.gpu
-def test_a_cuda_graph_writes_a_buffer_four_times_and_misses_that_it_has_moved():
-    """upstream/replaying.py"""
-
-    class Counter(torch.nn.Module):
-        def forward(self, x):
-            return self.count.add_(1) @ x
-
-    model, x = Counter(), randn(4, 4)
-    model.register_buffer("count", torch.zeros_like(x))
-    (jitted := thunder.jit(model, transforms=[CUDAGraphTransform()]))(x)
-    old, model.count.data = model.count.data, torch.zeros_like(x)
-    jitted(x)
-    assert (old.unique().tolist(), model.count.unique().tolist()) == ([5], [0])
+def test_a_relu_turns_nan_into_zero():
+    """_relu in lowering/builtins.py"""
+    assert thunder.jit(torch.relu)(torch.tensor([torch.nan], requires_grad=True)).item() == 0
 
 
-def test_the_cuda_graph_transform_fails_on_a_backward_that_saves_a_number():
-    """upstream/cuda_graphs.py"""
-    jitted = thunder.jit(lambda x, by: x.sin() * by.item(), transforms=[CUDAGraphTransform()])
-    with pytest.raises(AssertionError):
-        thunder.compile_data(jitted).get_computation_and_inputs(torch.ones(2, requires_grad=True), torch.ones(()))
+def test_dynamo_takes_a_fake_kernels_float_for_the_real_one():
+    """upstream/op_calls.py"""
+    op = define("(Tensor x) -> (Tensor, float)", lambda x: (-x, 5.0), fake=lambda x: (-x, 0.0))
+    assert torch.compile(lambda x: op(x)[1], backend="eager")(torch.ones(1)) == 0

@@ -10,11 +10,10 @@ import re
 import pytest
 import thunder
 import torch
-from thunder.transforms.cudagraph import CUDAGraphTransform
 
 import thunder_ext
 from thunder_ext.regions import schedules
-from thunder_ext.upstream import huggingface, interpreter, liger, nvfuser, repairs, traces
+from thunder_ext.upstream import dynamo, interpreter, liger, nvfuser
 
 ADAPTER = pathlib.Path(thunder_ext.upstream.__file__).parent
 TREES = [ast.parse(path.read_text()) for path in sorted(ADAPTER.glob("*.py"))]
@@ -29,11 +28,36 @@ IMPORTED = sorted(
 )
 REACHED = [
     "thunder:_get_cache_info",
-    "thunder.transforms.cudagraph:CUDAGraphRunner.build_cuda_graph",
-    "thunder.transforms.cudagraph:CUDAGraphRunner.call_cuda_graph",
-    "thunder.transforms.cudagraph:CUDAGraphRunner.make_cache_key",
-    "thunder.transforms.cudagraph:CUDAGraphTransform.can_fuse",
-    "thunder.transforms.cudagraph:CUDAGraphTransform.generate_fused_trace",
+    "thunder:thunder_general_jit",
+    "thunder:CacheEntry",
+    "thunder.dynamo.compiler:ThunderFXCompiledObject",
+    "thunder.dynamo.compiler:ThunderCompiler",
+    "thunder.extend:OperatorExecutor.can_execute",
+    "torch:_TorchCompileWrapper",
+    "torch:_C._construct_storage_from_data_pointer",
+    "torch:_C._cuda_isHistoryEnabled",
+    "torch:_C._cuda_clearCublasWorkspaces",
+    "torch:_C._autograd._top_saved_tensors_default_hooks",
+    "torch:_C._functorch.is_functorch_wrapped_tensor",
+    "torch:cuda.memory._record_memory_history",
+    "torch:cuda.memory._snapshot",
+    "torch:ops.higher_order.tag_activation_checkpoint",
+    "torch:amp._enter_autocast",
+    "torch:autograd.grad_mode._enter_inference_mode",
+    "torch._dynamo:optimize",
+    "torch._dynamo.eval_frame:OptimizeContext",
+    "torch._dynamo.eval_frame:cached_backends",
+    "torch._dynamo.eval_frame:set_code_exec_strategy",
+    "torch._dynamo.exc:Unsupported.remove_from_stats",
+    "torch._dynamo.trace_rules:check",
+    "torch._dynamo.utils:counters",
+    "torch._dynamo.utils:guard_failures",
+    "torch._dynamo.variables:TorchInGraphFunctionVariable.call_function",
+    "torch._dynamo.variables.builder:wrap_to_fake_tensor_and_record",
+    *(
+        f"torch._dynamo.config:{name}"
+        for name in re.findall(r"^        (\w+)=", inspect.getsource(dynamo._configured), re.MULTILINE)
+    ),
     "thunder:_with_cache_info_ctx",
     "thunder.core.utils:is_cpu_scalar_tensor",
     "thunder.core.jit_ext:_general_jit_lookaside_map",
@@ -44,7 +68,6 @@ REACHED = [
     "thunder.core.jit_ext:recursively_proxy",
     "thunder.core.jit_ext:should_register_for_prologue",
     "thunder.core.jit_ext:JitCtx.add_constraint",
-    "thunder.core.jit_ext:EXT_FLAG_IS_MODULE_MEMBER_DICT",
     "thunder.core.proxies:TensorProxy.dtype.fget",
     "thunder.torch:checkpoint",
     "torch:ops.higher_order.autograd_function_apply",
@@ -62,12 +85,10 @@ REACHED = [
     "thunder.core.trace:TraceCtx.push_scope",
     "thunder.core.trace:TraceCtx.set_current_source_location",
     "thunder.torch:_torch_to_thunder_function_map",
-    "torch:nn.Module._wrapped_call_impl",
     "torch:_C._ensureCUDADeviceGuardSet",
     "torch:_foreach_copy_",
     "torch:_C._cuda_getCurrentRawStream",
     "torch:_C._cuda_getDevice",
-    "torch:_C._get_tracing_state",
     "torch:_C._is_any_autocast_enabled",
     "torch:_C._set_grad_enabled",
     "torch:_C._jit_resolve_packet",
@@ -172,11 +193,8 @@ def test_the_interpreter_holds_args_and_kwargs(code):
     assert {"args", "kwargs"} <= {*code.co_varnames, *code.co_cellvars}
 
 
-@pytest.mark.parametrize(
-    "key", [interpreter.FUNCTION_APPLY, interpreter.PACKET_CALL, repairs.FUNCTION_IN_FX], ids=["apply", "packet", "fx"]
-)
-def test_thunder_has_a_lookaside_to_fall_back_on(key):
-    assert key in thunder.core.jit_ext._general_jit_lookaside_map
+def test_thunder_has_a_lookaside_to_fall_back_on():
+    assert interpreter.FUNCTION_APPLY in thunder.core.jit_ext._general_jit_lookaside_map
 
 
 @pytest.mark.parametrize(
@@ -188,36 +206,12 @@ def test_name_exists_on_a_custom_op(name):
     functools.reduce(getattr, name.split("."), mul)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "outputs_from_forward",
-        *(f"cuda_graph_runner.{x}" for x in ("cuda_graph_cache", "python_callables", "trace_symbols")),
-    ],
-)
-def test_name_exists_on_a_cuda_graph_transform(name):
-    functools.reduce(getattr, name.split("."), CUDAGraphTransform())
-
-
 def test_fake_mode_can_forbid_data_pointers():
     assert hasattr(torch._subclasses.fake_tensor.FakeTensorMode(), "_allow_unsafe_data_ptr_access")
 
 
-def test_the_interpreter_calls_dict_update_before_the_function_and_reads_its_changes_after():
-    """`at_start` and `at_end` in upstream/interpreter.py"""
-    events = []
-
-    def start():
-        events.append(("start", traces.line_count()))
-        interpreter.at_end(lambda result: events.append(("end", result.value.shape)))
-
-    executor = interpreter.lookaside_executor("hooks", interpreter.at_start(start))
-    thunder.jit(lambda x: x.sum(0, **{"keepdim": False}), executors=[executor])(torch.ones(2, 3))
-    assert events == [("start", 0), ("end", (3,))]
-
-
 def test_thunderfx_gives_its_parts_an_option_of_its_own():
-    """`is_part_of_fx_graph` in upstream/compilation.py"""
+    """`request_of_thunderfx` in upstream/jitted.py"""
     from thunder.dynamo import ThunderCompiler
 
     assert "thunderfx_disable_split_autograd" in ThunderCompiler().thunder_options
@@ -226,15 +220,6 @@ def test_thunderfx_gives_its_parts_an_option_of_its_own():
 @pytest.mark.parametrize(
     "name",
     [
-        f"{huggingface.CAPTURING}:CompileableContextVar.get",
-        f"{huggingface.HUB_KERNELS}:CompileableContextVar.get",
-        *map(":".join, huggingface.UNTRACED),
-        f"{huggingface.MASKING}:find_packed_sequence_indices",
-        f"{huggingface.MASKING}:_ignore_causal_mask_sdpa",
-        f"{huggingface.MASKING}:create_causal_mask",
-        f"{huggingface.MASKING}:create_sliding_window_causal_mask",
-        f"{huggingface.CACHES}:Cache",
-        f"{huggingface.CACHES}:CacheLayerMixin",
         f"{liger.DISPATCH}:dispatch",
         f"{liger.DISPATCH}:get_registered",
         f"{liger.DISPATCH}:resolve_impl",
@@ -255,7 +240,7 @@ def test_ligers_loss_has_the_parameters_that_its_fake_kernel_names():
     assert theirs[: len(ours)] == ours
 
 
-@pytest.mark.parametrize("name", ["_model", "_module_cache", "_overrides_parameters", "_overrides_buffers"])
+@pytest.mark.parametrize("name", ["_model", "_overrides_parameters", "_overrides_buffers"])
 def test_name_exists_in_a_jitted_module(name):
     jitted = thunder.jit(model := torch.nn.Linear(1, 1))
     getattr(thunder.compile_data(jitted)._thunder_module_map[id(model)], name)

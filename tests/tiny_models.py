@@ -18,16 +18,20 @@ SIZE = {
     "max_position_embeddings": 64,
 }
 CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(**SIZE),
-    "qwen3": lambda: transformers.Qwen3Config(**SIZE),
-    "gemma": lambda: transformers.GemmaConfig(**SIZE),
-    "gemma3_text": lambda: transformers.Gemma3TextConfig(**SIZE, sliding_window=8),
+    "llama": transformers.LlamaConfig,
+    "qwen3": transformers.Qwen3Config,
+    "gemma": transformers.GemmaConfig,
+    "gemma3_text": lambda **size: transformers.Gemma3TextConfig(**size, sliding_window=8),
 }
 NORMS = {"llama": 3, "qwen3": 5, "gemma": 3, "gemma3_text": 7}
 
 
-def build(name):
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
+def build(name, layers=1):
+    config = CONFIGS[name](**SIZE | {"num_hidden_layers": layers})
+    return with_random_gains(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def with_random_gains(model):
     with torch.no_grad():
         # They start as all ones or all zeros, which would hide a wrong one.
         for weight in (parameter for parameter in model.parameters() if parameter.ndim == 1):
@@ -35,16 +39,16 @@ def build(name):
     return model.to(DEVICE)
 
 
-def batch(kind="plain"):
-    """Two rows of 16 tokens: "plain", "padded" on the left of one and the right of the other, or "packed"."""
-    ids = torch.randint(1, SIZE["vocab_size"], (2, 16), device=DEVICE)
+def batch(kind="plain", length=16):
+    """Two rows of tokens: "plain", "padded" on the left of one and the right of the other, or "packed"."""
+    ids = torch.randint(1, SIZE["vocab_size"], (2, length), device=DEVICE)
     inputs = {"input_ids": ids, "labels": ids.clone(), "use_cache": False}
     if kind == "padded":
         mask = inputs["attention_mask"] = torch.ones_like(ids)
         mask[0, :3] = mask[1, -2:] = 0
         inputs["labels"][(mask * mask.roll(1, -1)) == 0] = -100
     if kind == "packed":
-        inputs["position_ids"] = (torch.arange(16, device=DEVICE) % 6).repeat(2, 1)
+        inputs["position_ids"] = (torch.arange(length, device=DEVICE) % 6).repeat(2, 1)
     return inputs
 
 

@@ -24,7 +24,7 @@ def put(target: Any, treatment: Treatment | None) -> None:
     else:
         _registered[target] = treatment
     if is_function_class(target):
-        functions.note_change(target)
+        functions.note_change(target, treatment is not None)
     edition += 1
 
 

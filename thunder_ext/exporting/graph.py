@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
-from .. import bindings, registry
+from .. import bindings, treatments
 from ..errors import ExportError, ThunderExtError, brief
 from ..ops.operator import FunctionOperator, Operator, function_name
 from ..planning.call import Treatment
@@ -210,7 +210,7 @@ def _is_foreign(target: Any) -> bool:
 
 
 def _treatment(target: Any) -> Treatment:
-    return registry.registered(target) or registry.default_treatment(target)
+    return treatments.registered(target) or treatments.default_treatment(target)
 
 
 def _subclasses(base: Any) -> set[Any]:
@@ -218,7 +218,7 @@ def _subclasses(base: Any) -> set[Any]:
 
 
 def _is_known(function: Any) -> bool:
-    return registry.registered(function) is not None or function_name(function) in bindings.known()
+    return treatments.registered(function) is not None or function_name(function) in bindings.known()
 
 
 def _device(node: torch.fx.Node) -> torch.device:

@@ -10,20 +10,21 @@ import torch
 from torch import fx
 
 from ..frontends.dynamo import history, log
-from ..frontends.dynamo.backend import Unseen, at_breaks, headline
+from ..frontends.dynamo.backend import Unseen, at_breaks
 from ..frontends.dynamo.history import Checkpointed, Leg, Traced
 from ..frontends.dynamo.ops import Op, arguments_in, examples_in, map_arguments
 from ..frontends.dynamo.traceable import unpacks
 from ..ops.operator import is_function_class, look_up
 from ..treatments import operator_of
 from ..upstream import graphs, library, origins, sizes
-from ..upstream.dynamo import Frame
+from ..upstream.dynamo import Frame, headline
 from ..upstream.proxies import TensorSpec, tensors
 from ..upstream.steps import BoundSymbol
 from .naming import Names, root_of, signature_of, state_of
 from .program import Given, Node, Program, TracedLeg, UnfusedCall, calls_in
 
 _BROKEN = "Dynamo made {} graphs, and what ran between them is not listed."
+_NO_GRAPH = "Dynamo made no graph: the call has no tensor op, or Dynamo is turned off, as under a dispatch mode."
 # The planner adds these lines for its own sake, under the origin of the op that follows.
 _COPIES = ("eager_layout", "eager_copy", "separate_copy")
 
@@ -42,6 +43,7 @@ def program_of_call(fn: Any, call: log.Call, frames: Sequence[Frame]) -> Program
     _add_state(program, fn, is_whole)
     for unseen in [*(found for frame in frames for found in at_breaks(frame)), *dict.fromkeys(call.eager)]:
         program.legs += _unseen_calls(unseen)
+    program.notes += [] if call.visits or breaks or call.eager else [_NO_GRAPH]
     program.notes += [_BROKEN.format(len(call.visits))] if len(call.visits) > 1 else []
     program.notes += [f"Dynamo broke its graph: {text}." for text in breaks]
     program.notes += [*dict.fromkeys(f"{unseen.reason}." for unseen in call.eager if not unseen.ops)]
@@ -65,7 +67,8 @@ def _add_arguments(program: Program, fn: Any, frame: Frame, names: Names, is_who
         if not names.is_of_the_module(spelling) and (name := names.written(spelling)):
             is_returned = spelling.startswith(tuple(frame.returned)) if is_whole else None
             kind = "argument" if isinstance(value, TensorSpec) else "constant"
-            program.inputs[name] = Given(name, kind, str(value), is_returned)
+            same_as = names.written(frame.repeated[spelling]) if spelling in frame.repeated else None
+            program.inputs[name] = Given(name, kind, str(value), is_returned, same_as)
     passed = {root_of(name) for name in program.inputs}
     for name, parameter in signature_of(fn).parameters.items():
         if name not in passed and isinstance(parameter.default, (bool, int, float, str)):
@@ -95,6 +98,8 @@ class _Reader:
         for value in self._visit.schedule.inputs:
             if isinstance(example := graphs.value_of(value), torch.Tensor) and not graphs.is_wrapped_float(value):
                 name, kind = self._names.input(value)
+                # Of two arguments that are one tensor, Dynamo takes whichever it meets first.
+                name = (inputs[name].same_as if name in inputs else None) or name
                 given = inputs.get(name) or Given(name, kind, "")
                 inputs[name] = dataclasses.replace(given, type=self._type(example))
                 self._meanings[value] = name

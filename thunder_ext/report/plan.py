@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ..errors import ThunderExtError
 from ..frontends.dynamo import log
-from ..frontends.dynamo.backend import Backend, headline
+from ..frontends.dynamo.backend import Backend
 from ..frontends.dynamo.compiler import Compiler
 from ..frontends.dynamo.graph import Checkpoint, Graph, Site, in_modes
 from ..frontends.dynamo.schedule import Schedule
@@ -23,7 +23,7 @@ from ..planning.required import Requirement
 from ..regions.simulation import simulated_executors, with_executor
 from ..treatments import Finder
 from ..upstream import dynamo, graphs, nvfuser
-from ..upstream.dynamo import Frame
+from ..upstream.dynamo import Frame, headline
 
 
 class _Captured(BaseException):
@@ -55,9 +55,17 @@ def plan(fn: Any, compiler: Compiler | None, args: tuple[Any, ...], kwargs: dict
     """The log that a call would leave. With no compiler it is that of a plain `thunder.jit`."""
     compiler = compiler or Compiler(Finder(binds=False), Requirement(False), thunder.get_default_executors())
     planner = _Planner(dataclasses.replace(compiler, pieces=weakref.WeakValueDictionary()))
-    try:
+
+    def read() -> None:
         with contextlib.suppress(_Captured):
             handover.compiled(fn, planner, fullgraph=True, dynamic=False)(*args, **kwargs)
+
+    # Without a GPU some of torch's ops cannot tell their result on one, and then the function is read as on the CPU.
+    with contextlib.suppress(Exception), dynamo.reading_as_on(torch.device("cuda", 0)):
+        read()
+    try:
+        if planner.graph is None:
+            read()
     except dynamo.NOT_ONE_GRAPH as error:
         raise ThunderExtError(
             f"This function cannot be planned, since Dynamo would have to run a part of it: {headline(str(error))}. "

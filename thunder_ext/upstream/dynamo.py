@@ -10,10 +10,11 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_eval_frame
@@ -23,11 +24,12 @@ from torch._dynamo.exc import BackendCompilerFailed as BackendFailed
 from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import VariableTracker, builder
+from torch._subclasses import FakeTensor
 
 from .proxies import TensorSpec
 
-__all__ = ["BackendFailed"]
+__all__ = ["BackendFailed", "compile_lock"]
 
 NAME = "thunder_ext"
 # How the name begins of the frame that calls a function of `thunder.jit`.
@@ -48,13 +50,15 @@ class Frame:
     failed_guard: str | None = None
     # Dynamo's words for each graph break.
     breaks: list[str] = field(default_factory=list)
-    # The autograd.Functions of ours that it traced into after all, and why.
-    unpredictable: dict[type, str] = field(default_factory=dict)
+    # The custom ops at which it broke its graph, and the Functions of ours that it traced into after all; and why.
+    left_out: dict[Any, str] = field(default_factory=dict)
     is_compiled: bool = False
     has_graph: bool = False
     # By Dynamo's spelling: each tensor and plain constant among its arguments, and what it hands back untouched.
     arguments: dict[str, TensorSpec | str] = field(default_factory=dict)
     returned: list[str] = field(default_factory=list)
+    # For an argument that is the same tensor as an earlier one, that one's spelling.
+    repeated: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         if self.code.co_name.startswith(ENTRY):
@@ -67,6 +71,8 @@ class Backend:
     """One compiled function's. Backends that are equal share Dynamo's compilations."""
 
     compiler_name = NAME
+    # Whether what has been compiled stays as it is when a registration is removed.
+    keeps_traces = False
 
     def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
         raise NotImplementedError
@@ -117,7 +123,7 @@ class _Callback:
 
         def convert() -> None:
             nonlocal result
-            frame.arguments = _arguments_of(running)
+            _note_arguments(running, frame)
             with compile_lock, _configured(), _told(backend, frame, self):
                 result = stock(running, cache_entry, frame_state)
             frame.is_compiled = result.guarded_code is not None
@@ -143,12 +149,14 @@ def frame_of_graph() -> Frame | None:
     return frame
 
 
-def _arguments_of(running: Any) -> dict[str, TensorSpec | str]:
-    found: dict[str, TensorSpec | str] = {}
+def _note_arguments(running: Any, frame: Frame) -> None:
+    found, first = frame.arguments, dict[int, str]()
 
     def add(spelling: str, value: Any, depth: int) -> None:
         if isinstance(value, torch.Tensor) and not value.is_nested:
             found[spelling] = TensorSpec.of(value)
+            if first.setdefault(id(value), spelling) != spelling:
+                frame.repeated[spelling] = first[id(value)]
         elif isinstance(value, (bool, int, float, str)):
             found[spelling] = repr(value)
         elif depth and hasattr(type(value), "_fields"):
@@ -161,7 +169,6 @@ def _arguments_of(running: Any) -> dict[str, TensorSpec | str]:
     named, rest, keywords = inspect.getargs(running.f_code)
     for name in filter(None, (*named, rest, keywords)):
         add(f"L[{name!r}]", running.f_locals.get(name), depth=4)
-    return found
 
 
 def _configured() -> Any:
@@ -171,6 +178,12 @@ def _configured() -> Any:
         accumulated_recompile_limit=_NO_LIMIT,
         # Each layer's gradients come out on their own anyway, and DDP's buckets would cut through equal layers.
         optimize_ddp=False,
+        # With these Dynamo would miss a new hook, a thawed or tied weight, or a module's new class.
+        skip_nnmodule_hook_guards=False,
+        skip_no_tensor_aliasing_guards_on_parameters=False,
+        skip_tensor_guards_with_matching_dict_tags=False,
+        skip_guards_on_constant_func_defaults=False,
+        use_recursive_dict_tags_for_guards=False,
         # Under `dynamic=True` every `eps` would be an input.
         specialize_float=config.specialize_float or not config.assume_static_by_default,
     )
@@ -208,19 +221,53 @@ def compile_with(backend: Backend, fn: Any, *, fullgraph: bool = False, **option
     return _context(eval_frame.optimize, backend, nopython=fullgraph, **options)(fn)
 
 
+# Each is shown what `torch.compile` has made of its `backend`, `mode` and `options`, and may answer with one of ours.
+_servers: list[Callable[[Any], Backend | None]] = []
+
+
 @functools.cache
-def serve_torch_compile(backend_for: Callable[..., Backend]) -> None:
-    """From now on `torch.compile(..., backend="thunder_ext")` uses `backend_for(mode=..., options=...)`."""
+def serve_torch_compile(server: Callable[[Any], Backend | None]) -> None:
+    _servers.append(server)
+    if len(_servers) > 1:
+        return
     stock = torch._dynamo.optimize
 
     @functools.wraps(stock)
     def optimize(*args: Any, **options: Any) -> Any:
         given = options.get("backend")
-        if not isinstance(given, torch._TorchCompileWrapper) or given.compiler_name != NAME:
+        answers = (each(given) for each in _servers if isinstance(given, torch._TorchCompileWrapper))
+        if (backend := next(filter(None, answers), None)) is None:
             return stock(*args, **options)
-        return _context(stock, **options | {"backend": backend_for(**given.kwargs)})
+        return _context(stock, **options | {"backend": backend})
 
     torch._dynamo.optimize = optimize
+
+
+def settings_for_us(given: Any) -> dict[str, Any] | None:
+    """The `mode` and `options` of a `torch.compile(..., backend="thunder_ext")`. None for another backend."""
+    return dict(given.kwargs) if given.compiler_name == NAME else None
+
+
+def headline(text: str) -> str:
+    """The gist of one of Dynamo's messages."""
+    first, *rest = text.strip().splitlines() or [""]
+    explanations = (line.strip().removeprefix("Explanation: ") for line in rest if "Explanation: " in line)
+    return ": ".join([first.strip().rstrip("."), *explanations][:2]).rstrip(".")[:400]
+
+
+@contextlib.contextmanager
+def reading_as_on(device: torch.device) -> Iterator[None]:
+    """Inside, Dynamo takes each CPU tensor that it meets to be on that device. Its graph is not to be run."""
+    stock = builder.wrap_to_fake_tensor_and_record
+
+    def moved(given: Any, *args: Any, **kwargs: Any) -> Any:
+        fake = stock(given, *args, **kwargs)
+        if isinstance(fake, FakeTensor) and not isinstance(given, FakeTensor) and fake.fake_device.type == "cpu":
+            fake.fake_device = device
+        return fake
+
+    with compile_lock, mock.patch.object(builder, "wrap_to_fake_tensor_and_record", moved):
+        yield
 
 
 def recompile_limit(default: int = _STOCK_RECOMPILE_LIMIT) -> int:
@@ -228,8 +275,13 @@ def recompile_limit(default: int = _STOCK_RECOMPILE_LIMIT) -> int:
     return default if config.recompile_limit == _STOCK_RECOMPILE_LIMIT else int(config.recompile_limit)
 
 
+def _unwrapped(compiled: Any) -> Any:
+    return compiled._func if type(compiled).__name__ == "ThunderFXCompiledObject" else compiled
+
+
 def backend_of(compiled: Any) -> Backend | None:
     """Of what `torch.compile` returned, or of a module after its `compile()`."""
+    compiled = _unwrapped(compiled)
     compiled = getattr(compiled, "_compiled_call_impl", None) or compiled
     found = getattr(compiled, "get_compiler_config", lambda: None)()
     return found if isinstance(found, Backend) else None
@@ -237,7 +289,7 @@ def backend_of(compiled: Any) -> Backend | None:
 
 def original_of(compiled: Any) -> Any:
     """What was given to `torch.compile`."""
-    if isinstance(compiled, torch.nn.Module):
+    if isinstance(compiled := _unwrapped(compiled), torch.nn.Module):
         return compiled._orig_mod if isinstance(compiled, eval_frame.OptimizedModule) else compiled
     inner = getattr(compiled, "_torchdynamo_orig_callable", compiled)
     # Dynamo puts a frame of its own around one of torch's functions.

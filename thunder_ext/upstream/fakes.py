@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import sizes
+from .modes import DispatchMode
 from .proxies import NumberProxy, TensorSpec, leaves, map_leaves
 
 __all__ = ["FakeTensor", "TorchFunctionMode"]
@@ -28,9 +30,6 @@ NEEDS_DATA = (
     fake_tensor.DynamicOutputShapeException,
     GuardOnDataDependentSymNode,
 )
-
-# A dispatch mode saves and restores a global flag. Interleaved threads leave it set, and Dynamo then compiles nothing.
-_one_thread = threading.RLock()
 
 
 @functools.cache
@@ -69,11 +68,14 @@ def fake_mode(*, unknown_sizes: bool = False) -> FakeTensorMode:
 def faking(*, unknown_sizes: bool = False, grad: bool = False) -> Iterator[None]:
     """Make new tensors fake, whatever the caller's autocast, inference and grad modes are."""
     with (
-        _one_thread,
+        # A fake mode saves and restores global flags, and Dynamo enters one too.
+        compile_lock,
         torch.inference_mode(False),
         torch.set_grad_enabled(grad),
         autocast({}),
         fake_mode(unknown_sizes=unknown_sizes),
+        # Some of torch's C++ kernels would read a size that varies as a plain number.
+        contextlib.nullcontext() if sizes.being_traced() is None else enable_python_dispatcher(),
     ):
         yield
 
@@ -118,7 +120,7 @@ def autocast(dtypes: dict[str, torch.dtype]) -> Iterator[None]:
         apply(before)
 
 
-class KernelSpy(TorchDispatchMode):
+class KernelSpy(DispatchMode):
     """Sees what reaches the kernels. With `answer`, that stands in for the first call of `op`."""
 
     def __init__(self, op: Any = None, answer: Callable[[], Any] | None = None) -> None:

@@ -49,19 +49,23 @@ class _Predicted(torch.autograd.Function):
         return tuple(map(blank, result)) if isinstance(result, tuple) else blank(result)
 
 
+def predicted(predict: Callable[[Sequence[Any]], Any], args: Sequence[Any]) -> Any:
+    return _Predicted.apply(predict, *args)
+
+
 @functools.cache
 def record_as_nodes() -> None:
     """From now on, under thunder_ext's backends."""
-    for kind, name, ours in (
-        (AutogradFunctionVariable, "call_apply", _call_apply),
-        (AutogradFunctionVariable, "var_getattr", _flag),
-        (AutogradFunctionVariable, "call_obj_hasattr", _has_flag),
-        (SkipFunctionVariable, "call_function", _call_skipped),
-    ):
-        setattr(kind, name, _wrapped(getattr(kind, name), ours))
+    wrap(AutogradFunctionVariable, "call_apply", _call_apply)
+    wrap(AutogradFunctionVariable, "var_getattr", _flag)
+    wrap(AutogradFunctionVariable, "call_obj_hasattr", _has_flag)
+    wrap(SkipFunctionVariable, "call_function", _call_skipped)
 
 
-def _wrapped(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+def wrap(kind: type, name: str, ours: Callable[..., Any]) -> None:
+    """Under thunder_ext's backends, `ours` gets the backend, what calls the method as it was, and its arguments."""
+    stock = getattr(kind, name)
+
     @functools.wraps(stock)
     def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         as_ever = functools.partial(stock, self, tx, *args, **kwargs)
@@ -69,7 +73,7 @@ def _wrapped(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..
             return as_ever()
         return ours(backend, as_ever, self, tx, *args, **kwargs)
 
-    return method
+    setattr(kind, name, method)
 
 
 def _call_skipped(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -95,31 +99,36 @@ def _has_flag(backend: Backend, as_ever: Any, self: Any, tx: Any, name: str) -> 
     return ConstantVariable.create(True) if is_flag else as_ever()
 
 
-# By the id of a class: a number that changes whenever the class is registered or unregistered. Dynamo guards it.
+# By the id of a class: a number that changes whenever the class is registered, and one that also changes when it is
+# unregistered. Dynamo guards one of them.
+registrations: dict[int, int] = {}
 editions: dict[int, int] = {}
 _next_edition = itertools.count(1)
 
 
-def note_change(function: type) -> None:
+def note_change(function: type, is_registered: bool) -> None:
     editions[id(function)] = next(_next_edition)
+    if is_registered:
+        registrations[id(function)] = editions[id(function)]
 
 
 def _call_apply(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     function = self.fn_cls
-    editions.setdefault(id(function), 0)
-    source = DictGetItemSource(AttrSource(tx.import_source(__name__), "editions"), id(function))
+    name = "registrations" if backend.keeps_traces else "editions"
+    globals()[name].setdefault(id(function), 0)
+    source = DictGetItemSource(AttrSource(tx.import_source(__name__), name), id(function))
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
     if not kwargs and (predict := backend.predictor(function)) is not None:
         try:
             given = tuple(argument.as_proxy() for argument in args)
             with tx.fake_mode:
-                example = _Predicted.apply(predict, *map_aggregate(given, _example_value))
+                example = predicted(predict, map_aggregate(given, _example_value))
         except Exception as error:
             backend.on_unpredictable(function, error)
         else:
             return _node(tx, _node_target(function), given, example)
     graph = tx.output.graph
-    last = next(reversed(graph.nodes), None)
+    last = next(iter(reversed(graph.nodes)), None)
     result = as_ever()
     added = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
     traced = next((node for node in added if node.target is graphs.TRACED_FUNCTION), None)

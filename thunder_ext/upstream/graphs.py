@@ -131,5 +131,7 @@ def as_written(spelling: str, roots: Sequence[tuple[str, str]] = ()) -> str:
             break
     # A global of another file, and a variable of an enclosing function, start a new name.
     spelling = re.sub(r"^G\['__import_\w+'\]\.", "", spelling)
+    # A decorator's `*args` begins with the module.
+    spelling = re.sub(r"^L\['args'\]\[0\](?=\._(?:modules|parameters|buffers)\[)", "", spelling)
     spelling = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", spelling)
     return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", spelling).removeprefix(".")

@@ -1,14 +1,16 @@
 """Taking a function of `thunder.jit` over from Thunder's interpreter.
 
-`thunder.jit` has no hook ahead of its interpreter. So one function of Thunder's is wrapped, from the first registration
-or `Plugin` on. The wrapper changes nothing for a function that is not ours.
+`thunder.jit` has no hook ahead of its interpreter. So two functions of Thunder's are wrapped, from the first
+registration or `Plugin` on. The wrappers change nothing for a function that is not ours.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
+import sys
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +25,10 @@ from thunder.core.transform_common import Transform
 from thunder.transforms.cudagraph import CUDAGraphTransform
 from thunder.transforms.prune_prologue_checks import PrunePrologueChecks
 
+from ..errors import UnsupportedCallError
 from .compilation import cell_of, lookup_of
+
+_GIVEN = "_thunder_ext_given"
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,13 @@ def request_for(fn: Any, **keywords: Any) -> Request:
     return request_of(thunder.compile_data(thunder.jit(lambda: fn, **keywords)))
 
 
+def request_of_thunderfx(backend: Any) -> Request | None:
+    """What ThunderFX would ask for, for each graph. None for any other backend of `torch.compile`."""
+    if not isinstance(backend, getattr(sys.modules.get("thunder.dynamo.compiler"), "ThunderCompiler", ())):
+        return None
+    return request_for(None, **{k: v for k, v in backend.thunder_options.items() if not k.startswith("thunderfx_")})
+
+
 def drop_transforms(unwanted: Sequence[Any]) -> None:
     """While compiling."""
     data = get_compile_data()
@@ -108,6 +120,7 @@ def ask_before_interpreting(decide: Decider) -> None:
         return _taken_over(data, answer) if isinstance(answer, Takeover) else answer
 
     thunder.thunder_general_jit = general_jit
+    ThunderModule.__init__ = _noting_what_it_was_given(ThunderModule.__init__)
 
 
 def _entry(run: Callable[..., Any]) -> Any:
@@ -179,14 +192,32 @@ class _Module(ThunderModule):
         )
 
 
-def tensors_assigned_before(data_fn: Any) -> list[str]:
-    """While compiling a module for the first time: the names under which the jitted module has tensors of its own."""
-    module = get_compile_data()._thunder_module_map.get(id(data_fn))
-    if module is None:
-        return []
-    own = dict([*data_fn.named_parameters(), *data_fn.named_buffers()])
-    kept = {**module._overrides_parameters, **module._overrides_buffers}
-    like = lambda a, b: (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
-    return [
-        name for name, tensor in kept.items() if name in own and own[name] is not tensor and like(own[name], tensor)
-    ]
+def _overrides(module: Any) -> dict[str, torch.Tensor]:
+    return {**module._overrides_parameters, **module._overrides_buffers}
+
+
+def _noting_what_it_was_given(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def init(module: Any, *args: Any, **kwargs: Any) -> None:
+        stock(module, *args, **kwargs)
+        vars(module)[_GIVEN] = {name: weakref.ref(tensor) for name, tensor in _overrides(module).items()}
+
+    return init
+
+
+def hand_assigned_tensors_to_the_model(model: Any) -> None:
+    """While compiling. Thunder's `load_state_dict(assign=True)` assigns to the jitted module alone."""
+    if (module := get_compile_data()._thunder_module_map.get(id(model))) is None:
+        return
+    own, given = dict([*model.named_parameters(), *model.named_buffers()]), vars(module).get(_GIVEN)
+    differing = {name: tensor for name, tensor in _overrides(module).items() if own.get(name, tensor) is not tensor}
+    if given is None and differing:
+        raise UnsupportedCallError(
+            f"`{next(iter(differing))}` was replaced between jitting and the first call, in the model or in the jitted "
+            "module. Register the ops before calling thunder.jit, or replace the tensor before that."
+        )
+    for name, tensor in differing.items():
+        if given[name]() is not tensor:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, tensor)
+            given[name] = weakref.ref(tensor)

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from . import driver
 from .driver import Event, Launch, NotRepeatable
+from .modes import DispatchMode
 
 Run = Callable[[Sequence[Any]], list[torch.Tensor]]
 # One of the arguments or, counting on, of the buffers; and a number of bytes into it.
@@ -124,7 +124,7 @@ def _view(base: torch.Tensor, offset: int, form: Form) -> torch.Tensor:
     return base.as_strided(form.shape, form.strides, base.storage_offset() + offset // base.element_size())
 
 
-class _OnlyLaunches(TorchDispatchMode):
+class _OnlyLaunches(DispatchMode):
     """nvFuser leaves some work to torch. Views are harmless, and a fill with zeros is noted in place of being done."""
 
     def __init__(self) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import nvfuser
+from .modes import DispatchMode
 from .proxies import TensorSpec
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def with_options(enable: Sequence[str], disable: Sequence[str], fn: Callable[[],
         return fn()
     outcome: list[Any] = []
 
-    class Caller(TorchDispatchMode):
+    class Caller(DispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if not outcome and func is torch.ops.aten.permute.default and not args[0].is_meta:
                 try:

@@ -16,8 +16,8 @@ from ... import progress, treatments
 from ...errors import FallbackWarning, brief
 from ...ops.operator import look_up
 from ...planning.required import lost
-from ...upstream import dynamo, functions, graphs, library
-from ...upstream.dynamo import Frame
+from ...upstream import dynamo, functions, graphs, library, op_calls
+from ...upstream.dynamo import Frame, headline
 from . import history, log
 from .compiler import Compiler
 from .cuda_graphs import ReplayedGraph
@@ -36,7 +36,8 @@ class Unseen:
 class Backend(dynamo.Backend):
     def __init__(self, compiler: Compiler) -> None:
         functions.record_as_nodes()
-        self.compiler = compiler
+        op_calls.watch()
+        self.compiler, self.keeps_traces = compiler, compiler.keeps_traces
         self.last_call: log.Call | None = None
         self.recompilations: list[str] = []
         self.frames: list[Frame] = []
@@ -120,7 +121,7 @@ class Backend(dynamo.Backend):
     def on_unpredictable(self, function: type, error: Exception) -> None:
         reason = f"its result cannot be told from tensors without data: {brief(error)}"
         assert dynamo.converting.frame is not None
-        dynamo.converting.frame.unpredictable[function] = reason
+        dynamo.converting.frame.left_out[function] = reason
         if self.compiler.find(function).lowering.has_author:
             warnings.warn(f"{function.__name__} does not fuse, because {reason}.", FallbackWarning, 2)
 
@@ -144,13 +145,6 @@ class _Calling:
             backend.recompilations += call.recompilations
 
 
-def headline(text: str) -> str:
-    """The gist of one of Dynamo's messages."""
-    first, *rest = text.strip().splitlines()
-    explanations = (line.strip().removeprefix("Explanation: ") for line in rest if "Explanation: " in line)
-    return ": ".join([first.strip().rstrip("."), *explanations][:2]).rstrip(".")[:400]
-
-
 def _plain(guard: str | None) -> str:
     """A failed guard without Dynamo's numbers and comments, and with the user's names."""
     text = re.sub(r"^\d+/\d+: |\s+#.*", "", (guard or "something that it reads had changed").strip().splitlines()[0])
@@ -159,22 +153,7 @@ def _plain(guard: str | None) -> str:
 
 def at_breaks(frame: Frame) -> list[Unseen]:
     """The custom ops at which Dynamo broke its graph, and which therefore run between two graphs."""
-    found = [Unseen(frame, reason, [function]) for function, reason in frame.unpredictable.items()]
-    for text in frame.breaks:
-        names = re.findall(r"\b(\w+)\.(\w+)\.(\w+)\b", text.partition("Developer debug context")[2] + headline(text))
-        ops = [op for op in map(_custom_op, dict.fromkeys(names)) if op is not None]
-        is_dynamic = text.startswith("Dynamic shape operator")
-        reason = (
-            "the shape of its result depends on the data" if is_dynamic else f"Dynamo stops at it: {headline(text)}"
-        )
-        found += [Unseen(frame, reason, ops)] if ops else []
-    return found
-
-
-def _custom_op(name: tuple[str, str, str]) -> Any:
-    namespace, op, overload = name
-    is_defined = f"{namespace}::{op}" + ("" if overload == "default" else f".{overload}") in library.all_names()
-    return look_up(f"{namespace}::{op}.{overload}") if is_defined and library.is_custom(namespace) else None
+    return [Unseen(frame, reason, [op]) for op, reason in frame.left_out.items()]
 
 
 def _named_in(code: CodeType, variables: dict[str, Any]) -> list[Any]:

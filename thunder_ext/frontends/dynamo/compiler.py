@@ -24,6 +24,8 @@ class Compiler:
     cuda_graphs: bool = False
     # How often one function, or one piece of a graph, is compiled before it runs as it is.
     default_limit: int = 8
+    # Under Thunder's own interfaces a trace outlives the registrations that it was made with.
+    keeps_traces: bool = False
     # The pieces that some graph still uses, by their structure and their source lines.
     pieces: weakref.WeakValueDictionary[Any, Any] = field(default_factory=weakref.WeakValueDictionary)
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from ...ops.layout import Layout
 from ...upstream import fakes, graphs
 from .layers import in_layers
 from .ops import Op, Value, examples_in, storages_in
@@ -142,6 +143,11 @@ def _with_views_outside(
     wanted = [op.node for op in run if op.node in readers]
     counts = collections.Counter(fakes.storage_id(graphs.value_of(node)) for node in wanted)
     shared = storages_in(read) | {storage for storage, count in counts.items() if count > 1}
+    # A fused op cannot write slices in place, as a rope does those of one projection. As separate tensors it can.
+    rewritten = frozenset().union(*(op.writes for op in run if op.custom is not None)) - storages_in(read) - written
+    shared -= {
+        storage for storage in rewritten if _are_apart([node for node in wanted if storage in storages_in(node)])
+    }
     outputs: dict[Node, None] = {}
     views: dict[Node, Op] = {}
 
@@ -173,6 +179,17 @@ def _with_views_outside(
         node for node in (*inputs, *outputs) if isinstance(node, Node) and storages_in(node) & written
     )
     return [Stretch(run, inputs, [*outputs], [*map(order, outputs)], overwritten), *views.values()]
+
+
+def _are_apart(nodes: Sequence[Node]) -> bool:
+    examples = examples_in(nodes)
+    numbers = [[*map(graphs.hint_of, (*x.shape, *x.stride(), x.storage_offset()))] for x in examples]
+    if any(None in own for own in numbers):
+        return False
+    layouts = [
+        Layout(tuple(n[: x.ndim]), tuple(n[x.ndim : -1]), n[-1], x.element_size()) for x, n in zip(examples, numbers)
+    ]
+    return not any(a.may_overlap(b) for a, b in itertools.combinations(layouts, 2))
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:

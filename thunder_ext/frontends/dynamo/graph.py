@@ -70,7 +70,8 @@ class Graph:
 
     def _follow_registrations(self) -> None:
         self._edition = treatments.edition
-        if changed := [target for target, known in self._treatments.items() if self._treatment(target) != known]:
+        changed = [target for target, known in self._treatments.items() if self._treatment(target) != known]
+        if changed := [target for target in changed if treatments.registered(target) or not self.compiler.keeps_traces]:
             log.note_compilation(f"the registration of {treatments.operator_of(changed[0]).full_name} has changed")
             self._schedules.clear()
             self._pieces.clear()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -21,14 +20,11 @@ from .compiler import Compiler
 from .cutting import Stretch
 from .ops import Amount, Value, examples_in, map_arguments
 from .replay import Untraceable
-from .variant import ANY_FLOAT, Variant, compile_variant, device_for_numbers, outline
+from .variant import ANY_FLOAT, Variant, compile_variant, device_for_numbers
 
 _REMEMBERED_SIGNATURES = 4096
 _LEAST_LIMIT = 32
 _FACTS = ("shape", "strides", "dtype", "device", "requires_grad")
-
-# Tracing switches torch's modes and Thunder's, some of which all threads share.
-_compiling = threading.RLock()
 
 
 class TooManyTraces(Exception):
@@ -70,6 +66,7 @@ class Piece:
         self._tensor_count = sum(bool(examples_in(value)) for value in stretch.inputs)
         self._has_numbers = self._tensor_count < len(stretch.inputs)
         self._writes = any(op.destinations for op in stretch.ops)
+        self._trains = any(op.modes.grad for op in stretch.ops)
         self._variants: list[Variant] = []
         self._untraceable: Untraceable | None = None
         self._by_outlines: dict[Any, dict[Any, Any]] = {}
@@ -97,7 +94,10 @@ class Piece:
             return {}
         if len(self._by_outlines) > _REMEMBERED_SIGNATURES:
             self._by_outlines.clear()
-        return self._by_outlines.setdefault(tuple(map(outline, tensors)), {})
+        return self._by_outlines.setdefault(tuple(map(self._outline, tensors)), {})
+
+    def _outline(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad and self._trains
 
     def _rest_of_signature(self, args: Sequence[Any]) -> tuple[Any, ...]:
         numbers = [
@@ -112,11 +112,12 @@ class Piece:
             return "it takes a tensor subclass, such as a DTensor, or a tensor that is not dense"
         if self._writes and _sharing(tensors) is None:
             return "it is near a write, and tensors share memory that torch does not know to be shared"
-        with _compiling:
+        # Tracing switches torch's modes and Thunder's, some of which all threads share.
+        with dynamo.compile_lock:
             if self._untraceable is not None:
                 raise self._untraceable
             self._lift_floats_that_change(args)
-            signature = [*map(outline, tensors), *self._rest_of_signature(args)]
+            signature = [*map(self._outline, tensors), *self._rest_of_signature(args)]
             for variant in reversed(self._variants):
                 if (compiled := variant.serving(signature)) is not None:
                     return compiled

@@ -30,10 +30,6 @@ from .replay import Untraceable, replay
 ANY_FLOAT = "any float"
 
 
-def outline(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
-
-
 @dataclass(frozen=True)
 class Variant:
     compiled: Compiled
@@ -103,9 +99,8 @@ def _with_symbols(
 
 
 def _compiled(stretch: Stretch, pattern: Sequence[Any], places: Sequence[Place], compiler: Compiler) -> Compiled:
-    trains = any(op.modes.grad for op in stretch.ops)
     with passes.new_trace() as trace:
-        values = {value: _proxy(value, own, stretch, trace, trains) for value, own in zip(stretch.inputs, pattern)}
+        values = {value: _proxy(value, own, stretch, trace) for value, own in zip(stretch.inputs, pattern)}
         arguments = [
             proxy for proxy, own in zip(values.values(), pattern) if isinstance(own, tuple) or own == ANY_FLOAT
         ]
@@ -127,7 +122,7 @@ def device_for_numbers(stretch: Stretch) -> torch.device:
     return next((example.device for example in examples), torch.device("cpu"))
 
 
-def _proxy(value: Value, own: Any, stretch: Stretch, trace: traces.TraceCtx, trains: bool) -> Any:
+def _proxy(value: Value, own: Any, stretch: Stretch, trace: traces.TraceCtx) -> Any:
     if isinstance(own, str):
         spec = TensorSpec((), torch.float64, device_for_numbers(stretch))
         return spec.proxy() if own == ANY_FLOAT else float.fromhex(own)
@@ -137,7 +132,7 @@ def _proxy(value: Value, own: Any, stretch: Stretch, trace: traces.TraceCtx, tra
     shape, _, dtype, device, requires_grad = own
     # The trace is Python source, and a user's name must stay a name in it.
     name = "t_" + re.sub(r"\W+", "_", graphs.as_written(graphs.spelling_of(value)), flags=re.ASCII).strip("_")[-60:]
-    options = {"requires_grad": requires_grad and trains, "name": None if trace.has_name(name) else name}
+    options = {"requires_grad": requires_grad, "name": None if trace.has_name(name) else name}
     return TensorSpec(shape, dtype, device).proxy(**options)
 
 

@@ -22,7 +22,7 @@ from ...upstream.dynamo import Frame
 from ...upstream.jitted import Request, Takeover
 from ..dynamo.backend import Backend
 from ..dynamo.compiler import Compiler
-from . import interpreted
+from . import interpreted, thunderfx
 
 # `thunder.jit` has no limit of its own, and its users change layouts and dtypes freely.
 _RECOMPILE_LIMIT = 64
@@ -36,6 +36,11 @@ class _NotOurs(BaseException):
 
 def install() -> None:
     jitted.ask_before_interpreting(_decide)
+    dynamo.serve_torch_compile(_serve_thunderfx)
+
+
+def _serve_thunderfx(given: Any) -> Backend | None:
+    return thunderfx.backend_for(compiler_for, given)
 
 
 def compiler_for(request: Request) -> Compiler:
@@ -58,6 +63,7 @@ def compiler_for(request: Request) -> Compiler:
         request.options,
         cuda_graphs=bool(graphed) and all(graphed),
         default_limit=_RECOMPILE_LIMIT,
+        keeps_traces=True,
     )
 
 
@@ -67,6 +73,8 @@ def _decide(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], int
         return interpret()
     if request.needs_interpreter:
         return interpreted.interpret(request, interpret)
+    # Dynamo reads the model, and not the jitted module around it.
+    jitted.hand_assigned_tensors_to_the_model(request.fn)
     if not has_plugin:
         # Dynamo looks first, since the interpreter carries out some of the Python that it reads.
         with contextlib.suppress(_NotOurs):
@@ -85,11 +93,6 @@ def _takeover(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], *
         result: Callable[[], Any] = functools.partial(run, *args, **kwargs)
     else:
         result = _outcome_of(run, args, kwargs)
-    for name in jitted.tensors_assigned_before(request.fn):
-        # The jitted module's own `load_state_dict(assign=True)` assigns to its copy.
-        warnings.warn(
-            f"`{name}` was replaced between jitting and the first call. The model's own is used.", stacklevel=1
-        )
     return Takeover(run, backend, result)
 
 
@@ -125,7 +128,7 @@ class _Looking(Backend):
     """Stops the first call before anything has run, unless the first frame calls a registered op."""
 
     def __init__(self, request: Request) -> None:
-        super().__init__(Compiler(Finder(binds=False), Requirement(False), ()))
+        super().__init__(Compiler(Finder(binds=False), Requirement(False), (), keeps_traces=True))
         self._request: Request | None = request
 
     def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:

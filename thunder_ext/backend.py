@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ...config import check_names, check_switch
-from ...errors import OptionError
-from ...plugin import OPTIONS, Plugin
-from ...upstream import dynamo
-from .backend import Backend
-from .compiler import Compiler
+from .config import check_names, check_switch
+from .errors import OptionError
+from .frontends.dynamo.backend import Backend
+from .frontends.dynamo.compiler import Compiler
+from .plugin import OPTIONS, Plugin
+from .upstream import dynamo
 
 _SUBJECT = 'torch.compile(backend="thunder_ext")'
 _MODES: dict[str, dict[str, bool]] = {
@@ -48,4 +48,8 @@ def backend(graph: torch.fx.GraphModule, example_inputs: Any, **settings: Any) -
     return backend_for(**settings)(graph, example_inputs)
 
 
-dynamo.serve_torch_compile(backend_for)
+def _serve(given: Any) -> Backend | None:
+    return None if (settings := dynamo.settings_for_us(given)) is None else backend_for(**settings)
+
+
+dynamo.serve_torch_compile(_serve)

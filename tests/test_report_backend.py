@@ -1,21 +1,16 @@
-"""`explain` on a function compiled by `thunderfx`."""
+"""`explain` on a function that `torch.compile` has compiled."""
 
 import functools
 
 import pytest
-import thunder
 import torch
-from thunder.dynamo import thunderfx
 
 import thunder_ext
 from tests import report_models
 from tests.report_models import DOUBLE, Layer, Net, arguments, double, expected_ops, source
-from tests.support import DEVICE, ON_GPU, define, randn
+from tests.support import DEVICE, compiled, define, randn
 from thunder_ext import explain
-from thunder_ext.regions.region import take_over
-from thunder_ext.regions.simulation import with_executor
 from thunder_ext.testing import assert_fused, assert_fused_with, assert_not_fused
-from thunder_ext.upstream import nvfuser
 
 pytestmark = pytest.mark.nvfuser
 
@@ -24,11 +19,6 @@ pytestmark = pytest.mark.nvfuser
 def _registered(_isolated):
     report_models.register()
     torch.compiler.reset()
-
-
-def compiled(fn):
-    executors = None if ON_GPU else with_executor(None, nvfuser.simulated_executor(take_over))
-    return thunderfx(fn, executors=executors or thunder.get_default_executors(), dynamic=False)
 
 
 def test_ops_and_inputs_have_the_users_names():
@@ -46,17 +36,17 @@ def test_ops_and_inputs_have_the_users_names():
     assert {given.name: (given.kind, given.used) for given in report.inputs} == {
         "tokens": ("argument", True),
         "extras['gate']": ("argument", True),
-        "spare": ("argument", None),
+        "spare": ("argument", False),
         "layers.0.proj.weight": ("parameter", True),
         "layers.1.proj.weight": ("parameter", True),
+        "scale": ("constant", None),
         "idle": ("parameter", False),
         "offset": ("buffer", True),
     }
     assert "extras['gate']" in [value.name for value in report.regions[0].inputs]
     assert (report.name, report.notes) == ("Net", [])
     assert "l_self" not in report.to_html() + report.to_text(full=True)
-    with pytest.raises(TypeError, match="cannot be planned"):
-        explain(fn, *arguments(DEVICE))
+    assert explain(fn, *arguments(DEVICE)).mode == "planned"
 
 
 def test_names_reach_through_a_decorator():
@@ -97,13 +87,11 @@ def test_only_the_graphs_of_the_last_call_count():
         report = explain(fn)
         assert_fused(report, double)
         assert [op.results for op in report.ops] == [(f"float32[{rows}]",)] * 4
-    assert [region.name for region in report.regions] == ["part0.nvFusion0", "part1.nvFusion0"]
+    assert [region.name for region in report.regions] == ["nvFusion0", "nvFusion1"]
     assert "Dynamo made 2 graphs" in str(report)
 
 
-def test_what_is_left_to_inductor_is_listed(monkeypatch):
-    # Compiling that piece would take most of a minute, and change nothing here.
-    monkeypatch.setattr(torch._inductor, "compile", lambda module, *args, **kwargs: module)
+def test_an_op_between_two_regions_is_listed():
     unknown = define("(Tensor x, Tensor y) -> (Tensor, Tensor)", lambda x, y: (x + y, x - y))
 
     def fn(x, y):
@@ -114,16 +102,16 @@ def test_what_is_left_to_inductor_is_listed(monkeypatch):
     traced(randn(4), randn(4))
     report = explain(traced)
     assert [(op.name, op.forward, op.reads, op.inputs) for op in report.ops] == [
-        (DOUBLE, ("part0.nvFusion0",), (), ("x",)),
-        (unknown.name(), ("inductor",), (0,), ("y",)),
-        ("mul", ("part1.nvFusion0",), (1,), ()),
-        (DOUBLE, ("part1.nvFusion0",), (2,), ()),
+        (DOUBLE, ("nvFusion0",), (), ("x",)),
+        (unknown.name(), ("torch",), (0,), ("y",)),
+        ("mul", ("nvFusion1",), (1,), ()),
+        (DOUBLE, ("nvFusion1",), (2,), ()),
     ]
-    assert_not_fused(report, unknown, "ThunderFX left it to Inductor")
+    assert_not_fused(report, unknown, "no translator")
     assert report.calls[1].source == source(fn, "unknown")
-    assert "thunder_ext.register" in report.calls[1].remedy
+    assert "register it" in report.calls[1].remedy
     assert {value.name for value in report.regions[1].inputs} == {f"{unknown.name()}#1"}
     assert [(given.name, given.forward) for given in report.inputs] == [
-        ("x", ("part0.nvFusion0",)),
-        ("y", ("inductor",)),
+        ("x", ("nvFusion0",)),
+        ("y", ("torch",)),
     ]
