@@ -57,9 +57,9 @@ def test_two_processes_give_the_gradients_of_one(device, parallelisms, tmp_path)
 def test_torchs_own_parallelisms_under_torchrun(device, count, tmp_path):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     launch = ["--nnodes=1", f"--nproc-per-node={count}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launch += ["--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launch, "--local-addr=127.0.0.1"]
-        + ["-m", "tests.torchrun_rank", str(tmp_path), device],
+        [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "tests.torchrun_rank", str(tmp_path), device],
         cwd=pathlib.Path(__file__).parent.parent,
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **hidden},
         capture_output=True,

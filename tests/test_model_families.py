@@ -114,5 +114,5 @@ def test_forward_and_backward(family, front):
         assert (gradients[name] is None) == (expected is None), name
         assert expected is None or (gradients[name] - expected).norm() < 1e-4 * expected.norm() + floor, name
     report = explain(runner)
-    assert report.regions
-    assert report.backward_regions
+    # Between a ResNet's convolutions and batch norms no two ops are left to fuse.
+    assert [bool(report.regions), bool(report.backward_regions)] == [family != "resnet"] * 2

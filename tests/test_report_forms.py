@@ -162,7 +162,7 @@ def test_the_dict_is_json_with_a_version_and_these_keys():
         "inputs": "name kind type used readers forward backward",
         "regions": "name ops op_ids inputs outputs bytes_saved ended_by kernels choice failure definition kernel_count",
     }
-    assert " ".join(data) == "format calls regions backward_regions mode name ops inputs added notes"
+    assert " ".join(data) == "format calls regions backward_regions mode name ops inputs added notes recompilations"
     assert data["regions"][0]["outputs"][0].keys() == {"name", "type", "bytes"}
     assert pickle.loads(pickle.dumps(report)).to_dict() == data
     assert dataclasses.asdict(report)["calls"] == data["calls"]

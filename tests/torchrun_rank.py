@@ -1,4 +1,4 @@
-"""One process under `torchrun`, which trains with torch's own parallelisms. Arguments: a folder, and the device type."""
+"""One process under `torchrun`, with torch's own parallelisms. Arguments: a folder, and the device type."""
 
 import copy
 import datetime

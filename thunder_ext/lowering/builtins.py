@@ -107,7 +107,7 @@ _REPAIRED: dict[str, Callable[..., Any]] = {
     "concat": _cat,
     "clamp_min": lambda x, min: ltorch.clamp(x, min=min),
     "clamp_max": lambda x, max: ltorch.clamp(x, max=max),
-    "detach": traces.detached,
+    "detach": traces.detach,
 }
 _CASTS = frozenset({"half", "bfloat16", "float", "double", "long", "int", "short", "char", "byte", "bool"})
 

@@ -24,7 +24,7 @@ from .naming import Names, root_of, signature_of, state_of
 from .program import Given, Node, Program, TracedLeg, UnfusedCall, calls_in
 
 _BROKEN = "Dynamo made {} graphs, and what ran between them is not listed."
-_NO_GRAPH = "Dynamo made no graph: the call has no tensor op, or Dynamo is turned off, as under a dispatch mode."
+_NO_GRAPH = "The call ran eagerly, since Dynamo is turned off, as it is under a dispatch mode."
 # The planner adds these lines for its own sake, under the origin of the op that follows.
 _COPIES = ("eager_layout", "eager_copy", "separate_copy")
 
@@ -43,7 +43,7 @@ def program_of_call(fn: Any, call: log.Call, frames: Sequence[Frame]) -> Program
     _add_state(program, fn, is_whole)
     for unseen in [*(found for frame in frames for found in at_breaks(frame)), *dict.fromkeys(call.eager)]:
         program.legs += _unseen_calls(unseen)
-    program.notes += [] if call.visits or breaks or call.eager else [_NO_GRAPH]
+    program.notes += [_NO_GRAPH] if call.is_unread else []
     program.notes += [_BROKEN.format(len(call.visits))] if len(call.visits) > 1 else []
     program.notes += [f"Dynamo broke its graph: {text}." for text in breaks]
     program.notes += [*dict.fromkeys(f"{unseen.reason}." for unseen in call.eager if not unseen.ops)]

@@ -96,7 +96,7 @@ def _roots(fn: Any, frame: Frame) -> list[tuple[str, str]]:
     passed = [p for p in signature_of(fn).parameters.values() if p.kind <= p.VAR_POSITIONAL]
     names = [parameter.name for parameter in passed if parameter.kind < parameter.VAR_POSITIONAL]
     more = [f"{parameter.name}[{n}]" for parameter in passed[len(names) :] for n in range(len(frame.arguments))]
-    is_method = "fn" not in frame.code.co_freevars or "self" in named
+    is_method = not frame.is_an_entry
     owner = [""] if is_method and isinstance(getattr(fn, "__self__", fn), torch.nn.Module) else []
     roots += [(f"L[{rest!r}][{n}]", name) for n, name in enumerate([*owner, *names, *more][len(named) :])]
     enclosing = getattr(code, "co_freevars", ())

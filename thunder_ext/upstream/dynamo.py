@@ -60,6 +60,11 @@ class Frame:
     # For an argument that is the same tensor as an earlier one, that one's spelling.
     repeated: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_an_entry(self) -> bool:
+        """Whether it only calls `fn(*args, **kwargs)`, and is Dynamo's or ours."""
+        return self.code.co_name.startswith(ENTRY) or self.code.co_filename.endswith("external_utils.py")
+
     def __str__(self) -> str:
         if self.code.co_name.startswith(ENTRY):
             return "the jitted function"
@@ -94,9 +99,6 @@ class Backend:
 
     def on_reset(self, code: CodeType) -> None:
         """Dynamo holds no compilation of this code."""
-
-    def get_compiler_config(self) -> Backend:
-        return self
 
 
 class _Converting(threading.local):
@@ -211,6 +213,8 @@ def _context(optimize: Callable[..., Any], backend: Backend, **options: Any) -> 
     context = optimize(backend=backend, **options)
     if isinstance(context, eval_frame.OptimizeContext):
         context.callback = _Callback(context.callback, backend)
+        # Whatever it compiles then has `get_compiler_config()`, by which `backend_of` finds this.
+        context.compiler_config = backend
     # Only so that `reset` can tell it, Dynamo would keep the backend and all that it has compiled for ever.
     eval_frame.cached_backends.pop(id(backend), None)
     return context

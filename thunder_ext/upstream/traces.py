@@ -17,7 +17,7 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import CollectionProxy, variableify
 from thunder.core.pytree import tree_map
-from thunder.core.symbol import BoundSymbol, BoundSymbolTag, has_tags
+from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol, has_tags
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, get_tracectx, tracectx
 from thunder.core.update_aliases import _is_view_creation_op
 from thunder.executors import passes, torchex
@@ -258,6 +258,10 @@ def detached(tensor: TensorProxy) -> TensorProxy:
     result = prims.shallow_copy(tensor)
     mark_detached(result)
     return result
+
+
+# Under that name, by which the planner knows it for a view.
+detach = Symbol("detach", detached, id="thunder_ext.builtin.detach", _module=ltorch)
 
 
 def gradient_lines(fn: Callable[[Any], Any], specs: Sequence[Any], wanted: Sequence[int]) -> list[BoundSymbol]:

@@ -140,6 +140,7 @@ class _Calling:
         backend, call = self._backend, self._call
         log.current.call, backend.last_call = self._outer, call
         backend.calls += 1
+        call.is_unread = not (call.visits or backend.frames)
         if call.has_compiled:
             backend.misses += 1
             backend.recompilations += call.recompilations

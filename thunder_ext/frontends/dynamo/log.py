@@ -27,6 +27,8 @@ class Call:
     # The frames that ran eagerly and may have called custom ops.
     eager: list[Any] = field(default_factory=list)
     has_compiled: bool = False
+    # Dynamo has never looked at the function.
+    is_unread: bool = False
     # Why something that had been compiled was compiled again.
     recompilations: list[str] = field(default_factory=list)
 

@@ -112,7 +112,8 @@ def _outcome_of(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 
 def _entry(fn: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
+        # Dynamo guards the order of keywords only if it sees them gone through.
+        return fn(*args, **{name: value for name, value in kwargs.items()})  # noqa: C416
 
     return call
 
