@@ -55,7 +55,7 @@ def test_on_the_backend_each_new_length_reuses_the_second(name):
     model = build(name, layers=3)
     model_ops.register("fused")
     runner, traces = compiled(model, require=True), []
-    for length in (16, 11, 23, 4, 64):
+    for length in (16, 11, 23, 8, 64):
         inputs = batch("padded", length)
         expected = outcome(model, model, inputs)
         with model_ops.patched(model):

@@ -9,6 +9,7 @@ import torch
 from thunder.torch import custom_op
 from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from tests.support import define, jit, randn, unique_name
 from thunder_ext.upstream import liger, nvfuser, scheduling
@@ -311,3 +312,16 @@ def test_dynamo_takes_a_fake_kernels_float_for_the_real_one():
     """upstream/op_calls.py"""
     op = define("(Tensor x) -> (Tensor, float)", lambda x: (-x, 5.0), fake=lambda x: (-x, 0.0))
     assert torch.compile(lambda x: op(x)[1], backend="eager")(torch.ones(1)) == 0
+
+
+def test_a_checkpoint_that_dynamo_cannot_trace_runs_eagerly():
+    """upstream/checkpoints.py"""
+    graphs = []
+
+    def inner(x):
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    fn = lambda x: checkpoint(inner, x, use_reentrant=False)
+    torch.compile(fn, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1, requires_grad=True))
+    assert graphs == []

@@ -19,22 +19,22 @@ from thunder_ext import explain
 
 
 class Block(nn.Module):
-    def __init__(self, gate):
+    def __init__(self, is_split):
         super().__init__()
-        self.gain, self.activate = nn.Parameter(1 + 0.3 * torch.randn(16)), gate
+        self.gain, self.is_split = nn.Parameter(1 + 0.3 * torch.randn(16)), is_split
         self.gate, self.up, self.down = nn.Linear(16, 6), nn.Linear(16, 6), nn.Linear(6, 16)
 
     def forward(self, x):
         h = model_ops.rms_norm(x.sin(), self.gain, 1e-6, 0.0)
-        return x + self.down(self.activate(self.gate(h), self.up(h)))
+        gate, up = self.gate(h), self.up(h)
+        # A custom op has no rule for a DTensor.
+        return x + self.down(gate.sigmoid() * up if self.is_split else model_ops.swiglu(gate, up))
 
 
 def train(way, mesh):
     """The worst relative error of a gradient, against one process that has all the rows; and what fused."""
     torch.manual_seed(0)
-    # A custom op has no rule for a DTensor.
-    gate = (lambda a, b: a.sigmoid() * b) if way == "dtensor" else model_ops.swiglu
-    model = nn.Sequential(Block(gate), Block(gate)).to(mesh.device_type)
+    model = nn.Sequential(*(Block(way == "dtensor") for _ in range(2))).to(mesh.device_type)
     whole, options = copy.deepcopy(model), {"simulate": mesh.device_type == "cpu", "require": True}
     watched = runner = model
     if way == "ddp outside":

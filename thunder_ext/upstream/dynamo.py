@@ -10,14 +10,14 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_eval_frame
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, get_eval_frame_callback, set_eval_frame
 from torch._dynamo import config, eval_frame, trace_rules, utils
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import BackendCompilerFailed as BackendFailed
@@ -46,6 +46,8 @@ class Frame:
     """One compilation of a Python function."""
 
     code: CodeType
+    # What tells apart the functions that share this code, as those do that one decorator has wrapped.
+    variety: Hashable = None
     # Why no earlier compilation served, if there was one.
     failed_guard: str | None = None
     # Dynamo's words for each graph break.
@@ -59,6 +61,10 @@ class Frame:
     returned: list[str] = field(default_factory=list)
     # For an argument that is the same tensor as an earlier one, that one's spelling.
     repeated: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def function(self) -> Hashable:
+        return self.code, self.variety
 
     @property
     def is_an_entry(self) -> bool:
@@ -121,7 +127,7 @@ class _Callback:
             return stock(running, cache_entry, frame_state)
         if cache_entry is None:
             backend.on_reset(code)
-        frame, result = Frame(code), None
+        frame, result = Frame(code, _variety_of(running)), None
 
         def convert() -> None:
             nonlocal result
@@ -134,6 +140,18 @@ class _Callback:
         if result is not None and (frame.is_compiled or not asks_again):
             return result
         return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT), apply_to_code=False)
+
+
+def _variety_of(running: Any) -> Hashable:
+    values, (named, rest, _) = running.f_locals, inspect.getargs(running.f_code)
+    enclosed = (values.get(name) for name in running.f_code.co_freevars)
+    first = [values.get(named[0])] if named else values.get(rest, ())[:1] if rest else ()
+    owners = (type(value) for value in first if isinstance(value, torch.nn.Module))
+    return *(
+        inspect.unwrap(fn).__code__
+        for fn in enclosed
+        if inspect.isfunction(fn) and inspect.isfunction(inspect.unwrap(fn))
+    ), *owners
 
 
 def frame_of_graph() -> Frame | None:
@@ -301,13 +319,26 @@ def original_of(compiled: Any) -> Any:
     return inner.__wrapped__ if is_wrapper else inner
 
 
-def with_frames_compiled(callback: Any, fn: Callable[..., Any], *args: Any) -> Any:
+def our_callback() -> Any:
+    """What compiles this thread's frames, if one of our backends does."""
+    return callback if isinstance(callback := get_eval_frame_callback(), _Callback) else None
+
+
+def leave_to_python(fn: Any) -> None:
+    """Dynamo compiles no frame of `fn`, but stays on."""
+    eval_frame.set_code_exec_strategy(fn.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+
+
+def with_frames_compiled(callback: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Inside a graph, where Dynamo is off: `fn(*args)`, compiling the functions that it calls."""
     before = set_eval_frame(callback)
     try:
-        return fn(*args)
+        return fn(*args, **kwargs)
     finally:
         set_eval_frame(before)
+
+
+leave_to_python(our_callback)
 
 
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:

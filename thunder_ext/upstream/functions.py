@@ -99,16 +99,16 @@ def _has_flag(backend: Backend, as_ever: Any, self: Any, tx: Any, name: str) -> 
     return ConstantVariable.create(True) if is_flag else as_ever()
 
 
-# By the id of a class: a number that changes whenever the class is registered, and one that also changes when it is
-# unregistered. Dynamo guards one of them.
+# By the id of a class: a number that changes when the class is registered in another way than before, and one that
+# changes whenever it is registered or unregistered. Dynamo guards one of them.
 registrations: dict[int, int] = {}
 editions: dict[int, int] = {}
 _next_edition = itertools.count(1)
 
 
-def note_change(function: type, is_registered: bool) -> None:
+def note_change(function: type, is_registered_anew: bool) -> None:
     editions[id(function)] = next(_next_edition)
-    if is_registered:
+    if is_registered_anew:
         registrations[id(function)] = editions[id(function)]
 
 

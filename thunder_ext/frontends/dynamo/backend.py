@@ -16,7 +16,7 @@ from ... import progress, treatments
 from ...errors import FallbackWarning, brief
 from ...ops.operator import look_up
 from ...planning.required import lost
-from ...upstream import dynamo, functions, graphs, library, op_calls
+from ...upstream import checkpoints, dynamo, functions, graphs, library, op_calls
 from ...upstream.dynamo import Frame, headline
 from . import history, log
 from .compiler import Compiler
@@ -37,14 +37,15 @@ class Backend(dynamo.Backend):
     def __init__(self, compiler: Compiler) -> None:
         functions.record_as_nodes()
         op_calls.watch()
+        checkpoints.compile_inside()
         self.compiler, self.keeps_traces = compiler, compiler.keeps_traces
         self.last_call: log.Call | None = None
         self.recompilations: list[str] = []
         self.frames: list[Frame] = []
         # How many calls there were, and how many of them compiled something.
         self.calls = self.misses = 0
-        self._counts: collections.Counter[CodeType] = collections.Counter()
-        self._eager: dict[CodeType, Unseen] = {}
+        self._counts: collections.Counter[Any] = collections.Counter()
+        self._eager: dict[Any, Unseen] = {}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Backend) and other.compiler is self.compiler
@@ -67,32 +68,33 @@ class Backend(dynamo.Backend):
         return _Calling(self)
 
     def on_reset(self, code: CodeType) -> None:
-        if self._counts.pop(code, 0):
-            self._eager.pop(code, None)
+        for function in [function for function in self._counts if function[0] is code]:
+            del self._counts[function]
+            self._eager.pop(function, None)
 
     def on_frame(self, frame: Frame, variables: Callable[[], dict[str, Any]], convert: Callable[[], None]) -> bool:
-        code, limit = frame.code, dynamo.recompile_limit(self.compiler.default_limit)
-        if code not in self._eager and self._counts[code] >= limit:
+        function, limit = frame.function, dynamo.recompile_limit(self.compiler.default_limit)
+        if function not in self._eager and self._counts[function] >= limit:
             self._give_up(frame, limit)
-        if code not in self._eager:
+        if function not in self._eager:
             with progress.compiling(f"Dynamo reads {frame}"):
                 convert()
             self._after_conversion(frame, variables)
-        if code in self._eager and (call := log.current.call) is not None:
-            call.eager.append(self._eager[code])
-        return code in self._eager
+        if function in self._eager and (call := log.current.call) is not None:
+            call.eager.append(self._eager[function])
+        return function in self._eager
 
     def _after_conversion(self, frame: Frame, variables: Callable[[], dict[str, Any]]) -> None:
         for unseen in at_breaks(frame):
             self._refuse(unseen)
         if frame.is_compiled:
-            is_again = self._counts[frame.code] > 0
+            is_again = self._counts[frame.function] > 0
             log.note_compilation(f"{frame}: {_plain(frame.failed_guard)}" if is_again else None)
-            self._counts[frame.code] += 1
+            self._counts[frame.function] += 1
         elif frame.breaks and (ops := _named_in(frame.code, variables())):
             unseen = Unseen(frame, f"Dynamo runs {frame} eagerly: {headline(frame.breaks[0])}", ops)
             self._refuse(unseen)
-            self._eager[frame.code] = unseen
+            self._eager[frame.function] = unseen
         self.frames.append(frame)
 
     def _refuse(self, unseen: Unseen) -> None:
@@ -100,7 +102,7 @@ class Backend(dynamo.Backend):
             self.compiler.requirement.refuse(op, None, unseen.reason)
 
     def _give_up(self, frame: Frame, limit: int) -> None:
-        last = next(earlier for earlier in reversed(self.frames) if earlier.code is frame.code)
+        last = next(earlier for earlier in reversed(self.frames) if earlier.function == frame.function)
         reason = (
             f"{frame} has been compiled {limit} times, which is Dynamo's recompile limit, and runs eagerly where none "
             f"of those fits. The last time, {_plain(last.failed_guard)}"
@@ -109,7 +111,7 @@ class Backend(dynamo.Backend):
         if self.compiler.requirement:
             raise lost([reason], remedy)
         warnings.warn(f"{reason}. {remedy}", FallbackWarning, 2)
-        self._eager[frame.code] = Unseen(frame, reason, ())
+        self._eager[frame.function] = Unseen(frame, reason, ())
 
     def predictor(self, function: type) -> Callable[[Sequence[Any]], Any] | None:
         if not self.compiler.find.knows(function):

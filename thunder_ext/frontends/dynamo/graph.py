@@ -66,12 +66,19 @@ class Graph:
 
     def _treatment(self, target: Any) -> Any:
         find = self.compiler.find
-        return None if is_function_class(target) and not find.knows(target) else (find(target), find(target).lowering)
+        if is_function_class(target) and not find.knows(target):
+            return None
+        return find(target), find(target).lowering, find(target).given
+
+    def _has_changed(self, target: Any) -> bool:
+        known = self._treatments[target]
+        if not self.compiler.keeps_traces:
+            return bool(self._treatment(target) != known)
+        return (now := treatments.registered(target)) is not None and (known is None or now.given != known[-1])
 
     def _follow_registrations(self) -> None:
         self._edition = treatments.edition
-        changed = [target for target, known in self._treatments.items() if self._treatment(target) != known]
-        if changed := [target for target in changed if treatments.registered(target) or not self.compiler.keeps_traces]:
+        if changed := [*filter(self._has_changed, self._treatments)]:
             log.note_compilation(f"the registration of {treatments.operator_of(changed[0]).full_name} has changed")
             self._schedules.clear()
             self._pieces.clear()

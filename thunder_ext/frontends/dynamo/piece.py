@@ -14,7 +14,7 @@ from ...lowering.builtins import ARITHMETIC
 from ...ops.layout import Layout
 from ...runtime.compiled import Compiled
 from ...treatments import Finder
-from ...upstream import dynamo, fakes, graphs
+from ...upstream import checkpoints, dynamo, fakes, graphs
 from . import log
 from .compiler import Compiler
 from .cutting import Stretch
@@ -130,7 +130,7 @@ class Piece:
         log.note_compilation(reason)
         ops = self._stretch.ops
         try:
-            with progress.compiling(f"tracing {len(ops)} ops at {ops[0].source}"):
+            with progress.compiling(f"tracing {len(ops)} ops at {ops[0].source}"), checkpoints.unseen():
                 variant = compile_variant(self._stretch, args, signature, self._compiler)
         except Untraceable as error:
             # Without its traceback, which holds the arguments.
