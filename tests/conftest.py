@@ -45,6 +45,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _isolated(isolated_registrations):
     torch.manual_seed(0)
+    torch.compiler.reset()
 
 
 class Way:

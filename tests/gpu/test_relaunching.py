@@ -11,27 +11,26 @@ import torch
 import thunder_ext
 from benchmarks.run import Workload
 from benchmarks.ways import WAYS
-from tests.support import assert_like_eager, define, kernel_names, randn
-from thunder_ext.regions import columns
+from tests.support import assert_like_eager, compiled, define, kernel_names, randn
+from thunder_ext.regions import columns, repeating
 from thunder_ext.testing import assert_fused
-from thunder_ext.upstream import driver, relaunching
+from thunder_ext.upstream import driver
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
 def launched(monkeypatch):
-    """For each call of a whole kernel: its relauncher, its arguments, and whether the driver launched it."""
-    calls, verdicts, call, launch = [], [], relaunching.Relauncher.__call__, driver.Launch.__call__
+    """For each call of a compiled program: its repeater, its arguments, and whether the driver launched it."""
+    calls, call = [], repeating.Repeater.__call__
 
     def noted(self, args):
-        verdicts.clear()
-        outputs = call(self, args)
-        calls.append((self, args, verdicts == [True]))
-        return outputs
+        calls.append((self, args, self.replay is not None))
+        return call(self, args)
 
-    monkeypatch.setattr(driver.Launch, "__call__", lambda *args: verdicts.append(launch(*args)) or verdicts[-1])
-    monkeypatch.setattr(relaunching.Relauncher, "__call__", noted)
+    monkeypatch.setattr(repeating.Repeater, "__call__", noted)
+    # A stored kernel has nothing of nvFuser's to be compared with.
+    monkeypatch.setenv("THUNDER_EXT_CACHE_MB", "0")
     return calls
 
 
@@ -42,13 +41,13 @@ def dirty_the_allocator():
 
 def assert_same_bits_as_nvfuser(calls):
     assert calls
-    for relauncher, args, by_driver in [*calls]:
+    for repeater, args, by_driver in [*calls]:
         assert by_driver
         dirty_the_allocator()
-        got = [output.clone() for output in relauncher(args)]
-        for position in relauncher._written:
+        got = [output.clone() for output in repeater(args)]
+        for position in repeater._written:
             args[position].fill_(7)
-        expected = relauncher._run(args)
+        expected = repeater._run(args)
         assert all(torch.equal(*pair) for pair in zip(got, expected, strict=True))
 
 
@@ -66,9 +65,11 @@ def test_a_kernel_whose_blocks_wait_for_each_other(launched, monkeypatch):
     monkeypatch.setattr(columns, "_READ_TWICE", 0)
     monkeypatch.setattr("thunder_ext.regions.schedules.RowsAndColumns.untried", lambda self: self.start())
     workload = Workload("add_rms", True, argparse.Namespace(tokens=2048, hidden=4096, dtype="bfloat16"))
-    workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
+    call, _ = workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
     assert {(c.fused, c.backward) for c in thunder_ext.explain(jitted).calls} == {(True, "fused")}
-    assert any("grid_sync::sync" in relauncher._source() for relauncher, _, _ in launched)
+    launched.clear()
+    call()
+    assert any("grid_sync::sync" in "".join(repeater._sources()) for repeater, _, _ in launched)
     assert_same_bits_as_nvfuser(launched)
 
 
@@ -91,7 +92,7 @@ def test_learning_a_launch_runs_nothing_and_draws_nothing(in_place, launched):
     for _ in range(3):
         assert_like_eager(jitted, fn, *args)
     assert torch.equal(torch.cuda.get_rng_state(), torch.Generator("cuda").manual_seed(1).get_state())
-    assert [by_driver for _, _, by_driver in launched] == [True] * 3
+    assert [by_driver for _, _, by_driver in launched] == [False, True, True]
     assert len(kernel_names(functools.partial(jitted, *args))) == 1
 
 
@@ -135,15 +136,24 @@ def test_on_many_threads(in_place):
     torch.testing.assert_close(totals, [200 * x.sin() for x in inputs], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("failing", ["record", "launch"])
-def test_nvfuser_launches_it_if_the_driver_will_not(in_place, failing, monkeypatch):
+def test_nvfuser_launches_it_if_it_cannot_be_recorded(in_place, launched, monkeypatch):
     def refuse(*args):
         raise driver.NotRepeatable
 
-    if failing == "record":
-        monkeypatch.setattr(driver, "_parameters", refuse)
-    else:
-        monkeypatch.setattr(driver.Launch, "__call__", lambda *args: False)
-    width = 56 if failing == "record" else 64
+    monkeypatch.setattr(driver, "_parameters", refuse)
     for _ in range(2):
-        assert_like_eager(*in_place, randn(8, width), randn(8, width))
+        assert_like_eager(*in_place, randn(8, 56), randn(8, 56))
+    assert [by_driver for _, _, by_driver in launched] == [False, False]
+
+
+def test_a_region_of_several_kernels_that_hand_on_buffers(launched):
+    def fn(x, y):
+        z = (x * x.sum(0)).sin()
+        return (z - z.amax(1, keepdim=True)).sum(0) + y, x.t(), z.cos()
+
+    runner = compiled(fn)
+    for _ in range(3):
+        launched.clear()
+        assert_like_eager(runner, fn, randn(300, 40) / 10, randn(40))
+    assert max(len(repeater._sources()) for repeater, _, _ in launched) > 1
+    assert_same_bits_as_nvfuser(launched)

@@ -59,7 +59,8 @@ def trace_builtin(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype:
 
 def _as_tensor(size: Any, device: torch.device) -> TensorProxy:
     """Thunder would convert a number for the op, and so read its value."""
-    return prims.full((), size, device=to_thunder(device), dtype=to_thunder(torch.int64))
+    one = prims.iota(1, start=size, step=1, device=to_thunder(device), dtype=to_thunder(torch.int64))
+    return prims.squeeze(one, (0,))
 
 
 def _relu(x: TensorProxy, inplace: bool = False) -> TensorProxy:

@@ -26,6 +26,7 @@ from .ways import Builder, Way
 
 _log = logging.getLogger("thunder_ext.launch")
 
+ANY_SIZE = "a kernel for any size"
 # A kernel is scheduled as for at least so many elements. Smaller tensors then cost a launch, and no more.
 _TYPICAL_SIZE = 2**22
 # Learning one size's launches takes as long as nvFuser does for this many calls.
@@ -63,7 +64,7 @@ class General:
         # The programs of this size need not live on.
         stages = [dataclasses.replace(stage, program=k.program) for stage, k in zip(definition.stages, kernels)]
         run = Definition(stages, definition.results).runner(runs, len(args))
-        return Way(run, kernels[0].fd, None if self._body.simulated else kernels, choice="a kernel for any size")
+        return Way(run, kernels[0].fd, None if self._body.simulated else kernels, choice=ANY_SIZE)
 
     def _matches(self, definition: Definition, args: Sequence[Any]) -> list[tuple[Template, list[Any]]] | None:
         """For each stage, its template and the numbers to pass."""

@@ -6,6 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from ..regions.general import ANY_SIZE
 from .folding import Twins, joined
 from .model import Account, CallReport, InputReport, OpReport, RegionReport
 
@@ -102,7 +103,7 @@ def facts(region: RegionReport) -> list[str]:
     if region.kernel_count is not None:
         found.append(counted(region.kernel_count, "kernel"))
     if region.choice is not None:
-        found.append(f"tuning: {region.choice}")
+        found.append(region.choice if region.choice == ANY_SIZE else f"tuning: {region.choice}")
     return [*found, f"ended by {region.ended_by}"]
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import functools
 import importlib
 import math
+import os
 import platform
 import sys
 import threading
@@ -63,7 +65,14 @@ def why_missing() -> str | None:
         if python not in ("3.10", "3.12"):
             return f"nvFuser has no wheel for Python {python}; install thunder_ext under Python 3.12 or 3.10"
         return f"nvFuser cannot be imported ({brief(error)}); run `pip install .` in thunder_ext's checkout"
+    atexit.register(_hide_other_processes)
     return None
+
+
+def _hide_other_processes() -> None:
+    """Under torchrun nvFuser would connect to them at exit, just to disconnect, and abort if there is no GPU."""
+    for name in ("OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"):
+        os.environ.pop(name, None)
 
 
 def api() -> Any:

@@ -15,7 +15,8 @@ from typing import Any
 
 import sympy
 import torch
-from thunder.core import baseutils
+from thunder.core import baseutils, utils
+from thunder.core.proxies import TensorProxy
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
@@ -79,11 +80,26 @@ class Binding:
             _state.binding = before
 
 
+@functools.cache
+def _teach_thunder() -> None:
+    """Where it would read a size for no need. Nothing changes for a trace that has none."""
+
+    def numel(tensor: Any) -> Size:
+        if type(tensor._numel) is not Size:
+            # Thunder's `__getattr__` then answers.
+            raise AttributeError("numel")
+        return tensor._numel
+
+    baseutils._printable_value_types[Size] = repr
+    TensorProxy.numel = property(numel)
+    utils.same_shape = lambda a, b: len(a) == len(b) and tuple(a) == tuple(b)
+
+
 class Symbols:
     """The symbols of one trace, each at least 2, and what the trace assumes of them."""
 
     def __init__(self) -> None:
-        baseutils._printable_value_types[Size] = repr
+        _teach_thunder()
         self.shape_env = ShapeEnv(duck_shape=False)
         self._symbols: list[sympy.Symbol] = []
         self._hints: list[int] = []
@@ -228,7 +244,8 @@ class Size:
     def __copy__(self, *memo: Any) -> Size:
         return self
 
-    __deepcopy__ = __pos__ = __floor__ = __ceil__ = __copy__
+    # A proxy's `numel` is both a number and a method.
+    __call__ = __deepcopy__ = __pos__ = __floor__ = __ceil__ = __copy__
     __eq__, __ne__ = _arithmetic(operator.eq), _arithmetic(operator.ne)
     __lt__, __le__ = _arithmetic(operator.lt), _arithmetic(operator.le)
     __gt__, __ge__ = _arithmetic(operator.gt), _arithmetic(operator.ge)
