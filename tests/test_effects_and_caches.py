@@ -112,7 +112,8 @@ def test_a_changed_argument_gets_its_own_trace(way, cache):
 
     jitted = jit(fn, cache=cache)
     calls = list(changes())
-    for call in calls:
+    # The second time, a call may fit a graph that was made later, for sizes that vary.
+    for call in calls * 2:
         assert_like_eager(jitted, fn, **call)
         way.verify(jitted)
     misses = thunder.cache_misses(jitted)

@@ -15,14 +15,16 @@ from . import interpreted
 
 
 class ForThunderFX(Backend):
-    """A graph with no custom op stays ThunderFX's, unless there is a `Plugin`."""
+    """A graph with no custom op or Function stays ThunderFX's, unless there is a `Plugin`."""
 
     def __init__(self, compiler: Compiler, stock: Callable[..., Any]) -> None:
         super().__init__(compiler)
         self._stock = stock
 
     def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
-        is_ours = self.compiler.find.binds or graphs.custom_ops_in(graph)
+        # On torch 2.11 ThunderFX would return the first row of a Function's result.
+        has_function = any(node.target is graphs.TRACED_FUNCTION for node in graphs.nodes_in(graph))
+        is_ours = self.compiler.find.binds or has_function or graphs.custom_ops_in(graph)
         return (super().__call__ if is_ours else self._stock)(graph, example_inputs)
 
 
