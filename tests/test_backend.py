@@ -180,9 +180,10 @@ def test_each_recompilation_has_its_reason(double):
 
 
 @pytest.mark.parametrize("require", [False, True])
-def test_the_recompile_limit_is_not_passed_in_silence(double, require):
+def test_the_recompile_limit_is_not_passed_in_silence(double, require, monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 3)
     runner, x = compiled(lambda x, mode: double(x) + len(mode), require=require), randn(4)
-    for count in range(8):
+    for count in range(3):
         runner(x, "a" * count)
     with (
         pytest.raises(CompilationError, match="recompile limit")

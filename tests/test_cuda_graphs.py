@@ -302,8 +302,9 @@ def test_a_written_argument_that_keeps_moving_ends_the_graph_with_one_warning(ca
     jitted = graphed(accumulate)
 
     def calls():
-        for _ in range(8):
-            assert_like_eager(jitted, accumulate, randn(4, 4), randn(4, 4))
+        for total in [randn(4, 4) for _ in range(8)]:
+            expected, x = total.clone(), randn(4, 4)
+            torch.testing.assert_close((jitted(total, x), total), (accumulate(expected, x), expected))
 
     with pytest.warns(FallbackWarning, match="the memory of `args\\[0\\]` is written in place") as caught:
         calls()

@@ -7,6 +7,7 @@ from torch.nn import functional
 from examples import model_ops
 from tests.support import ON_GPU, assert_like_eager, compiled, define, randn
 from thunder_ext import Decline, explain, getnv, register
+from thunder_ext.frontends.dynamo import attention
 from thunder_ext.regions import general, region
 from thunder_ext.testing import assert_fused, assert_not_fused
 
@@ -100,3 +101,14 @@ def test_a_write_in_place_at_each_size():
     for length in LENGTHS:
         assert_like_eager(runner, fn, randn(length, 4), randn(length, 4))
     assert len(explain(runner).recompilations) == 1
+
+
+@pytest.mark.gpu
+def test_attention_takes_cudnn_only_for_a_size_that_keeps_coming(monkeypatch):
+    monkeypatch.setattr(attention, "_CALLS_TO_SPECIALIZE", 2)
+    fn = lambda q: functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+    runner, q = compiled(fn, dynamic=True), randn(2, 4, 96, 64, dtype=torch.bfloat16, grad=True)
+    results, expected = [runner(q) for _ in range(3)], fn(q)
+    assert ["Cudnn" in y.grad_fn.name() for y in results] == [False, False, "Cudnn" in expected.grad_fn.name()]
+    torch.testing.assert_close(results, [expected] * 3, rtol=2e-2, atol=2e-2)
+    assert torch.backends.cuda.cudnn_sdp_enabled()

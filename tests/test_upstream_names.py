@@ -34,6 +34,7 @@ REACHED = [
     "thunder.dynamo.compiler:ThunderCompiler",
     "thunder.extend:OperatorExecutor.can_execute",
     "torch:_TorchCompileWrapper",
+    "torch:_fused_sdp_choice",
     "torch:_C._construct_storage_from_data_pointer",
     "torch:_C._cuda_isHistoryEnabled",
     "torch:_C._cuda_clearCublasWorkspaces",

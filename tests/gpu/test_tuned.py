@@ -134,8 +134,8 @@ def test_the_untried_schedules_are_right_at_uneven_sizes(name):
     _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
     assert error < 2e-3
     lines = [*thunder.last_traces(jitted)[-1].bound_symbols, *thunder.last_backward_traces(jitted)[-1].bound_symbols]
-    sources = [source for region in filter(None, map(region_of, lines)) for source in region.kernels()]
-    assert any("CUDAGeneratedKernel" in source for source in sources), "nothing was scheduled whole"
+    kernels = [kernel for region in filter(None, map(region_of, lines)) for kernel in region._last.kernels]
+    assert any(kernel.is_whole for kernel in kernels)
 
 
 @pytest.mark.parametrize(
@@ -154,8 +154,7 @@ def test_rows_that_are_shared_out_anew_are_right(name, hidden, dtype):
     assert error < (4e-2 if "quant" in name else 2e-3)
     assert {call.fused for call in thunder_ext.explain(jitted).calls} == {True}
     (region,) = filter(None, map(region_of, thunder.last_traces(jitted)[-1].bound_symbols))
-    (source,) = region.kernels()
-    assert "CUDAGeneratedKernel" in source, "it was not scheduled whole"
+    assert [kernel.is_whole for kernel in region._last.kernels] == [True]
 
 
 @pytest.mark.parametrize("name", ["bias_gelu", "lltm_cell"])

@@ -147,7 +147,7 @@ def _at_one_size(kernel: Kernel, examples: Sequence[Any], numbers: Sequence[Any]
     def run(args: Sequence[Any]) -> list[torch.Tensor]:
         return kernel.run([*args, *numbers])
 
-    if isinstance(kernel, Whole) and can_be_repeated(kernel.program, examples):
+    if kernel.is_whole and can_be_repeated(kernel.program, examples):
         return Repeater(run, kernel.sources, (), patience=_PATIENCE)
     return run
 

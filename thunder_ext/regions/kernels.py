@@ -42,6 +42,7 @@ class Kernel:
     sources: Callable[[], list[str]]
     program: Program
     fd: Any
+    is_whole = False
     # Until its results have once been found right.
     needs_confirming = False
     # What compiling it has left in nvFuser's kernel database, if it was compiled with that.
@@ -84,6 +85,8 @@ class Automatic(Kernel):
 
 class Whole(Kernel):
     """It is scheduled for `typical` arguments, by default `args`."""
+
+    is_whole = True
 
     def __init__(
         self,
@@ -175,6 +178,7 @@ def kernel_for(program: Program, plan: Plan, args: Sequence[Any], device: torch.
     if (kernel := _compiled.get(key)) is None:
         with torch.cuda.device(device):
             kernel = _compiled[key] = _new_kernel(program, plan, args, device, keeps_inputs)
+        kernel.is_whole = plan.knobs is not None
     return kernel
 
 

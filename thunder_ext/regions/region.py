@@ -25,7 +25,6 @@ from .confirming import confirmed
 from .cutting import parts_of
 from .definition import Body, Definition, Runner, as_written, define, define_in_place
 from .general import General
-from .kernels import Whole
 from .tuning import tuned
 from .ways import Way
 
@@ -154,7 +153,7 @@ class Region:
         if key not in self._general_calls or failed is None:
             return failed and failed.otherwise and failed.otherwise()
         with contextlib.suppress(RuntimeError):
-            if any(isinstance(kernel, Whole) for kernel in failed.kernels or ()):
+            if any(kernel.is_whole for kernel in failed.kernels or ()):
                 return self._general_way(args, may_be_whole=False)
             del self._general_calls[key]
             return self._own_way(args, in_place=False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.attention
 from torch._library.custom_ops import CustomOpDef, _maybe_get_opdef
 from torch._library.utils import has_fake_kernel
 from torch._ops import OpOverload, OpOverloadPacket
@@ -171,3 +172,11 @@ def has_schema(op: OpOverload, text: str) -> bool:
         return [[*map(of, schema.arguments)], [of(value)[1:] for value in schema.returns]]
 
     return facts(op._schema) == facts(torch._C.parse_schema(text))
+
+
+def has_attention_kernel(*args: Any, **kwargs: Any) -> bool:
+    """Whether attention would run as one kernel, and not store its whole matrix."""
+    if not torch.backends.cuda.math_sdp_enabled():
+        # The user has chosen the kernels, and torch would raise if none of the rest fits.
+        return False
+    return bool(torch._fused_sdp_choice(*args, **kwargs) != int(torch.nn.attention.SDPBackend.MATH))

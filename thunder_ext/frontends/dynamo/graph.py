@@ -16,7 +16,7 @@ from ... import progress, treatments
 from ...errors import FallbackWarning
 from ...ops.operator import is_function_class
 from ...upstream import dynamo, fakes, graphs, sizes
-from . import log
+from . import attention, log
 from .compiler import Compiler
 from .cutting import VIEW_OUTSIDE, Stretch, Surroundings, cut, with_reasons
 from .ops import Amount, Listing, Modes, Op, listing_of, storages_in
@@ -114,6 +114,8 @@ class Graph:
         if op.func is graphs.CHECKPOINT:
             body = self.module.get_submodule(args[0].target)
             run, args, kwargs = Checkpoint(Graph(body, self.compiler, self.frame, self._pieces), op), args[1:], {}
+        elif attention.has_varying_sizes(op):
+            run = attention.without_setup(run)
         elif graphs.is_higher_order(op.func):
             for target, node in self.custom_ops_inside(op):
                 file, line = graphs.source_of(node)
