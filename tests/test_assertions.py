@@ -8,7 +8,7 @@ from tests import report_models
 from tests.report_models import DOUBLE, double, negate
 from tests.support import define
 from thunder_ext import explain, testing
-from thunder_ext.regions.region import Region
+from thunder_ext.regions.making import Maker
 from thunder_ext.testing import (
     assert_backward,
     assert_fused,
@@ -102,7 +102,7 @@ def test_a_backward_that_could_not_fuse_says_why(run):
 
 def test_a_region_that_fell_back_passes_no_assertion(run, monkeypatch):
     report_models.register(backward="fused")
-    monkeypatch.setattr(Region, "_own_way", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(Maker, "own_way", lambda *args, **kwargs: 1 / 0)
     monkeypatch.delenv("THUNDER_EXT_STRICT")
     with pytest.raises(thunder_ext.CompilationError):
         run(lambda x: double(x.sin()))

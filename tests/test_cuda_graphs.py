@@ -306,7 +306,7 @@ def test_a_written_argument_that_keeps_moving_ends_the_graph_with_one_warning(ca
             expected, x = total.clone(), randn(4, 4)
             torch.testing.assert_close((jitted(total, x), total), (accumulate(expected, x), expected))
 
-    with pytest.warns(FallbackWarning, match="the memory of `args\\[0\\]` is written in place") as caught:
+    with pytest.warns(FallbackWarning, match="the memory of `total` is written in place") as caught:
         calls()
     assert (len(captures), sum(w.category is FallbackWarning for w in caught)) == (3, 1)
     assert_fused(jitted, add_)

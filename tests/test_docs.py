@@ -8,7 +8,7 @@ import sys
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_of(page):
@@ -26,7 +26,10 @@ def python(*arguments):
 def test_a_pages_code_runs(page, tmp_path):
     (script := tmp_path / "page.py").write_text(code_of(page))
     printed = python(script)
-    assert page.name != "README.md" or "nvFusion0: add, my_gate, gt, where" in printed
+    if page.name == "README.md":
+        assert "nvFusion0: add, my_gate, gt, where" in printed
+        (trace,) = re.findall(r"^```text\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+        assert all(line.partition("  # ")[0].strip() in printed for line in trace.splitlines() if "..." not in line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -113,14 +113,14 @@ def test_remove_restores_the_tables_and_compiled_functions_keep_working(way):
 
 
 @pytest.mark.nvfuser
-def test_a_function_follows_when_the_op_gets_another_translator():
+def test_a_function_keeps_its_translator_when_the_op_gets_another():
     op = scale_op()
     with thunder_ext.register(op, reference=lambda x, by: x * by):
         old = jit(lambda x: op(x, 2.0))
         old(randn(3, 3))
     with thunder_ext.register(op, reference=lambda x, by: x + by):
         x = randn(3, 3)
-        torch.testing.assert_close([old(x), jit(lambda x: op(x, 2.0))(x)], [x + 2, x + 2])
+        torch.testing.assert_close([old(x), jit(lambda x: op(x, 2.0))(x)], [x * 2, x + 2])
 
 
 def test_remove_gives_an_op_back_to_thunders_own_hook():

@@ -15,6 +15,7 @@ from tests import report_models
 from tests.report_models import DOUBLE, NEGATE, Net, arguments, double, expected_ops, negate, source
 from tests.support import DEVICE, define, randn
 from thunder_ext import explain
+from thunder_ext.regions.making import Maker
 from thunder_ext.regions.region import Region
 from thunder_ext.report import remedies
 from thunder_ext.testing import assert_fused
@@ -308,7 +309,7 @@ def test_kernels_and_their_source_after_a_gpu_run():
 
 
 def test_a_region_that_failed_saves_nothing(jit, monkeypatch):
-    monkeypatch.setattr(Region, "_own_way", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(Maker, "own_way", lambda *args, **kwargs: 1 / 0)
     jitted = jit(lambda x: double(x.sin()), thunder_ext_strict=False)
     with pytest.warns(thunder_ext.FallbackWarning):
         jitted(randn(8))

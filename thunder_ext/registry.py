@@ -94,7 +94,6 @@ def register(
     else:
         treatment = bindings.treatment_for(operator, fuse_backward=fuse_backward)
         treatment.lowering = _lowering(operator, treatment.lowering.translation, checker, None)
-    treatment.given = translator, checker, reference, backward
     if treatment.lowering.has_author:
         _warn_if_nvfuser_is_missing()
     registration = Registration(treatment, _call_site(), has_own)
@@ -140,7 +139,6 @@ def register_nvfuser_translator(
         lowering = _lowering(treatment.op, translator, checker, None)
         _warn_if_nvfuser_is_missing()
         treatment.lowering, treatment.gate, registration._has_own_translation = lowering, None, True
-        treatment.given = translator, checker, None, "original"
         registration._install()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 from . import bindings
@@ -14,7 +13,6 @@ from .planning.tracing import make_treatment
 from .upstream import functions
 
 _registered: dict[Any, Treatment] = {}
-_last_given: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
 # Changes with every registration, so that a compiled function knows when to look again.
 edition = 0
 
@@ -26,9 +24,7 @@ def put(target: Any, treatment: Treatment | None) -> None:
     else:
         _registered[target] = treatment
     if is_function_class(target):
-        functions.note_change(target, treatment is not None and _last_given.get(target) != treatment.given)
-        if treatment is not None:
-            _last_given[target] = treatment.given
+        functions.note_change(target)
     edition += 1
 
 

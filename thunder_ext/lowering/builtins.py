@@ -51,7 +51,7 @@ def trace_builtin(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype:
         return _REPAIRED[name](*args, **kwargs)
     if (function := traces.thunder_function(func)) is not None:
         return function(*args, **kwargs)
-    if func is getattr(operator, func.__name__, None):
+    if vars(operator).get(func.__name__, operator) == func:
         return func(*args)
     attribute = getattr(args[0], name)
     return attribute if func.__name__ == "__get__" else attribute(*args[1:], **kwargs)

@@ -31,8 +31,6 @@ class Treatment:
     gate: Callable[[torch.device], Decline | None] | None = None
     # Whether the reference takes the place of the op's fake kernel.
     reference_predicts: bool = False
-    # What `register` was given.
-    given: Any = None
 
 
 class Call(Step):

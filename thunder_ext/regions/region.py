@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,22 +13,15 @@ import torch
 from .. import progress
 from ..config import Settings
 from ..errors import CompilationError, FallbackWarning, ThunderExtError, brief
-from ..ops.layout import Layout
-from ..upstream import compilation, fakes, nvfuser, proxies, sizes, traces
-from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
+from ..upstream import compilation, nvfuser, proxies, sizes, traces
+from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.relaunching import ALIGNMENT
 from ..upstream.steps import BoundSymbol
-from . import ways
-from .confirming import confirmed
 from .cutting import parts_of
-from .definition import Body, Definition, Runner, as_written, define, define_in_place
-from .general import General
-from .tuning import tuned
+from .definition import Body
+from .making import PLAIN, Maker
 from .ways import Way
 
-_log = logging.getLogger("thunder_ext.launch")
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOT_RUN = Way(list)
 _MOST_WAYS = 1024
 # A size gets kernels of its own once it has had so many calls, and such a share of them all.
@@ -41,27 +32,15 @@ class Region:
     """Runs `body`, returns its first `returned` results, and writes each (result, input) of `stores`."""
 
     def __init__(self, body: Body, returned: int, stores: Sequence[tuple[int, int]], settings: Settings) -> None:
-        self.body, self._returned, self._stores, self._settings = body, returned, stores, settings
+        self.body, self._stores, self._settings = body, stores, settings
+        self._maker = Maker(body, returned, stores, settings)
         self._ways: dict[Any, Way] = {}
         self._last = _NOT_RUN
-        self._tensors = [i for i, proxy in enumerate(body.inputs) if isinstance(proxy, TensorProxy)]
         self._sizes_vary = compilation.using_symbolic_values()
-        parts = [(line.flat_args, line.flat_outs) for line in body.lines]
-        self._general = General(body, settings.fast_math) if proxies.varies([parts, [*body.inputs]]) else None
         # The calls so far, and those of each layout that general kernels serve.
         self._calls = 0
         self._general_calls: dict[Any, int] = {}
         self._has_warned = False
-        everything = [*body.inputs, *body.results]
-        written = [proxies.is_written(proxy) for proxy in everything]
-        # nvFuser may return a view where eager makes a copy. That shows once either side is written in place.
-        self._must_differ = [
-            (index, others)
-            for index in range(len(body.inputs), len(everything))
-            if (
-                others := [i for i in (*self._tensors, *range(len(body.inputs), index)) if written[i] or written[index]]
-            )
-        ]
 
     def __getattr__(self, name: str) -> Any:
         """Thunder's tools read more of its own wrapper's attributes."""
@@ -90,17 +69,17 @@ class Region:
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         if self.body.stock.store_inputs:
             self.body.stock.last_inputs = args
-        tensors = [args[i] for i in self._tensors]
+        tensors = [args[i] for i in self._maker.tensors]
         # A kernel is for one alignment. A tensor subclass may have no memory of its own.
-        key: Any = tuple([(t.stride(), t.data_ptr() % ALIGNMENT if type(t) in _PLAIN else type(t)) for t in tensors])
+        key: Any = tuple([(t.stride(), t.data_ptr() % ALIGNMENT if type(t) in PLAIN else type(t)) for t in tensors])
         if self._sizes_vary:
             key = (key, *(tensor.shape for tensor in tensors))
-        if self._general is not None and (binding := sizes.current_binding()) is not None:
+        if self._maker.varies and (binding := sizes.current_binding()) is not None:
             key = (key, binding.values)
         if self._stores:
-            key = (key, self._can_write_in_place(args))
+            key = (key, self._maker.can_write_in_place(args))
         way = self._ways.get(key)
-        if self._general is not None and self._has_earned_its_own(key):
+        if self._maker.varies and self._has_earned_its_own(key):
             way = None
         if way is None:
             with progress.compiling(f"nvFuser compiles {self._subject}"):
@@ -142,10 +121,10 @@ class Region:
         # Whoever asks for tuning wants the best for the first size at least.
         is_first_tuned = self._settings.tune and not self._ways
         wants_its_own = self._general_calls.pop(key, None) is not None or is_first_tuned
-        way = None if wants_its_own else self._general_way(args, may_be_whole=True)
+        way = None if wants_its_own else self._maker.general_way(args, may_be_whole=True)
         if way is not None:
             self._general_calls[key] = 0
-        way = self._ways[key] = way or self._own_way(args, in_place=bool(self._stores) and key[-1])
+        way = self._ways[key] = way or self._maker.own_way(args, in_place=bool(self._stores) and key[-1])
         return way
 
     def _next_way(self, failed: Way | None, key: Any, args: Sequence[Any]) -> Way | None:
@@ -154,116 +133,14 @@ class Region:
             return failed and failed.otherwise and failed.otherwise()
         with contextlib.suppress(RuntimeError):
             if any(kernel.is_whole for kernel in failed.kernels or ()):
-                return self._general_way(args, may_be_whole=False)
+                return self._maker.general_way(args, may_be_whole=False)
             del self._general_calls[key]
-            return self._own_way(args, in_place=False)
+            return self._maker.own_way(args, in_place=False)
         return None
-
-    def _general_way(self, args: Sequence[Any], *, may_be_whole: bool) -> Way | None:
-        if self._general is None or sizes.current_binding() is None:
-            return None
-        plain = [*map(nvfuser.waited_for, args)]
-        try:
-            way = self._general.way(plain, self._is_aligned(args), may_be_whole=may_be_whole)
-        except (RuntimeError, TypeError) as error:
-            _log.debug("%s has no general kernel: %s", self._subject, brief(error))
-            return None
-        return way and self._confirmed(way, args, writes=False)
-
-    def _own_way(self, args: Sequence[Any], in_place: bool) -> Way:
-        plain, aligned = [*map(nvfuser.waited_for, args)], self._is_aligned(args)
-        definition = define_in_place(self.body, plain, self._returned, self._stores) if in_place else None
-        if definition is not None and (way := self._way(definition, plain, aligned, lambda: self._unfused)):
-            return self._confirmed(way, args, writes=True)
-        way = self._way(define(self.body, plain, aligned), plain, aligned, self._lines)
-        way = way or self._way(define(self.body, plain), plain, aligned, self._lines)
-        assert way is not None
-        return self._confirmed(way, args, writes=False)
-
-    def _is_aligned(self, args: Sequence[Any]) -> bool:
-        return all(type(args[i]) in _PLAIN and args[i].data_ptr() % 16 == 0 for i in self._tensors)
-
-    def _confirmed(self, way: Way, args: Sequence[Any], *, writes: bool) -> Way:
-        """What takes the region's own arguments and does its writes, if `way` does not."""
-        plain = [*map(nvfuser.waited_for, args)]
-        waits = any(a is not b for a, b in zip(plain, args))
-
-        def finished(way: Way | None, writes: bool = False) -> Way:
-            assert way is not None
-            run, otherwise = way.run if writes else self._finishing(way.run), way.otherwise
-            return dataclasses.replace(
-                way,
-                run=(lambda values: run([*map(nvfuser.waited_for, values)])) if waits else run,
-                otherwise=otherwise and (lambda: finished(otherwise(), writes)),
-            )
-
-        def automatic() -> Way:
-            definition, fast_math = define(self.body, plain), self._settings.fast_math
-            return finished(ways.Builder(definition, self.body, plain, fast_math=fast_math, aligned=False).untuned())
-
-        def by_torch() -> Way:
-            return finished(ways.simulated(as_written(self.body, plain), self.body))
-
-        return confirmed(finished(way, writes), by_torch, automatic, args, [target for _, target in self._stores])
-
-    def _way(
-        self, definition: Definition, args: Sequence[Any], aligned: bool, unfused: Callable[[], Runner]
-    ) -> Way | None:
-        if self.body.simulated:
-            return ways.simulated(definition, self.body)
-        builder = ways.Builder(definition, self.body, args, fast_math=self._settings.fast_math, aligned=aligned)
-        way = builder.untuned()
-        return tuned(builder, args, way, unfused) if way is not None and self._settings.tune else way
-
-    @functools.cached_property
-    def _by_torch(self) -> Callable[..., Any]:
-        return traces.unfused(self.body.lines, self.body.inputs, self.body.results)
-
-    def _lines(self) -> Runner:
-        if self._general is None:
-            run = self._by_torch
-        else:
-            # Thunder's passes read the sizes that are bound.
-            run = traces.unfused(self.body.lines, self.body.inputs, self.body.results)
-        return lambda args: list(run(*args))
-
-    @property
-    def _unfused(self) -> Runner:
-        return self._finishing(self._lines())
 
     @property
     def _subject(self) -> str:
         return f"the region that holds {', '.join(self.body.ops)}" if self.body.ops else "a region of built-in ops"
-
-    def _can_write_in_place(self, args: Sequence[Any]) -> bool:
-        """nvFuser writes a destination as if it were contiguous, and knows nothing of inputs that overlap."""
-        for _, target in self._stores:
-            destination = args[target]
-            if not destination.is_contiguous() or destination.numel() == 0:
-                return False
-            storage = fakes.storage_id(destination)
-            for other in (args[i] for i in self._tensors if i != target):
-                if fakes.storage_id(other) == storage and Layout.of(other).may_overlap(Layout.of(destination)):
-                    return False
-        # The kernel is scheduled once, for the widest loads.
-        return all(args[i].data_ptr() % 16 == 0 for i in self._tensors)
-
-    def _finishing(self, run: Runner) -> Runner:
-        """Follow `run`, which returns every result, with the writes."""
-        if not self._stores and not self._must_differ:
-            return run
-
-        def finish(args: Sequence[Any]) -> list[torch.Tensor]:
-            everything = [*args, *run(args)]
-            for index, others in self._must_differ:
-                if fakes.storage_id(everything[index]) in [fakes.storage_id(everything[i]) for i in others]:
-                    everything[index] = everything[index].clone()
-            results = everything[len(args) :]
-            for source, target in self._stores:
-                args[target].copy_(results[source])
-            return results[: self._returned]
-
-        return finish
 
     def _give_up(self, failure: str) -> Way:
         subject = self._subject
@@ -275,7 +152,7 @@ class Region:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(f"nvFuser failed to compile {subject}, so it runs unfused: {failure}", FallbackWarning, 3)
-        return Way(self._unfused, failure=f"nvFuser failed to compile its region: {failure}")
+        return Way(self._maker.unfused, failure=f"nvFuser failed to compile its region: {failure}")
 
 
 def region_of(line: BoundSymbol) -> Region | None:

@@ -17,7 +17,7 @@ from ..frontends.dynamo.traceable import unpacks
 from ..ops.operator import is_function_class, look_up
 from ..treatments import operator_of
 from ..upstream import graphs, library, origins, sizes
-from ..upstream.dynamo import Frame, headline
+from ..upstream.frames import Frame, headline
 from ..upstream.proxies import TensorSpec, tensors
 from ..upstream.steps import BoundSymbol
 from .naming import Names, root_of, signature_of, state_of

@@ -32,7 +32,7 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"explain takes a function or a module, and got {type(fn).__name__}. Call explain(fn, *args).")
     backend, original = _backend_of(fn), _original_of(fn)
     request = jitted.request_of(thunder.compile_data(fn)) if compilation.is_jitted(fn) else None
-    compiler = backend.compiler if backend is not None else request and handover.compiler_for(request)
+    compiler = backend.compiler if backend is not None else None if request is None else handover.compiler_for(request)
     if args or kwargs or compiler is None:
         program, mode = program_of_call(original, plan(original, compiler, args, kwargs), ()), "planned"
     else:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ..frontends.dynamo import log
 from ..upstream import graphs
-from ..upstream.dynamo import Frame
+from ..upstream.frames import Frame
 
 
 def signature_of(fn: Any) -> inspect.Signature:

@@ -23,7 +23,7 @@ from ..planning.required import Requirement
 from ..regions.simulation import simulated_executors, with_executor
 from ..treatments import Finder
 from ..upstream import dynamo, graphs, nvfuser
-from ..upstream.dynamo import Frame, headline
+from ..upstream.frames import Frame, headline
 
 
 class _Captured(BaseException):

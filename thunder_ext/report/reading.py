@@ -247,7 +247,7 @@ class Reading:
         op, line = self._op_of(ender.nodes[0]), None if ender.place is None else ender.place.line
         label: Any = op.label if op is not None else line and line.sym.name
         if line is not None and (key := (ender.leg, call_of(line))) in self._calls:
-            return f"{label}, which is not fused: {self._calls[key].reason}"  # type: ignore[index]
+            return f"{label}, which is not fused: {self._calls[key].reason}"
         if line is not None and (step := steps.step_of(line)) is not None and step.barrier:
             return f"{label}, which has to keep its order with a write in place"
         if op is not None and direction == "backward":

@@ -171,7 +171,7 @@ class _Graph:
             raise Obstacle("one of its results shares memory with another, or with an input.")
         self.constant = [position for position, result in enumerate(self._results) if not result.requires_grad]
         self._written_storages = {tensors[position].untyped_storage().data_ptr() for position in inputs.written}
-        self._backwards: dict[tuple[bool, ...], _Backward | None] = {}
+        self._backwards: dict[Hashable, _Backward | None] = {}
         self._pending: Callable[[], Any] = lambda: None
 
     def _record(self, fn: Callable[[], Any]) -> tuple[Callable[[], None], Any]:

@@ -46,7 +46,7 @@ class _Compiled:
                 passes.take_arguments(trace, proxies)
                 given = [traces.ltorch.clone(t) if number in cloned else t for number, t in enumerate(proxies)]
                 args, kwargs = op.schema.split(replace_tensors(describe(values), given))
-                result = trace_call(treatment, args[: op.passed], kwargs, {}, {})
+                result = trace_call(treatment, tuple(args[: op.passed]), kwargs, {}, {})
                 self.call: Call = next(filter(None, map(call_of, trace.bound_symbols)))
                 # Each of the result's tensors is a mutated input, or else the next output.
                 self._result = describe(result)

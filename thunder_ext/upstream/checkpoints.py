@@ -16,7 +16,7 @@ from . import capturing, dynamo
 @functools.cache
 def compile_inside() -> None:
     """From now on, inside the functions that thunder_ext compiles."""
-    bare: Any = torch.utils.checkpoint.checkpoint.__wrapped__
+    bare = vars(torch.utils.checkpoint.checkpoint)["__wrapped__"]
     stock = torch._dynamo.disable(bare, wrapping=False)
 
     def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

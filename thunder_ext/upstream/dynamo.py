@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 from unittest import mock
@@ -27,13 +25,11 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables import VariableTracker, builder
 from torch._subclasses import FakeTensor
 
-from .proxies import TensorSpec
+from .frames import Frame, note_arguments, variety_of
 
 __all__ = ["BackendFailed", "compile_lock"]
 
 NAME = "thunder_ext"
-# How the name begins of the frame that calls a function of `thunder.jit`.
-ENTRY = "jitted_function_"
 # What `fullgraph=True` raises at a graph break.
 NOT_ONE_GRAPH = (Unsupported, UserError)
 
@@ -41,49 +37,10 @@ _STOCK_RECOMPILE_LIMIT = 8
 _NO_LIMIT = 2**30
 
 
-@dataclass(eq=False)
-class Frame:
-    """One compilation of a Python function."""
-
-    code: CodeType
-    # What tells apart the functions that share this code, as those do that one decorator has wrapped.
-    variety: Hashable = None
-    # Why no earlier compilation served, if there was one.
-    failed_guard: str | None = None
-    # Dynamo's words for each graph break.
-    breaks: list[str] = field(default_factory=list)
-    # The custom ops at which it broke its graph, and the Functions of ours that it traced into after all; and why.
-    left_out: dict[Any, str] = field(default_factory=dict)
-    is_compiled: bool = False
-    has_graph: bool = False
-    # By Dynamo's spelling: each tensor and plain constant among its arguments, and what it hands back untouched.
-    arguments: dict[str, TensorSpec | str] = field(default_factory=dict)
-    returned: list[str] = field(default_factory=list)
-    # For an argument that is the same tensor as an earlier one, that one's spelling.
-    repeated: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def function(self) -> Hashable:
-        return self.code, self.variety
-
-    @property
-    def is_an_entry(self) -> bool:
-        """Whether it only calls `fn(*args, **kwargs)`, and is Dynamo's or ours."""
-        return self.code.co_name.startswith(ENTRY) or self.code.co_filename.endswith("external_utils.py")
-
-    def __str__(self) -> str:
-        if self.code.co_name.startswith(ENTRY):
-            return "the jitted function"
-        name = self.code.co_name.removeprefix("torch_dynamo_resume_in_")
-        return f"`{name}` ({self.code.co_filename}:{self.code.co_firstlineno})"
-
-
 class Backend:
     """One compiled function's. Backends that are equal share Dynamo's compilations."""
 
     compiler_name = NAME
-    # Whether what has been compiled stays as it is when a registration is removed.
-    keeps_traces = False
 
     def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
         raise NotImplementedError
@@ -98,6 +55,10 @@ class Backend:
 
     def predictor(self, function: type) -> Callable[..., Any] | None:
         """For an autograd.Function that is ours to fuse: what tells its result from its arguments, without data."""
+        raise NotImplementedError
+
+    def keeps(self, target: Any) -> bool:
+        """Whether what is compiled now stays as it is when the op's registration changes."""
         raise NotImplementedError
 
     def on_unpredictable(self, function: type, error: Exception) -> None:
@@ -127,11 +88,11 @@ class _Callback:
             return stock(running, cache_entry, frame_state)
         if cache_entry is None:
             backend.on_reset(code)
-        frame, result = Frame(code, _variety_of(running)), None
+        frame, result = Frame(code, variety_of(running)), None
 
         def convert() -> None:
             nonlocal result
-            _note_arguments(running, frame)
+            note_arguments(running, frame)
             with compile_lock, _configured(), _told(backend, frame, self):
                 result = stock(running, cache_entry, frame_state)
             frame.is_compiled = result.guarded_code is not None
@@ -140,18 +101,6 @@ class _Callback:
         if result is not None and (frame.is_compiled or not asks_again):
             return result
         return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT), apply_to_code=False)
-
-
-def _variety_of(running: Any) -> Hashable:
-    values, (named, rest, _) = running.f_locals, inspect.getargs(running.f_code)
-    enclosed = (values.get(name) for name in running.f_code.co_freevars)
-    first = [values.get(named[0])] if named else values.get(rest, ())[:1] if rest else ()
-    owners = (type(value) for value in first if isinstance(value, torch.nn.Module))
-    return *(
-        inspect.unwrap(fn).__code__
-        for fn in enclosed
-        if inspect.isfunction(fn) and inspect.isfunction(inspect.unwrap(fn))
-    ), *owners
 
 
 def frame_of_graph() -> Frame | None:
@@ -167,28 +116,6 @@ def frame_of_graph() -> Frame | None:
         frame.has_graph = True
         VariableTracker.visit(note, InstructionTranslator.current_tx().stack)
     return frame
-
-
-def _note_arguments(running: Any, frame: Frame) -> None:
-    found, first = frame.arguments, dict[int, str]()
-
-    def add(spelling: str, value: Any, depth: int) -> None:
-        if isinstance(value, torch.Tensor) and not value.is_nested:
-            found[spelling] = TensorSpec.of(value)
-            if first.setdefault(id(value), spelling) != spelling:
-                frame.repeated[spelling] = first[id(value)]
-        elif isinstance(value, (bool, int, float, str)):
-            found[spelling] = repr(value)
-        elif depth and hasattr(type(value), "_fields"):
-            for name, item in zip(value._fields, value):
-                add(f"{spelling}.{name}", item, depth - 1)
-        elif depth and type(value) in (list, tuple, dict):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                add(f"{spelling}[{key!r}]", item, depth - 1)
-
-    named, rest, keywords = inspect.getargs(running.f_code)
-    for name in filter(None, (*named, rest, keywords)):
-        add(f"L[{name!r}]", running.f_locals.get(name), depth=4)
 
 
 def _configured() -> Any:
@@ -230,7 +157,7 @@ def _context(optimize: Callable[..., Any], backend: Backend, **options: Any) -> 
     vars(backend)["backend_ctx_ctor"] = backend.calling
     context = optimize(backend=backend, **options)
     if isinstance(context, eval_frame.OptimizeContext):
-        context.callback = _Callback(context.callback, backend)
+        context.callback = _Callback(context.callback, backend)  # type: ignore[assignment]
         # Whatever it compiles then has `get_compiler_config()`, by which `backend_of` finds this.
         context.compiler_config = backend
     # Only so that `reset` can tell it, Dynamo would keep the backend and all that it has compiled for ever.
@@ -268,13 +195,6 @@ def serve_torch_compile(server: Callable[[Any], Backend | None]) -> None:
 def settings_for_us(given: Any) -> dict[str, Any] | None:
     """The `mode` and `options` of a `torch.compile(..., backend="thunder_ext")`. None for another backend."""
     return dict(given.kwargs) if given.compiler_name == NAME else None
-
-
-def headline(text: str) -> str:
-    """The gist of one of Dynamo's messages."""
-    first, *rest = text.strip().splitlines() or [""]
-    explanations = (line.strip().removeprefix("Explanation: ") for line in rest if "Explanation: " in line)
-    return ": ".join([first.strip().rstrip("."), *explanations][:2]).rstrip(".")[:400]
 
 
 @contextlib.contextmanager
@@ -348,5 +268,6 @@ def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         return fn(*args)
 
-    eval_frame.set_code_exec_strategy(run.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    code = run.__code__  # type: ignore[attr-defined]
+    eval_frame.set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
     return run

@@ -99,25 +99,21 @@ def _has_flag(backend: Backend, as_ever: Any, self: Any, tx: Any, name: str) -> 
     return ConstantVariable.create(True) if is_flag else as_ever()
 
 
-# By the id of a class: a number that changes when the class is registered in another way than before, and one that
-# changes whenever it is registered or unregistered. Dynamo guards one of them.
-registrations: dict[int, int] = {}
+# By the id of a class: a number that changes whenever the class is registered or unregistered. Dynamo guards it.
 editions: dict[int, int] = {}
 _next_edition = itertools.count(1)
 
 
-def note_change(function: type, is_registered_anew: bool) -> None:
+def note_change(function: type) -> None:
     editions[id(function)] = next(_next_edition)
-    if is_registered_anew:
-        registrations[id(function)] = editions[id(function)]
 
 
 def _call_apply(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     function = self.fn_cls
-    name = "registrations" if backend.keeps_traces else "editions"
-    globals()[name].setdefault(id(function), 0)
-    source = DictGetItemSource(AttrSource(tx.import_source(__name__), name), id(function))
-    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    if not backend.keeps(function):
+        editions.setdefault(id(function), 0)
+        source = DictGetItemSource(AttrSource(tx.import_source(__name__), "editions"), id(function))
+        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
     if not kwargs and (predict := backend.predictor(function)) is not None:
         try:
             given = tuple(argument.as_proxy() for argument in args)

@@ -28,6 +28,7 @@ NATIVE_FUNCTIONS = torch._C._nn
 # The attribute of a target that holds its autograd.Function, and the note on a node that another has replaced.
 FUNCTION, REPLACED = "thunder_ext_function", "thunder_ext_replaced"
 
+_NAME = "thunder_ext_name"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TRANSFORMS = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
 
@@ -121,6 +122,16 @@ def spelling_of(placeholder: Node) -> str:
     """How Dynamo reaches an input: `L['self']._modules['proj']._parameters['weight']`."""
     source: Any = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
     return str(source() if callable(source) else source)
+
+
+def name_inputs(graph: GraphModule, roots: Sequence[tuple[str, str]]) -> None:
+    for node in graph.graph.find_nodes(op="placeholder"):
+        node.meta[_NAME] = as_written(spelling_of(node), roots)
+
+
+def name_of(node: Node) -> str:
+    """The user's name for an input, and Dynamo's for any other value."""
+    return str(node.meta.get(_NAME, node.name))
 
 
 def as_written(spelling: str, roots: Sequence[tuple[str, str]] = ()) -> str:

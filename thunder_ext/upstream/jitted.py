@@ -83,7 +83,7 @@ def request_for(fn: Any, **keywords: Any) -> Request:
 
 def request_of_thunderfx(backend: Any) -> Request | None:
     """What ThunderFX would ask for, for each graph. None for any other backend of `torch.compile`."""
-    if not isinstance(backend, getattr(sys.modules.get("thunder.dynamo.compiler"), "ThunderCompiler", ())):
+    if type(backend) is not getattr(sys.modules.get("thunder.dynamo.compiler"), "ThunderCompiler", None):
         return None
     return request_for(None, **{k: v for k, v in backend.thunder_options.items() if not k.startswith("thunderfx_")})
 

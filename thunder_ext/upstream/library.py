@@ -179,4 +179,4 @@ def has_attention_kernel(*args: Any, **kwargs: Any) -> bool:
     if not torch.backends.cuda.math_sdp_enabled():
         # The user has chosen the kernels, and torch would raise if none of the rest fits.
         return False
-    return bool(torch._fused_sdp_choice(*args, **kwargs) != int(torch.nn.attention.SDPBackend.MATH))
+    return bool(torch._fused_sdp_choice(*args, **kwargs) != torch.nn.attention.SDPBackend.MATH.value)

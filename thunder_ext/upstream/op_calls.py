@@ -14,10 +14,11 @@ import torch
 from torch._dynamo.exc import TorchRuntimeError, Unsupported
 from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_arg
 
 from . import dynamo, functions, library
 from .dynamo import Backend
+from .frames import headline
 
 
 @functools.cache
@@ -54,7 +55,7 @@ def _call(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs:
 
 
 def _stopped(message: str) -> str:
-    return f"Dynamo stops at it: {dynamo.headline(message)}"
+    return f"Dynamo stops at it: {headline(message)}"
 
 
 def _note(op: Any, reason: str) -> None:
@@ -77,9 +78,7 @@ def _without_autograd(tx: Any, overloads: Sequence[Any], last: torch.fx.Node | N
     is_plain = all(not each._schema.is_mutable for each in overloads)
     if node is None or node is last or "example_value" in node.meta or not is_plain or not torch.is_grad_enabled():
         return None
-    args, kwargs = map_aggregate(
-        (node.args, node.kwargs), lambda x: x.meta["example_value"] if hasattr(x, "meta") else x
-    )
+    args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["example_value"])
     try:
         with tx.fake_mode:
             example = functions.predicted(lambda given: node.target(*given, **kwargs), args)

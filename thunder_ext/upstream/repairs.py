@@ -75,7 +75,7 @@ def _inference_mode() -> dict[Any, Callable[..., Any]]:
 
 def apply() -> None:
     """At the start of a trace: make these repairs in it."""
-    lookasides = {torch.nn.functional.scaled_dot_product_attention: interpreter.lookaside(_attention)}
+    lookasides: dict[Any, Any] = {torch.nn.functional.scaled_dot_product_attention: interpreter.lookaside(_attention)}
     lookasides |= _inference_mode()
     lookasides[object.__setattr__] = _set_attribute
     # Thunder's own dtypes equal none of torch's, so `x.dtype == torch.float32` would be False.

@@ -80,18 +80,19 @@ class Binding:
             _state.binding = before
 
 
-@functools.cache
-def _teach_thunder() -> None:
-    """Where it would read a size for no need. Nothing changes for a trace that has none."""
-
-    def numel(tensor: Any) -> Size:
-        if type(tensor._numel) is not Size:
+class _Numel:
+    def __get__(self, tensor: Any, owner: type) -> Size:
+        if type(getattr(tensor, "_numel", None)) is not Size:
             # Thunder's `__getattr__` then answers.
             raise AttributeError("numel")
         return tensor._numel
 
+
+@functools.cache
+def _teach_thunder() -> None:
+    """Where it would read a size for no need. Nothing changes for a trace that has none."""
     baseutils._printable_value_types[Size] = repr
-    TensorProxy.numel = property(numel)
+    TensorProxy.numel = _Numel()
     utils.same_shape = lambda a, b: len(a) == len(b) and tuple(a) == tuple(b)
 
 
@@ -148,8 +149,8 @@ class Symbols:
 
     @property
     def guards(self) -> list[sympy.Basic]:
-        deferred = (found for each in self.shape_env.deferred_runtime_asserts.values() for found in each)
-        everything = (found.expr for found in (*self.shape_env.guards, *deferred))
+        deferred = (found.expr for each in self.shape_env.deferred_runtime_asserts.values() for found in each)
+        everything = (*(found.expr for found in self.shape_env.guards), *deferred)
         return [guard for guard in everything if guard.free_symbols <= set(self._symbols)]
 
     @functools.cached_property
@@ -178,7 +179,7 @@ def _arithmetic(fn: Callable[[Any, Any], Any], *, reflected: bool = False, stays
         owner = self.owner
         is_symbolic = _state.tracing is owner and _state.binding is None
         if not (is_symbolic and stays_whole and isinstance(other, (int, torch.SymInt))):
-            operands = int(self), int(other) if isinstance(other, (Size, torch.SymInt)) else other
+            operands: tuple[Any, Any] = int(self), int(other) if isinstance(other, (Size, torch.SymInt)) else other
             return fn(*reversed(operands) if reflected else operands)
         other = owner.size_of(other)
         key = fn, reflected, self.expression, other.expression if isinstance(other, Size) else other

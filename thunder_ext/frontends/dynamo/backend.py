@@ -17,7 +17,7 @@ from ...errors import FallbackWarning, brief
 from ...ops.operator import look_up
 from ...planning.required import lost
 from ...upstream import checkpoints, dynamo, functions, graphs, library, op_calls
-from ...upstream.dynamo import Frame, headline
+from ...upstream.frames import Frame, headline
 from . import history, log
 from .compiler import Compiler
 from .cuda_graphs import ReplayedGraph
@@ -38,7 +38,7 @@ class Backend(dynamo.Backend):
         functions.record_as_nodes()
         op_calls.watch()
         checkpoints.compile_inside()
-        self.compiler, self.keeps_traces = compiler, compiler.keeps_traces
+        self.compiler = compiler
         self.last_call: log.Call | None = None
         self.recompilations: list[str] = []
         self.frames: list[Frame] = []
@@ -89,7 +89,7 @@ class Backend(dynamo.Backend):
             self._refuse(unseen)
         if frame.is_compiled:
             is_again = self._counts[frame.function] > 0
-            log.note_compilation(f"{frame}: {_plain(frame.failed_guard)}" if is_again else None)
+            log.note_compilation(f"{frame}: {_why_again(frame)}" if is_again else None)
             self._counts[frame.function] += 1
         elif frame.breaks and (ops := _named_in(frame.code, variables())):
             unseen = Unseen(frame, f"Dynamo runs {frame} eagerly: {headline(frame.breaks[0])}", ops)
@@ -105,7 +105,7 @@ class Backend(dynamo.Backend):
         last = next(earlier for earlier in reversed(self.frames) if earlier.function == frame.function)
         reason = (
             f"{frame} has been compiled {limit} times, which is Dynamo's recompile limit, and runs eagerly where none "
-            f"of those fits. The last time, {_plain(last.failed_guard)}"
+            f"of those fits. The last time, {_why_again(last)}"
         )
         remedy = "Keep that from changing, or raise torch._dynamo.config.recompile_limit."
         if self.compiler.requirement:
@@ -119,6 +119,9 @@ class Backend(dynamo.Backend):
         treatment = self.compiler.find(function)
         predict = treatment.lowering.reference or treatment.op
         return lambda args: predict(treatment.op.schema.bind(tuple(args), {}))
+
+    def keeps(self, target: Any) -> bool:
+        return self.compiler.keeps(target)
 
     def on_unpredictable(self, function: type, error: Exception) -> None:
         reason = f"its result cannot be told from tensors without data: {brief(error)}"
@@ -148,10 +151,13 @@ class _Calling:
             backend.recompilations += call.recompilations
 
 
-def _plain(guard: str | None) -> str:
-    """A failed guard without Dynamo's numbers and comments, and with the user's names."""
-    text = re.sub(r"^\d+/\d+: |\s+#.*", "", (guard or "something that it reads had changed").strip().splitlines()[0])
-    return graphs.as_written(text)[:300]
+def _why_again(frame: Frame) -> str:
+    """The guard that failed, without Dynamo's numbers and comments, and with the user's names."""
+    guard = (frame.failed_guard or "something that it reads had changed").strip().splitlines()[0]
+    text = graphs.as_written(re.sub(r"^\d+/\d+: |\s+#.*", "", guard))
+    for root, name in frame.roots:
+        text = text.replace(graphs.as_written(root), name) if root.startswith("L['args']") else text
+    return re.sub(r"\bkwargs\['(\w+)'\]", r"\1", text)[:300]
 
 
 def at_breaks(frame: Frame) -> list[Unseen]:

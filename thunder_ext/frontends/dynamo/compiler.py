@@ -10,7 +10,7 @@ from typing import Any
 import thunder
 
 from ...planning.required import Requirement
-from ...treatments import Finder
+from ...treatments import Finder, registered
 
 
 @dataclass(eq=False)
@@ -40,6 +40,9 @@ class Compiler:
         """Those that the user has added to Thunder's."""
         stock = {executor.name for executor in thunder.get_default_executors()} | {"nvfuser", "torch", "python"}
         return [executor for executor in self.executors if executor.name not in stock]
+
+    def keeps(self, target: Any) -> bool:
+        return self.keeps_traces and registered(target) is not None
 
     def __deepcopy__(self, memo: Any) -> Compiler:
         return self

@@ -113,7 +113,7 @@ class Segment:
             return [position for position, node in enumerate(tensors) if storages_in(node) & everything]
 
         inputs = Inputs(
-            [graphs.as_written(graphs.spelling_of(node)) for node in tensors],
+            [graphs.name_of(node) for node in tensors],
             [position for position, node in enumerate(tensors) if graphs.stays_in_place(node)],
             among([op.writes for op in ops]),
             among([op.may_write for op in ops]),

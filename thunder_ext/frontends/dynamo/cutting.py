@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -183,7 +184,7 @@ def _with_views_outside(
 
 def _are_apart(nodes: Sequence[Node]) -> bool:
     examples = examples_in(nodes)
-    numbers = [[*map(graphs.hint_of, (*x.shape, *x.stride(), x.storage_offset()))] for x in examples]
+    numbers: list[list[Any]] = [[*map(graphs.hint_of, (*x.shape, *x.stride(), x.storage_offset()))] for x in examples]
     if any(None in own for own in numbers):
         return False
     layouts = [

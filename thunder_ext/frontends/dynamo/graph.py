@@ -35,6 +35,7 @@ class Graph:
         self, module: GraphModule, compiler: Compiler, frame: Any, pieces: dict[Hashable, Piece] | None = None
     ) -> None:
         self.module, self.compiler, self.frame = module, compiler, frame
+        graphs.name_inputs(module, () if frame is None else frame.roots)
         self._pieces = {} if pieces is None else pieces
         # By grad mode, which Dynamo guards for all but a checkpoint's graph.
         self._schedules: dict[bool, Schedule] = {}
@@ -66,19 +67,11 @@ class Graph:
 
     def _treatment(self, target: Any) -> Any:
         find = self.compiler.find
-        if is_function_class(target) and not find.knows(target):
-            return None
-        return find(target), find(target).lowering, find(target).given
-
-    def _has_changed(self, target: Any) -> bool:
-        known = self._treatments[target]
-        if not self.compiler.keeps_traces:
-            return bool(self._treatment(target) != known)
-        return (now := treatments.registered(target)) is not None and (known is None or now.given != known[-1])
+        return None if is_function_class(target) and not find.knows(target) else (find(target), find(target).lowering)
 
     def _follow_registrations(self) -> None:
         self._edition = treatments.edition
-        if changed := [*filter(self._has_changed, self._treatments)]:
+        if changed := [target for target, known in self._treatments.items() if self._treatment(target) != known]:
             log.note_compilation(f"the registration of {treatments.operator_of(changed[0]).full_name} has changed")
             self._schedules.clear()
             self._pieces.clear()
@@ -86,7 +79,8 @@ class Graph:
     def _schedule(self, entry: Modes) -> Schedule:
         listing = listing_of(self.module, entry)
         self._symbols = {symbol: listing.inputs.index(node) for symbol, node in listing.symbols.items()}
-        self._treatments |= {op.custom: self._treatment(op.custom) for op in listing.ops if op.custom is not None}
+        followed = (op.custom for op in listing.ops if op.custom is not None and not self.compiler.keeps(op.custom))
+        self._treatments = {target: self._treatment(target) for target in followed}
         ops = sorted_out(listing.ops, self.compiler.find, self.compiler.own_executors)
         stages = self.stages_of(ops, Surroundings(values_in(listing.outputs)), entry)
         stages = [*_givens(listing, stages), *stages]
@@ -112,7 +106,7 @@ class Graph:
             self.compiler.requirement.refuse(op.custom, op.source, str(op.reason))
         run, args, kwargs = op.call, op.args, op.kwargs
         if op.func is graphs.CHECKPOINT:
-            body = self.module.get_submodule(args[0].target)
+            body = getattr(self.module, args[0].target)
             run, args, kwargs = Checkpoint(Graph(body, self.compiler, self.frame, self._pieces), op), args[1:], {}
         elif attention.has_varying_sizes(op):
             run = attention.without_setup(run)
@@ -171,10 +165,10 @@ class Site:
         self._eager: dict[str, Schedule] = {}
 
     def __call__(self, *args: Any) -> Any:
-        outcome, args = self.outcome_for(args)
+        outcome, given = self.outcome_for(args)
         if (visit := log.current.visit) is not None:
             visit.outcomes[self] = outcome
-        return outcome.run(*args) if type(outcome) is Schedule else outcome(*args)
+        return outcome.run(*given) if type(outcome) is Schedule else outcome(*given)
 
     def outcome_for(self, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         """A compiled trace or a schedule, and its arguments."""
@@ -210,7 +204,9 @@ class Checkpoint:
 
     def __init__(self, body: Graph, op: Op) -> None:
         self.body = body
-        self._options = {key: op.kwargs[key] for key in ("use_reentrant", "preserve_rng_state") if key in op.kwargs}
+        self._options: dict[str, Any] = {
+            key: op.kwargs[key] for key in ("use_reentrant", "preserve_rng_state") if key in op.kwargs
+        }
         self._options.setdefault("use_reentrant", False)
         if (context := graphs.checkpoint_context(body.module)) is not None:
             self._options["context_fn"] = context

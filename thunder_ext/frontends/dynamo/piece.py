@@ -154,7 +154,7 @@ class Piece:
         """Why the newest trace does not serve."""
         where = f"the ops from {self._stretch.ops[0].source} on"
         for value, old, new in zip(self._stretch.inputs, self._variants[-1].pattern, signature):
-            name = "a size" if isinstance(value, Amount) else f"`{graphs.as_written(graphs.spelling_of(value))}`"
+            name = "a size" if isinstance(value, Amount) else f"`{graphs.name_of(value)}`"
             facts = zip(_FACTS, old, new) if isinstance(new, tuple) else [("value", old, new)]
             for fact, before, now in facts:
                 if "sizes[" not in repr(before) and before != now:

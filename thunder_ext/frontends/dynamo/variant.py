@@ -131,7 +131,7 @@ def _proxy(value: Value, own: Any, stretch: Stretch, trace: traces.TraceCtx) -> 
     assert isinstance(value, Node)
     shape, _, dtype, device, requires_grad = own
     # The trace is Python source, and a user's name must stay a name in it.
-    name = "t_" + re.sub(r"\W+", "_", graphs.as_written(graphs.spelling_of(value)), flags=re.ASCII).strip("_")[-60:]
+    name = "t_" + re.sub(r"\W+", "_", graphs.name_of(value), flags=re.ASCII).strip("_")[-60:]
     options = {"requires_grad": requires_grad, "name": None if trace.has_name(name) else name}
     return TensorSpec(shape, dtype, device).proxy(**options)
 

@@ -18,7 +18,7 @@ from ...errors import FallbackWarning
 from ...planning.required import Requirement
 from ...treatments import Finder
 from ...upstream import dynamo, graphs, jitted
-from ...upstream.dynamo import Frame
+from ...upstream.frames import ENTRY, Frame
 from ...upstream.jitted import Request, Takeover
 from ..dynamo.backend import Backend
 from ..dynamo.compiler import Compiler
@@ -121,7 +121,7 @@ def _entry(fn: Any) -> Callable[..., Any]:
 def compiled(fn: Any, backend: Backend, **options: Any) -> Callable[..., Any]:
     """Dynamo keeps compilations, and which sizes vary, with a function's code. Each jitted function gets its own."""
     entry = _entry(fn)
-    code = entry.__code__.replace(co_name=f"{dynamo.ENTRY}{next(_numbers)}")
+    code = entry.__code__.replace(co_name=f"{ENTRY}{next(_numbers)}")
     return dynamo.compile_with(backend, types.FunctionType(code, globals(), closure=entry.__closure__), **options)
 
 
