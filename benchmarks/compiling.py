@@ -139,7 +139,9 @@ def _row(case: Case) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory() as caches:
         row = dataclasses.asdict(case) | in_a_new_process(caches, case.lengths)
-        return row | {"second_process_s": in_a_new_process(caches, case.lengths[:1])["first_s"]}
+        row["second_process_s"] = in_a_new_process(caches, case.lengths[:1])["first_s"]
+    print(table([row]).splitlines()[-1], file=sys.stderr, flush=True)
+    return row
 
 
 def cases_of(jobs: Sequence[str], ways: Sequence[str], layers: Sequence[int], small: bool) -> list[Case]:

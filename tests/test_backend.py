@@ -180,8 +180,8 @@ def test_each_recompilation_has_its_reason(double):
 
 
 @pytest.mark.parametrize("require", [False, True])
-def test_the_recompile_limit_is_not_passed_in_silence(double, require, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 3)
+@torch._dynamo.config.patch(recompile_limit=3)
+def test_the_recompile_limit_is_not_passed_in_silence(double, require):
     runner, x = compiled(lambda x, mode: double(x) + len(mode), require=require), randn(4)
     for count in range(3):
         runner(x, "a" * count)

@@ -92,9 +92,7 @@ def programs(draw, shard):
     x, y = INPUTS["apart" if trains else rng.choice(sorted(INPUTS))]()
     args = (x, y, randn(4, 4, grad=trains))
     lines, values = ["v0 = gate(w, y)"], {"x": x, "y": y, "v0": randn(4, 4)}
-    # Thunder has no gradient for flip.
-    pure = [template for template in PURE if not (trains and "flip" in template)]
-    templates = pure + VIEWS * 2 + (BUILT_IN_WRITES * 3 + OP_WRITES if trains else BUILT_IN_WRITES + OP_WRITES * 2)
+    templates = PURE + VIEWS * 2 + (BUILT_IN_WRITES * 3 + OP_WRITES if trains else BUILT_IN_WRITES + OP_WRITES * 2)
     for _ in range(rng.randint(5, 14)):
         template = rng.choice(templates)
         a = rng.choice(list(values))
@@ -154,12 +152,7 @@ def test_random_programs_give_eagers_results(shard, record_property):
         hypothesis.note(f"{text}\n{[(arg.stride(), arg.storage_offset(), arg.requires_grad) for arg in args]}")
         fn = compiled(text)
         jitted = jit(fn)
-        try:
-            assert_like_eager(jitted, fn, *args)
-        except thunder_ext.UnsupportedCallError as error:
-            # The two documented limits of training. Another program is drawn in this one's place.
-            hypothesis.assume(not any(limit in str(error) for limit in ("into a detached tensor", "which overlaps")))
-            raise
+        assert_like_eager(jitted, fn, *args)
         ran.add((text, *(arg.stride() for arg in args)))
         fused.extend(call for call in thunder_ext.explain(jitted).calls if call.fused)
 

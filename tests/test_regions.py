@@ -10,7 +10,7 @@ import torch
 import thunder_ext
 from tests.support import assert_like_eager, define, jit, launches, randn
 from thunder_ext.ops.layout import Layout
-from thunder_ext.regions import region
+from thunder_ext.regions import making, region
 from thunder_ext.testing import assert_fused, assert_not_fused
 from thunder_ext.translators import formula, iota, where
 
@@ -24,8 +24,8 @@ def failing(monkeypatch):
     def fail(*args):
         raise RuntimeError("INTERNAL ASSERT FAILED in lowering\nException raised from f\nframe #0: g")
 
-    monkeypatch.setattr(region, "define", fail)
-    monkeypatch.setattr(region, "define_in_place", fail)
+    monkeypatch.setattr(making, "define", fail)
+    monkeypatch.setattr(making, "define_in_place", fail)
     monkeypatch.delenv("THUNDER_EXT_STRICT")
     op = define("(Tensor(a!) out, Tensor(b!) total, Tensor x) -> ()", lambda o, t, x: (o.copy_(-x), t.add_(x), None)[2])
     thunder_ext.register(op, reference=lambda out, total, x: (-x, total + x))

@@ -15,7 +15,7 @@ from benchmarks.ways import WAYS
 from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
 from thunder_ext import translators
 from thunder_ext.ops import layout
-from thunder_ext.regions import columns, program, region
+from thunder_ext.regions import columns, making, program
 from thunder_ext.regions.keeping import kept_bytes
 from thunder_ext.regions.schedules import Rows
 from thunder_ext.testing import assert_backward, assert_fused
@@ -41,13 +41,15 @@ def saved_by(jitted):
 
 @pytest.fixture
 def definitions(monkeypatch):
-    made, real = [], region.define
-    monkeypatch.setattr(region, "define", lambda *args: made.append(real(*args)) or made[-1])
+    made, real = [], making.define
+    monkeypatch.setattr(making, "define", lambda *args: made.append(real(*args)) or made[-1])
     # On a GPU, what a large kernel is compared with would be among them.
-    confirmed = region.confirmed
-    monkeypatch.setattr(
-        region, "confirmed", lambda way, automatic, *rest: confirmed(way, lambda: (automatic(), made.pop())[0], *rest)
-    )
+    confirmed = making.confirmed
+
+    def confirm(way, by_torch, automatic, *rest):
+        return confirmed(way, by_torch, lambda: (automatic(), made.pop())[0], *rest)
+
+    monkeypatch.setattr(making, "confirmed", confirm)
     return made
 
 
@@ -364,9 +366,9 @@ def test_a_reshape_that_copies_keeps_every_bit(view, shape, is_wide, dtype, monk
 
 
 def test_outputs_taken_apart_are_the_same(monkeypatch):
-    real = region.define
-    monkeypatch.setattr(region, "define", lambda *args: real(*args).apart())
-    monkeypatch.setattr(region.ways.Builder, "_second_try", lambda *args: None)
+    real = making.define
+    monkeypatch.setattr(making, "define", lambda *args: real(*args).apart())
+    monkeypatch.setattr(making.ways.Builder, "_second_try", lambda *args: None)
     op = define("(Tensor x) -> Tensor", torch.sin)
     thunder_ext.register(op, reference=lambda x: x.sin())
     fn = lambda x, y: (op(x[:, :2]) + 1, y * 2, op(x).sum(0))

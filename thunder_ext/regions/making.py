@@ -17,13 +17,14 @@ from ..upstream import fakes, nvfuser, proxies, sizes, traces
 from ..upstream.proxies import TensorProxy
 from . import ways
 from .confirming import confirmed
-from .definition import Body, Definition, Runner, as_written, define, define_in_place
+from .definition import Body, Definition, Runner, as_written, define, define_for_any_size, define_in_place
 from .general import General
 from .tuning import tuned
 from .ways import Way
 
 _log = logging.getLogger("thunder_ext.launch")
 
+SEPARATED = "nvFuser's own schedule in stages, since it fails on the whole"
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -65,6 +66,15 @@ class Maker:
         way = way or self._way(define(self.body, plain), plain, aligned, self._lines)
         assert way is not None
         return self._confirmed(way, args, writes=False)
+
+    def separated_way(self, args: Sequence[Any]) -> Way | None:
+        """The last resort. nvFuser fails on some mixtures of joins, slices and reductions, and takes each alone."""
+        plain = [*map(nvfuser.waited_for, args)]
+        if len((definition := define_for_any_size(self.body, plain)).stages) < 2:
+            return None
+        builder = ways.Builder(definition, self.body, plain, fast_math=self._settings.fast_math, aligned=False)
+        way = builder.build([*map(builder.stock_plan, builder.programs)])
+        return self._confirmed(dataclasses.replace(way, choice=SEPARATED), args, writes=False)
 
     def _is_aligned(self, args: Sequence[Any]) -> bool:
         return all(type(args[i]) in PLAIN and args[i].data_ptr() % 16 == 0 for i in self.tensors)

@@ -19,7 +19,7 @@ from ..upstream.relaunching import ALIGNMENT
 from ..upstream.steps import BoundSymbol
 from .cutting import parts_of
 from .definition import Body
-from .making import PLAIN, Maker
+from .making import PLAIN, SEPARATED, Maker
 from .ways import Way
 
 _NOT_RUN = Way(list)
@@ -129,13 +129,18 @@ class Region:
 
     def _next_way(self, failed: Way | None, key: Any, args: Sequence[Any]) -> Way | None:
         """After a failure: from a general kernel that is whole to one that is not, and on to this size's own."""
-        if key not in self._general_calls or failed is None:
-            return failed and failed.otherwise and failed.otherwise()
+        if failed is None or self.body.simulated:
+            return None
         with contextlib.suppress(RuntimeError):
-            if any(kernel.is_whole for kernel in failed.kernels or ()):
-                return self._maker.general_way(args, may_be_whole=False)
-            del self._general_calls[key]
-            return self._maker.own_way(args, in_place=False)
+            if key in self._general_calls:
+                if any(kernel.is_whole for kernel in failed.kernels or ()):
+                    return self._maker.general_way(args, may_be_whole=False)
+                del self._general_calls[key]
+                return self._maker.own_way(args, in_place=False)
+            if failed.otherwise is not None:
+                return failed.otherwise()
+            # One that writes may have done so.
+            return None if failed.choice == SEPARATED or self._stores else self._maker.separated_way(args)
         return None
 
     @property
