@@ -1,6 +1,8 @@
 """`torch.compile(..., backend="thunder_ext")`."""
 
+import copy
 import os
+import pickle
 import pty
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import thunder_ext
@@ -61,8 +64,8 @@ def test_it_needs_no_import_and_shows_progress_only_on_a_terminal():
     ("settings", "words"),
     [
         ({"options": {"stritc": True}}, "'stritc' is an unknown option. Did you mean 'strict'"),
-        ({"options": {"simulate": "yes"}}, "simulate='yes' is a str"),
-        ({"options": {"tune": 1}}, "tune=1 is a"),
+        ({"options": {"simulate": "yes"}}, "simulate='yes' is of type str"),
+        ({"options": {"tune": 1}}, "tune=1 is of type int"),
         ({"options": {"backward": "fast"}}, "backward='fast' is unknown"),
         ({"options": {"require": 3}}, "require="),
         ({"mode": "fastest"}, "mode='fastest' is unknown"),
@@ -244,3 +247,19 @@ def test_one_tensor_for_two_arguments_is_used_under_both_names(double):
     runner, x = compiled(lambda inputs, labels: double(inputs) - labels), randn(4)
     runner(x, x)
     assert [(given.name, given.used) for given in explain(runner).inputs] == [("inputs", True), ("labels", True)]
+
+
+def test_a_compiled_module_is_copied_and_pickled():
+    runner, x = compiled(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(DEVICE)), randn(2, 4)
+    expected = runner(x)
+    for twin in (copy.deepcopy(runner), pickle.loads(pickle.dumps(runner))):
+        torch.testing.assert_close(twin(x), expected)
+        assert len(explain(twin).regions) == 1
+
+
+def test_forward_mode_differentiation_gets_its_tangent():
+    runner, x, tangent = compiled(fn := lambda x: x.sin() * 2), randn(4), randn(4)
+    runner(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, tangent)
+        torch.testing.assert_close(*(forward_ad.unpack_dual(run(dual)) for run in (runner, fn)))

@@ -95,3 +95,21 @@ def test_a_backward_hook_that_is_added_later_runs(kind):
     jitted(x).sum().backward()
     assert seen == [(3, 4)]
     assert_fused(jitted, SINE)
+
+
+@pytest.mark.parametrize("is_first_call", [False, True])
+def test_an_attribute_that_is_set_on_the_jitted_module_reaches_the_model(is_first_call):
+    jitted, x = jit(model := Model()), randn(3, 4)
+    if not is_first_call:
+        jitted(x)
+    jitted.activate = torch.tanh
+    torch.testing.assert_close(jitted(x), model(x))
+    assert model.activate is torch.tanh
+
+
+def test_a_graph_break_that_thunder_fails_on_comes_before_the_first_op():
+    jitted, x, seen = jit(model := Model()), randn(3, 4, grad=True), []
+    model.first.register_full_backward_hook(lambda *args: seen.append(1))
+    jitted(x).sum().backward()
+    assert seen == [1]
+    assert_fused(jitted, SINE)

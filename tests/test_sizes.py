@@ -39,6 +39,9 @@ PROGRAMS = {
     "positions": lambda x, w: x.sin() * torch.arange(x.shape[1], device=x.device)[:, None].remainder(3) + w.detach(),
     "shifted": lambda x, w: functional.pad(x.sin() * w.detach(), (0, 0, 0, 1))[:, 1:] * 2,
     "a cache": lambda x, w: torch.cat([x.sin(), w.expand(2, 1, 16).cos()], 1) * 2,
+    "the first": lambda x, w: (x * w).sin()[:, 0] * 2,
+    "the last": lambda x, w: (x * w).sin()[:, -1] * 2,
+    "a loss": lambda x, w: model_ops.swiglu(x, x * w).square().mean(),
     "flattened": lambda x, w: (x.sin() * w.detach()).view(-1, 16).t().exp(),
 }
 

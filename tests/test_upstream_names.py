@@ -35,6 +35,7 @@ REACHED = [
     "thunder.extend:OperatorExecutor.can_execute",
     "torch:_TorchCompileWrapper",
     "torch:_fused_sdp_choice",
+    "torch:Tensor._has_symbolic_sizes_strides",
     "torch:_C._construct_storage_from_data_pointer",
     "torch:_C._cuda_isHistoryEnabled",
     "torch:_C._cuda_clearCublasWorkspaces",

@@ -35,7 +35,10 @@ def backend_for(mode: str = "default", options: Mapping[str, Any] | None = None)
     given = {**_MODES[mode], **(options or {})}
     check_names(given, (*OPTIONS, "simulate", "cuda_graphs"), _SUBJECT)
     ways = {name: check_switch(name, given.pop(name, False), _SUBJECT) for name in ("simulate", "cuda_graphs")}
-    plugin = Plugin(**given)
+    try:
+        plugin = Plugin(**given)
+    except OptionError as error:
+        raise OptionError(f"{_SUBJECT}: {str(error).removeprefix('Plugin: ')}") from None
     compiler = next((known for known, settings in _compilers.items() if settings == (plugin.settings, ways)), None)
     if compiler is None:
         compiler = plugin.compiler(**ways)

@@ -46,7 +46,7 @@ def check_names(given: Iterable[str], known: Iterable[str], subject: str) -> Non
 
 def check_switch(name: str, value: Any, subject: str) -> bool:
     if not isinstance(value, bool):
-        raise OptionError(f"{subject}: {name}={value!r} is a {type(value).__name__}. Pass True or False.")
+        raise OptionError(f"{subject}: {name}={value!r} is of type {type(value).__name__}. Pass True or False.")
     return value
 
 

@@ -9,7 +9,7 @@ import thunder
 
 from . import registry
 from .config import SWITCHES, check_names, check_switch
-from .errors import RegistrationError
+from .errors import OptionError, RegistrationError
 from .frontends.dynamo.backend import Backend
 from .frontends.dynamo.compiler import Compiler
 from .frontends.jit import handover
@@ -48,6 +48,10 @@ class Plugin(thunder.Plugin):
     ) -> None:
         if (problem := versions.problem()) is not None:
             raise RegistrationError(problem)
+        if "simulate" in unknown:
+            raise OptionError(
+                "Plugin: 'simulate' is an option of torch.compile. With thunder.jit, use testing.simulate."
+            )
         check_names(unknown, OPTIONS, "Plugin")
         switches = {"strict": strict, "tune": tune, "fast_math": fast_math}
         self._switches = {name: check_switch(name, value, "Plugin") for name, value in switches.items()}

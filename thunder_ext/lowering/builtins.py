@@ -74,6 +74,44 @@ _RELU = steps.composite(
 )
 
 
+def _in_float32(formula: Callable[..., TensorProxy]) -> Callable[..., TensorProxy]:
+    """As torch computes an activation, or its gradient, of 16-bit tensors."""
+
+    def apply(first: TensorProxy, *rest: Any) -> TensorProxy:
+        wide = torch.promote_types(torch_dtype(first), torch.float32)
+        given = (ltorch.to(x, wide) if isinstance(x, TensorProxy) else x for x in (first, *rest))
+        return ltorch.to(formula(*given), torch_dtype(first))
+
+    return apply
+
+
+def _silu_gradient(grad: TensorProxy, y: TensorProxy, x: TensorProxy) -> TensorProxy:
+    gate = ltorch.sigmoid(x)
+    return grad * gate * (1 + x * (1 - gate))
+
+
+# Thunder differentiates through `exp`, and gets NaN where that overflows.
+_SIGMOID = steps.composite("sigmoid", ltorch.sigmoid, _in_float32(lambda grad, y, x: grad * (1 - y) * y))
+_SILU = steps.composite("silu", _in_float32(lambda x: x * ltorch.sigmoid(x)), _in_float32(_silu_gradient))
+
+
+def _silu(x: TensorProxy, inplace: bool = False) -> TensorProxy:
+    return ltorch.copy_(x, _SILU(x)) if inplace else _SILU(x)
+
+
+def _clamp_gradient(grad: TensorProxy, y: TensorProxy, x: TensorProxy, min: Any, max: Any) -> TensorProxy:
+    return ltorch.where(x == y, grad, 0.0)
+
+
+# At a bound Thunder's gradient is not torch's.
+_CLAMP = steps.composite("clamp", ltorch.clamp, _clamp_gradient)
+
+
+def _clamp(x: TensorProxy, min: Any = None, max: Any = None) -> TensorProxy:
+    is_between_numbers = torch_dtype(x).is_floating_point and not tensors([min, max])
+    return (_CLAMP if is_between_numbers else ltorch.clamp)(x, min, max)
+
+
 def _mean(x: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorProxy:
     shape = TensorSpec.of(x).shape
     count = math.prod(shape if dim in (None, (), []) or not shape else (shape[d] for d in _listed(dim)))
@@ -103,11 +141,16 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
 _REPAIRED: dict[str, Callable[..., Any]] = {
     "relu": _relu,
     "relu_": functools.partial(_relu, inplace=True),
+    "sigmoid": _SIGMOID,
+    "sigmoid_": lambda x: ltorch.copy_(x, _SIGMOID(x)),
+    "silu": _silu,
     "mean": _mean,
     "cat": _cat,
     "concat": _cat,
-    "clamp_min": lambda x, min: ltorch.clamp(x, min=min),
-    "clamp_max": lambda x, max: ltorch.clamp(x, max=max),
+    "clamp": _clamp,
+    "clip": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, max: _clamp(x, max=max),
     "detach": traces.detach,
 }
 _CASTS = frozenset({"half", "bfloat16", "float", "double", "long", "int", "short", "char", "byte", "bool"})
@@ -131,16 +174,6 @@ def _scalar(dtype: Any, device: Any, value: Any, /, **options: Any) -> TensorPro
     return _filled(dtype, device, (), value)
 
 
-def _arange(dtype: Any, device: Any, /, *bounds: Any, **options: Any) -> TensorProxy:
-    if options.keys() - {"dtype", "device"} or Size not in map(type, bounds):
-        return ltorch.arange(*bounds, **options)
-    # Thunder finds the length in floating point.
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    length = end - start if step == 1 else -((start - end) // step)
-    counted = prims.iota(length, start=start, step=step, device=to_thunder(device), dtype=to_thunder(torch.int64))
-    return ltorch.to(counted, dtype)
-
-
 # Each takes its result's dtype and device, and then the call's arguments.
 _FACTORIES: dict[str, Callable[..., Any]] = {
     "tensor": _scalar,
@@ -149,5 +182,4 @@ _FACTORIES: dict[str, Callable[..., Any]] = {
     "new_zeros": _new_filled(0),
     "new_ones": _new_filled(1),
     "new_full": lambda t, d, like, /, size, fill_value, **options: _filled(t, d, size, fill_value),
-    "arange": _arange,
 }

@@ -39,6 +39,9 @@ class Place:
         return not (self.known and other.known) or self.layout.may_overlap(other.layout)
 
 
+# Of contiguous tensors these make a new contiguous one, so they need not be run. They are most of a model's lines.
+_KEEPING_ORDER = frozenset({"add", "sub", "mul", "neg", "pow", "rsqrt", "sin", "cos", "mean", "sum", "linear"})
+
 # For each tensor output of a line: its layout, and the position of the input whose storage it has.
 _Outcome = list[tuple[Layout, int | None]]
 
@@ -70,6 +73,10 @@ class Memory:
 
     def _add(self, line: BoundSymbol) -> None:
         inputs, outputs, call = traces.unique(traces.tensor_inputs(line)), traces.tensor_outputs(line), call_of(line)
+        keeps_order = call is None and line.sym.name in _KEEPING_ORDER
+        if keeps_order and all(self[tensor].layout.is_contiguous for tensor in inputs):
+            self._places.update((output.name, self._guess(output, known=True)) for output in outputs)
+            return
         if call is not None and call.fuses:
             # Kernels return contiguous results, whatever a hasty `empty_like` in the fake kernel says.
             self._places.update((output.name, self._guess(output, known=True)) for output in outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..upstream import compilation, dynamo, jitted, nvfuser
 from ..upstream.traces import TraceCtx
 from .captured import program_of_call
 from .interpreted import program_of_traces
+from .naming import signature_of
 from .plan import plan
 from .program import Program
 from .reading import Reading
@@ -33,6 +35,8 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     backend, original = _backend_of(fn), _original_of(fn)
     request = jitted.request_of(thunder.compile_data(fn)) if compilation.is_jitted(fn) else None
     compiler = backend.compiler if backend is not None else None if request is None else handover.compiler_for(request)
+    if compiler is None and not (args or kwargs) and any(map(_is_required, signature_of(fn).parameters.values())):
+        raise TypeError(f"This {type(fn).__name__} is not compiled. Pass its arguments too, or compile it and call it.")
     if args or kwargs or compiler is None:
         program, mode = program_of_call(original, plan(original, compiler, args, kwargs), ()), "planned"
     else:
@@ -57,6 +61,13 @@ def last_backward_traces(compiled: Any) -> list[TraceCtx]:
 
 def is_compiled(fn: Any) -> bool:
     return compilation.is_jitted(fn) or _backend_of(fn) is not None
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind not in (
+        parameter.VAR_POSITIONAL,
+        parameter.VAR_KEYWORD,
+    )
 
 
 def _backend_of(fn: Any) -> Backend | None:

@@ -91,7 +91,7 @@ class Replayed:
     def _graph_for(self, args: Sequence[Any], state: Hashable) -> _Graph | None:
         tensors, numbers = args[: len(self._inputs.names)], args[len(self._inputs.names) :]
         signature, stream = self._signature(*tensors), capturing.current_stream(self._device)
-        if signature is None or stream is None or capturing.hooks_saved_tensors():
+        if signature is None or stream is None or capturing.hooks_saved_tensors() or fakes.has_tangents():
             return None
         key = signature, numbers, state, stream, torch.is_grad_enabled()
         if (graph := self._graphs.get(key)) is None:

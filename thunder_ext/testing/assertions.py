@@ -147,5 +147,5 @@ def _calls(subject: Any, op: Any) -> tuple[Report, str, list[CallReport]]:
         name = operator.full_name
         calls = [call for call in report.calls if (call.op, call.overload) == (operator.name, operator.overload)]
     if not calls:
-        raise AssertionError(f"{name} was never called\n\n{report}")
+        raise AssertionError(f"{name} was never called{' in compiled code' * bool(report.notes)}\n\n{report}")
     return report, name, calls

@@ -134,8 +134,8 @@ def record(fn: Callable[[], T], device: int) -> tuple[T, list[tuple[Launch, int]
     """Call `fn`, but run none of its launches. Returns its result, each launch with its function, and its memory's."""
     cuda, memory = api(), torch.cuda.memory
     with _recording, torch.cuda.stream(stream := _own_stream(device)):
-        if torch._C._cuda_isHistoryEnabled():
-            raise NotRepeatable("someone else is recording the allocator's history")
+        if torch.cuda.get_allocator_backend() != "native" or torch._C._cuda_isHistoryEnabled():
+            raise NotRepeatable("the allocator keeps no history, or someone else is recording that")
         memory._record_memory_history("all", context=None, max_entries=2**14, clear_history=True)
         try:
             result, graph = _captured(fn, stream)

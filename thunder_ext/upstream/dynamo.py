@@ -170,6 +170,17 @@ def compile_with(backend: Backend, fn: Any, *, fullgraph: bool = False, **option
     return _context(eval_frame.optimize, backend, nopython=fullgraph, **options)(fn)
 
 
+class _MadeAgain(eval_frame.OptimizeContext):
+    """A copy of a compiled module, or a pickle, is compiled as if by a `torch.compile` of its own."""
+
+    def __reduce__(self) -> Any:
+        return _optimized, (vars(self)["given"],)
+
+
+def _optimized(options: dict[str, Any]) -> Any:
+    return torch._dynamo.optimize(**options)
+
+
 # Each is shown what `torch.compile` has made of its `backend`, `mode` and `options`, and may answer with one of ours.
 _servers: list[Callable[[Any], Backend | None]] = []
 
@@ -187,7 +198,10 @@ def serve_torch_compile(server: Callable[[Any], Backend | None]) -> None:
         answers = (each(given) for each in _servers if isinstance(given, torch._TorchCompileWrapper))
         if (backend := next(filter(None, answers), None)) is None:
             return stock(*args, **options)
-        return _context(stock, **options | {"backend": backend})
+        context = _context(stock, **options | {"backend": backend})
+        if isinstance(context, eval_frame.OptimizeContext):
+            context.__class__, vars(context)["given"] = _MadeAgain, options
+        return context
 
     torch._dynamo.optimize = optimize
 
@@ -225,7 +239,10 @@ def backend_of(compiled: Any) -> Backend | None:
     """Of what `torch.compile` returned, or of a module after its `compile()`."""
     compiled = _unwrapped(compiled)
     compiled = getattr(compiled, "_compiled_call_impl", None) or compiled
-    found = getattr(compiled, "get_compiler_config", lambda: None)()
+    if isinstance(compiled, eval_frame.OptimizedModule):
+        found = getattr(compiled.dynamo_ctx, "compiler_config", None)
+    else:
+        found = getattr(compiled, "get_compiler_config", lambda: None)()
     return found if isinstance(found, Backend) else None
 
 

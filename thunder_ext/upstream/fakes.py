@@ -14,6 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
@@ -161,6 +162,10 @@ def is_plain_tensor(value: Any) -> bool:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
+
+
+def has_tangents() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def is_autocast_on() -> bool:

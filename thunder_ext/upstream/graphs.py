@@ -57,6 +57,8 @@ def hint_of(size: int | torch.SymInt) -> int | None:
 
 def data_symbols(example: Any) -> set[sympy.Symbol]:
     """The symbols in it that stand for something that depends on the data."""
+    if type(example) is FakeTensor and not example._has_symbolic_sizes_strides:
+        return set()
     return set(free_unbacked_symbols(example))
 
 
@@ -85,6 +87,10 @@ def nodes_in(graph: GraphModule) -> list[Node]:
 
 def custom_ops_in(graph: GraphModule) -> list[Any]:
     return [target for target in map(custom_op_of, nodes_in(graph)) if target is not None]
+
+
+def ends_at_a_break(graph: GraphModule) -> bool:
+    return bool(getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False))
 
 
 def is_higher_order(target: Any) -> bool:

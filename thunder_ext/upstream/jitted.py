@@ -180,6 +180,17 @@ class _Module(ThunderModule):
     named_buffers, named_parameters = map(_of_the_model, ("named_buffers", "named_parameters"))
     state_dict, load_state_dict = map(_of_the_model, ("state_dict", "load_state_dict"))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (
+            name != "training"
+            and name not in vars(self)
+            and hasattr(self._model, name)
+            and not hasattr(type(self), name)
+        ):
+            setattr(self._model, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         request = request_of(self._lc_cd)
         return thunder.jit(
@@ -206,9 +217,12 @@ def _noting_what_it_was_given(stock: Callable[..., None]) -> Callable[..., None]
 
 
 def hand_assigned_tensors_to_the_model(model: Any) -> None:
-    """While compiling. Thunder's `load_state_dict(assign=True)` assigns to the jitted module alone."""
+    """While compiling. What was assigned to the jitted module, also by `load_state_dict`, has reached only that."""
     if (module := get_compile_data()._thunder_module_map.get(id(model))) is None:
         return
+    for name in {*vars(module)} & {*vars(model)} - {*vars(torch.nn.Module()), *vars(ThunderModule), "__wrapped__"}:
+        if not name.startswith("_"):
+            setattr(model, name, vars(module).pop(name))
     own, given = dict([*model.named_parameters(), *model.named_buffers()]), vars(module).get(_GIVEN)
     differing = {name: tensor for name, tensor in _overrides(module).items() if own.get(name, tensor) is not tensor}
     if given is None and differing:

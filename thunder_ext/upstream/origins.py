@@ -9,6 +9,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 from thunder.extend import OperatorExecutor
 
+from . import sizes
+
 
 @dataclass(frozen=True, eq=False)
 class Origin:
@@ -49,7 +51,10 @@ class _Carrier(OperatorExecutor):
     """
 
     def can_execute(self, line: BoundSymbol) -> bool:
-        if (origin := origin_of(line)) is not None and not all(origin in x.tags for x in (line, *line.subsymbols)):
+        origin = origin_of(line)
+        if (symbols := sizes.being_traced()) is not None:
+            symbols.at_op = None if origin is None else origin.number
+        if origin is not None and not all(origin in x.tags for x in (line, *line.subsymbols)):
             for inner in _nested(line):
                 inner.tags = {tag for tag in inner.tags if not isinstance(tag, Origin)} | {origin}
         return False

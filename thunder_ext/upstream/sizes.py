@@ -15,11 +15,12 @@ from typing import Any
 
 import sympy
 import torch
-from thunder.core import baseutils, utils
-from thunder.core.proxies import TensorProxy
+from thunder.core import baseutils
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
+
+from ..errors import ThunderExtError
 
 
 class _State(threading.local):
@@ -57,12 +58,18 @@ class Binding:
     @functools.cached_property
     def neighbour(self) -> Binding | None:
         """Other values for which the trace holds, near these, and each different from its own if possible."""
-        count = len(self.values)
-        changes = [[(1, step * (n + 1)) for n in range(count)] for step in (1, -1, 8, -8, 64)]
-        changes += [[(1, step)] * count for step in (1, -1, 8, -8, 64)] + [[(2, 0)] * count]
-        changes += [[(1, step if n == one else 0) for n in range(count)] for step in (1, 8) for one in range(count)]
-        candidates = (tuple(v * times + plus for v, (times, plus) in zip(self.values, c)) for c in changes)
-        return next(filter(None, map(self.symbols.bind, candidates)), None)
+        # Those that are equal stay so, since a custom op may need that without saying it.
+        distinct = sorted(set(self.values))
+        ranks = [*map(distinct.index, self.values)]
+        changes = [[(1, step * (rank + 1)) for rank in ranks] for step in (1, -1, 8, -8, 64)]
+        changes += [[(1, step)] * len(ranks) for step in (1, -1, 8, -8, 64)] + [[(2, 0)] * len(ranks)]
+        changes += [[(1, step * (rank == one)) for rank in ranks] for step in (1, 8) for one in range(len(distinct))]
+        for change in changes:
+            values = tuple(value * times + plus for value, (times, plus) in zip(self.values, change))
+            with contextlib.suppress(ThunderExtError):
+                if (found := self.symbols.bind(values)) is not None:
+                    return found
+        return None
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -80,35 +87,21 @@ class Binding:
             _state.binding = before
 
 
-class _Numel:
-    def __get__(self, tensor: Any, owner: type) -> Size:
-        if type(getattr(tensor, "_numel", None)) is not Size:
-            # Thunder's `__getattr__` then answers.
-            raise AttributeError("numel")
-        return tensor._numel
-
-
-@functools.cache
-def _teach_thunder() -> None:
-    """Where it would read a size for no need. Nothing changes for a trace that has none."""
-    baseutils._printable_value_types[Size] = repr
-    TensorProxy.numel = _Numel()
-    utils.same_shape = lambda a, b: len(a) == len(b) and tuple(a) == tuple(b)
-
-
 class Symbols:
     """The symbols of one trace, each at least 2, and what the trace assumes of them."""
 
     def __init__(self) -> None:
-        _teach_thunder()
+        baseutils._printable_value_types[Size] = repr
         self.shape_env = ShapeEnv(duck_shape=False)
         self._symbols: list[sympy.Symbol] = []
         self._hints: list[int] = []
         self._sizes: dict[sympy.Expr, Size] = {}
         self._answers: dict[Any, Any] = {}
         self._checks: list[Callable[[], bool]] = []
-        # How often a size was taken as a plain number, which ties the trace to that number.
-        self.fixed_count = 0
+        # The op of the user's that Thunder is working on, by its position among those that are traced.
+        self.at_op: int | None = None
+        # The ops for which a size was taken as a plain number, which ties the trace to that number.
+        self.fixed_by: list[int | None] = []
 
     def new(self, hint: int) -> Size:
         source = ConstantSource(f"size{len(self._symbols)}")
@@ -156,6 +149,17 @@ class Symbols:
     @functools.cached_property
     def _tests(self) -> list[Callable[[Sequence[int]], Any]]:
         return [function_of(guard, self._symbols) for guard in self.guards]
+
+    def why_not(self, values: tuple[int, ...]) -> str:
+        """For values that `bind` has refused."""
+        if min(values) < 2:
+            return "a size is 0 or 1"
+        failed = (guard for guard, test in zip(self.guards, self._tests) if not test(values))
+        if (guard := next(failed, None)) is None:
+            return "a custom op stops or starts fusing"
+        spellings = {symbol: f"size{n}" for n, symbol in enumerate(self._symbols)}
+        now = ", ".join(f"{name} is {value}" for name, value in zip(spellings.values(), values))
+        return f"they were traced for {_Printer(spellings).doprint(guard)}, and {now}"
 
     def values_from(self, pairs: Sequence[tuple[Size, int]]) -> tuple[int, ...]:
         """Each symbol's value, given those of some sizes, among which are all that `new` made or their negatives."""
@@ -213,7 +217,8 @@ class Size:
             return self.at(binding.values)
         if _state.tracing is not self.owner:
             return self.at(self.owner.hints.values)
-        self.owner.fixed_count += not self.symint.node.expr.is_number
+        if not self.symint.node.expr.is_number:
+            self.owner.fixed_by.append(self.owner.at_op)
         return int(self.symint)
 
     __int__ = __trunc__ = __index__

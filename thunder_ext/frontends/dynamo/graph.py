@@ -172,6 +172,8 @@ class Site:
 
     def outcome_for(self, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         """A compiled trace or a schedule, and its arguments."""
+        if fakes.has_tangents():
+            return self.eagerly("it is under forward-mode differentiation"), args
         if self._parts is not None:
             return self._parts, args
         try:

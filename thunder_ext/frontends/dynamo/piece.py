@@ -161,7 +161,7 @@ class Piece:
                     shown: Callable[[Any], Any] = float.fromhex if isinstance(now, str) else lambda x: x
                     return f"{where} got {name} with {fact} {shown(now)}, and were traced for {shown(before)}"
         if self._variants[-1].symbols is not None:
-            return f"{where} got sizes at which a checker answers otherwise, or an op takes another way"
+            return f"{where} got other sizes: {self._variants[-1].why_not(signature)}"
         return f"{where} got tensors that share memory in another way"
 
 

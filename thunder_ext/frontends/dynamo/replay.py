@@ -20,6 +20,9 @@ from .traceable import PRODUCTS, unpacks
 
 # Their result's dtype is what the program says, also under autocast.
 _CASTS = ("to", "type_as", "float", "copy_")
+_ROUNDINGS = ("to", "type_as", "float", "half", "bfloat16")
+# Thunder would remove a cast together with a later one back, and likewise their gradients.
+_ROUNDED = steps.composite("rounded", traces.prims.shallow_copy, lambda grad, y, x: traces.prims.shallow_copy(grad))
 
 
 class Untraceable(Exception):
@@ -61,15 +64,21 @@ def _builtin(op: Op, args: Any, kwargs: Any) -> Any:
     if device.type in dict(op.modes.autocast) and _is_cast_by_autocast(op, dtype):
         args, kwargs = map_arguments(lambda x: _cast(x, dtype), (args, kwargs))
     symbols, start = sizes.being_traced(), traces.line_count()
-    fixed = symbols and symbols.fixed_count
+    fixed = symbols and len(symbols.fixed_by)
     result = trace_builtin(op.func, args, kwargs, dtype, device)
-    if symbols is not None and symbols.fixed_count != fixed:
+    if symbols is not None and len(symbols.fixed_by) != fixed:
         raise NotImplementedError("its formula is for one size")
     if any(map(traces.is_left_to_torch, steps.lines_since(start))):
         raise NotImplementedError("it has no formula")
     if examples_in(op.node) and not _is_like(tensors(result), expected):
         raise NotImplementedError("it would get another shape or dtype than in torch")
+    if op.name in _ROUNDINGS and _rounds(torch_dtype(args[0]), dtype):
+        return _ROUNDED(result)
     return result
+
+
+def _rounds(before: torch.dtype, after: torch.dtype) -> bool:
+    return before is not after and after.is_floating_point and after.itemsize <= before.itemsize
 
 
 def _is_cast_by_autocast(op: Op, dtype: torch.dtype) -> bool:

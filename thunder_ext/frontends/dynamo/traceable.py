@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +23,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 # A fusion ends at each of these. They are traced so that a layer is one piece.
-PRODUCTS = _words("linear matmul bmm mm addmm")
+PRODUCTS = _words("linear matmul bmm mm")
 VIEWS = _words(
     """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute t T mT movedim expand
     expand_as getitem select narrow split chunk unbind detach"""
@@ -40,6 +41,9 @@ _FUSIBLE = _words(
     copy zero fill setitem
     arange empty empty_like full full_like ones ones_like zeros zeros_like new_empty new_full new_ones new_zeros"""
 )
+# Thunder's gradients of these differ from torch's at a kink, or are NaN where an unused branch overflows.
+_WITHOUT_GRADIENT_ONLY = _words("atan2 celu elu glu hardsigmoid hardtanh mish relu6 selu")
+_REDUCTIONS = _words("sum mean amax amin max min var var_mean std softmax log_softmax logsumexp layer_norm rms_norm")
 _CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 _NOT_FUSIBLE = "it is not among the built-in ops that fuse"
 
@@ -106,8 +110,14 @@ def _why_not_builtin(op: Op, executors: Sequence[Any]) -> str | None:
         return "Thunder lacks one of its keywords"
     if op.name in ("getitem", "setitem") and not _is_plain_index(op.args[1]):
         return "it indexes with tensors or lists"
-    if op.name in ("max", "min") and isinstance(op.example, tuple):
-        return "it finds indices"
+    if any(example.requires_grad for example in examples_in(op.node)) and not _has_torchs_gradient(op):
+        return "Thunder's gradient of it is not torch's at some values"
+    if op.name in ("max", "min") and (len(op.args) > 1 or op.kwargs):
+        return "Thunder lacks this form of it"
+    if op.name in _REDUCTIONS and not _is_a_plain_reduction(op):
+        return "Thunder lacks this form of it"
+    if any(type(leaf) is float and leaf == 0 and math.copysign(1, leaf) < 0 for leaf in op.args):
+        return "Thunder takes -0.0 for 0.0"
     if len({example.device for example in examples_in([op.node, *op.reads]) if example.ndim}) > 1 or _moves(op):
         return "it moves a tensor to another device"
     if op.name in ("var", "var_mean", "std") and not all(
@@ -115,6 +125,24 @@ def _why_not_builtin(op: Op, executors: Sequence[Any]) -> str | None:
     ):
         return "Thunder's gradient of it is for one size"
     return None
+
+
+def _has_torchs_gradient(op: Op) -> bool:
+    if (name := op.name.removesuffix("_")) == "pow":
+        base, exponent = (*op.args, *op.kwargs.values())[:2]
+        return (isinstance(exponent, (int, float)) and exponent != 0) or (isinstance(base, (int, float)) and base > 0)
+    if name.startswith(("clamp", "clip")):
+        return name == op.name and len(examples_in([*op.args, *op.kwargs.values()])) == 1
+    return name not in _WITHOUT_GRADIENT_ONLY and op.kwargs.get("rounding_mode") is None
+
+
+def _is_a_plain_reduction(op: Op) -> bool:
+    shape = examples_in(op.reads)[0].shape
+    is_unbiased_alone = len(op.args) == 2 and isinstance(op.args[1], bool)
+    has_elements = bool(shape) and not any(isinstance(size, int) and size == 0 for size in shape)
+    # Normalizing one element gives nothing but rounding.
+    is_trivial = op.name == "layer_norm" and isinstance(shape[-1], int) and shape[-1] == 1
+    return has_elements and not (is_unbiased_alone or is_trivial) and repr(op.kwargs.get("correction", 1)).isdecimal()
 
 
 def _moves(op: Op) -> bool:
@@ -131,7 +159,9 @@ def _why_not_these_arguments(op: Op) -> str | None:
     if not all(map(graphs.is_plain, (*given, *made))):
         return "it takes a tensor subclass, such as a DTensor, or a tensor that is not dense"
     numbers = [graphs.value_of(value) for value in op.reads if isinstance(value, Node)]
-    if graphs.data_symbols(op.example) - graphs.data_symbols([x for x in numbers if x is not None]):
+    if (unknown := graphs.data_symbols(op.example)) and unknown - graphs.data_symbols(
+        [x for x in numbers if x is not None]
+    ):
         return "the shape of its result depends on the data" if made else "it returns a number that depends on the data"
     if op.custom is None:
         if any(example.is_complex() for example in (*given, *made)):

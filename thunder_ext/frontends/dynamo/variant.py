@@ -18,7 +18,7 @@ from ...planning import pipeline
 from ...planning.building import build
 from ...planning.memory import Place
 from ...runtime.compiled import Compiled
-from ...upstream import fakes, graphs, nvfuser, passes, traces
+from ...upstream import fakes, graphs, keeping_sizes, nvfuser, passes, sizes, traces
 from ...upstream.proxies import TensorSpec, leaves
 from ...upstream.sizes import Size, Symbols
 from .compiler import Compiler
@@ -36,6 +36,14 @@ class Variant:
     # An outline for each tensor, each number, and which tensors share memory. A size that varies is a `Size`.
     pattern: Sequence[Any]
     symbols: Symbols | None
+
+    def why_not(self, signature: Sequence[Any]) -> str:
+        """For a signature that differs only in sizes that vary."""
+        assert self.symbols is not None
+        varying = [pair for pair in zip(leaves(self.pattern), leaves(signature)) if type(pair[0]) is Size]
+        values = self.symbols.values_from(varying)
+        is_alike = all(own.at(values) == given for own, given in varying)
+        return self.symbols.why_not(values) if is_alike else "a tensor has another layout"
 
     def serving(self, signature: Sequence[Any]) -> Compiled | None:
         """What runs arguments of this signature, if the trace holds for them."""
@@ -56,6 +64,9 @@ def compile_variant(stretch: Stretch, args: Sequence[Any], signature: Sequence[A
     symbols = Symbols()
     pattern, places = _with_symbols(stretch.inputs, args, signature, symbols)
     varies = any(type(leaf) is Size for leaf in leaves(pattern))
+
+    if varies:
+        keeping_sizes.install()
 
     def compile_it() -> Compiled:
         with symbols.tracing() if varies else contextlib.nullcontext(), nvfuser.no_host_scalars():
@@ -112,6 +123,9 @@ def _compiled(stretch: Stretch, pattern: Sequence[Any], places: Sequence[Place],
         planned = pipeline.plan(trace, {proxy.name: place for proxy, place in zip(arguments, places)})
     with _blaming(lambda error: _culprits_in(stretch, planned.trace, error)):
         compiled = build(trace, planned, compiler.transforms)
+    fixing = getattr(sizes.being_traced(), "fixed_by", ())
+    if culprits := [number for number in fixing if number is not None and stretch.ops[number].custom is None]:
+        raise Untraceable(dict.fromkeys(culprits, "Thunder's gradient or implementation of it is for one size"))
     tensors = [*stretch.inputs[: len(places)], *[None] * (len(arguments) - len(places)), *stretch.outputs]
     overwritten = [position for position, node in enumerate(tensors) if node in stretch.overwritten]
     return dataclasses.replace(compiled, orders=stretch.orders, overwritten=overwritten)

@@ -31,7 +31,7 @@ _numbers = itertools.count()
 
 
 class _NotOurs(BaseException):
-    """The function has shown no registered op, and nothing of it has run."""
+    """No registered op has shown, and nothing has run. Its argument: whether Dynamo stopped short."""
 
 
 def install() -> None:
@@ -77,11 +77,14 @@ def _decide(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], int
     jitted.hand_assigned_tensors_to_the_model(request.fn)
     if not has_plugin:
         # Dynamo looks first, since the interpreter carries out some of the Python that it reads.
-        with contextlib.suppress(_NotOurs):
+        try:
             return _takeover(request, args, kwargs, is_known=False)
-        # After a graph break Dynamo cannot look on without running the function.
-        if (result := interpreted.unless_it_calls_an_op(interpret)) is not None:
-            return result
+        except _NotOurs as verdict:
+            has_more = verdict.args == (True,)
+        # After a graph break Dynamo cannot look on without running the function. If Thunder fails too, Dynamo runs it.
+        with contextlib.suppress(*[Exception] * has_more):
+            if (result := interpreted.unless_it_calls_an_op(interpret)) is not None:
+                return result
     return _takeover(request, args, kwargs, is_known=True)
 
 
@@ -135,7 +138,7 @@ class _Looking(Backend):
     def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
         if self._request is not None:
             if not any(map(_is_registered, graphs.custom_ops_in(graph))):
-                raise _NotOurs
+                raise _NotOurs(graphs.ends_at_a_break(graph))
             self.compiler, self._request = compiler_for(self._request), None
         return super().__call__(graph, example_inputs)
 
@@ -150,7 +153,7 @@ class _Looking(Backend):
             if self._request is None:
                 raise
         if self._request is not None:
-            raise _NotOurs
+            raise _NotOurs(bool(frame.breaks))
         return asks_again
 
 

@@ -1,0 +1,84 @@
+"""Each built-in that is traced gives eager's values and gradients, on torch's own samples and at extreme values."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from tests.support import DEVICE, assert_like_eager, compiled
+from thunder_ext.frontends.dynamo import traceable
+
+pytest.importorskip("expecttest")
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+pytestmark = pytest.mark.nvfuser
+# Their results are random, or not defined.
+UNREPEATABLE = ("dropout", "empty", "empty_like", "new_empty")
+NAMES = (traceable._FUSIBLE | traceable.VIEWS | traceable.PRODUCTS).difference(UNREPEATABLE)
+INFOS = [
+    info
+    for info in op_db
+    if info.name.removeprefix("nn.functional.") in NAMES and "complex" not in info.variant_test_name
+]
+EXTREMES = [0.0, -0.0, 1.0, -1.0, 3.0, -3.0, 6.0, 0.5, 89.0, -89.0, 1e4, -1e4, 1e-30, torch.inf, -torch.inf, torch.nan]
+
+
+def check(info, given):
+    leaves, spec = tree_flatten(given)
+    places = [position for position, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    op = info.get_op()
+
+    def fn(*tensors):
+        filled = dict(zip(places, tensors))
+        first, args, kwargs = tree_unflatten([filled.get(n, leaf) for n, leaf in enumerate(leaves)], spec)
+        return op(first, *args, **kwargs)
+
+    torch.compiler.reset()
+    assert_like_eager(compiled(fn), fn, *(leaves[place] for place in places))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.formatted_name)
+def test_torchs_samples(info):
+    supported = info.supported_dtypes(DEVICE.type)
+    dtype = next(dtype for dtype in (torch.float32, torch.int64, torch.bool) if dtype in supported)
+    samples = [
+        *itertools.islice(info.sample_inputs(DEVICE, dtype, info.supports_autograd and dtype.is_floating_point), 99)
+    ]
+    for sample in samples[:: -(-len(samples) // 3)]:
+        check(info, (sample.input, sample.args, sample.kwargs))
+    if type(info).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo") and dtype.is_floating_point:
+        count = 1 + (type(info).__name__ == "BinaryUfuncInfo")
+        values = torch.tensor(EXTREMES, device=DEVICE)
+        first, *rest = (
+            x.clone().requires_grad_(info.supports_autograd) for x in torch.meshgrid(*[values] * count, indexing="ij")
+        )
+        check(info, (first, rest or samples[0].args, samples[0].kwargs))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.sigmoid() * 2,
+        lambda x: functional.silu(x) * 2,
+        lambda x: functional.elu(x) * 2,
+        lambda x: x.relu() * 2,
+        lambda x: x.clamp(0, 100) + x.clamp_min(0) + x.amax() + x.abs(),
+        lambda x: x.clamp(min=x.detach()) * 2,
+        lambda x: (x[:, None] * x).masked_fill(x > 200, -torch.inf).softmax(-1).square(),
+        lambda x: functional.softplus(x) + functional.gelu(x) + functional.gelu(x, approximate="tanh") + x.tanh(),
+        lambda x: functional.glu(torch.stack([x.cos(), x], -1)) * 2,
+        lambda x: x**0 + x**1 + x**2,
+        lambda x: (1 / (x * 0.0), 1 / (x * -0.0)),
+        lambda x: x - x.bfloat16().float(),
+        lambda x: x.clamp(-9, 9).to(torch.float8_e4m3fn).float() * 1,
+    ],
+)
+def test_an_edge(fn):
+    x = torch.tensor([0.0, 1.07, -100.0, 100.0, 300.3], device=DEVICE, requires_grad=True)
+    assert_like_eager(compiled(fn), fn, x)
