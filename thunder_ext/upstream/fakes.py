@@ -130,7 +130,6 @@ class KernelSpy(DispatchMode):
         self.op_arguments: tuple[Any, ...] | None = None
         self.read_by_others: list[torch.Tensor] = []
         self.others_ran = False
-        self.others_drew = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -140,7 +139,6 @@ class KernelSpy(DispatchMode):
                 return self._answer()
         elif func.namespace != "prim" and func is not torch.ops.aten.detach.default:
             self.others_ran = True
-            self.others_drew |= torch.Tag.nondeterministic_seeded in func.tags
             self.read_by_others += [x for x in leaves((args, [*kwargs.values()])) if isinstance(x, torch.Tensor)]
         return func(*args, **kwargs)
 

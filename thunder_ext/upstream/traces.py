@@ -289,8 +289,3 @@ def as_reshape(bsym: BoundSymbol) -> BoundSymbol:
     """`view` as `reshape`, which takes any layout; any other line as it is."""
     is_view = bsym.sym is ltorch.view and all(leaf.sym is not prims.bitcast for leaf in primitives(bsym))
     return bsym.from_bsym(sym=ltorch.reshape) if is_view else bsym
-
-
-def map_tree(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """Map over every container that Thunder looks into."""
-    return tree_map(fn, tree)
