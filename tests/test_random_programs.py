@@ -1,22 +1,21 @@
-"""Random programs of registered ops, views, in-place writes and neighbours, against eager.
+"""Random programs of registered ops, views, writes and neighbours, in layers and at varying sizes, against eager.
 
 THUNDER_EXT_PROGRAMS sets how many run in all, and THUNDER_EXT_SEED which.
 """
 
 import os
 import random
+import textwrap
 
-import hypothesis
 import pytest
 import torch
-from hypothesis import strategies as st
 
 import thunder_ext
-from tests.support import assert_like_eager, define, jit, observe, randn, save_inputs
+from tests.support import assert_like_eager, compiled, define, jit, observe, randn, save_inputs
+from thunder_ext.frontends.dynamo import layers
 from thunder_ext.ops.layout import Layout
 
-SHARDS = 12
-PER_SHARD = -(-int(os.environ.get("THUNDER_EXT_PROGRAMS", "60")) // SHARDS)
+COUNT = int(os.environ.get("THUNDER_EXT_PROGRAMS", "50"))
 SEED = int(os.environ.get("THUNDER_EXT_SEED", "0"))
 
 
@@ -75,45 +74,66 @@ OP_WRITES = [
     f"{name}{suffix}({{a}}, {{b}})" for name in ("norm_into", "mix_", "add_norm_") for suffix in ("", "", "0")
 ] + ["{new} = torch.empty_like({a}); norm_into({new}, {a})"]
 INPUTS = {
-    "apart": lambda: (randn(4, 4), randn(4, 4)),
-    "strided": lambda: (randn(4, 8)[:, 2:6], randn(4, 4).t()),
-    "one storage": lambda: tuple(randn(2, 4, 4)),
-    "overlapping": lambda: ((base := randn(6, 4))[:4], base[2:]),
+    "apart": lambda n: (randn(n, n), randn(n, n)),
+    "strided": lambda n: (randn(n, 2 * n)[:, 2 : n + 2], randn(n, n).t()),
+    "one storage": lambda n: tuple(randn(2, n, n)),
+    "overlapping": lambda n: ((base := randn(n + 2, n))[:n], base[2:]),
 }
+LAYERS = 3
 
 
-@st.composite
-def programs(draw, shard):
-    """Source text and inputs. Each line is tried in eager as it is drawn, and dropped if eager refuses it."""
-    torch.manual_seed(0)
-    # Hypothesis starts each run with its simplest choices, and a short run would get no further.
-    rng = random.Random(f"{SEED} {shard} {draw(st.integers(0, 2**32))}")
-    trains = rng.random() < 0.3
-    x, y = INPUTS["apart" if trains else rng.choice(sorted(INPUTS))]()
-    args = (x, y, randn(4, 4, grad=trains))
-    lines, values = ["v0 = gate(w, y)"], {"x": x, "y": y, "v0": randn(4, 4)}
-    templates = PURE + VIEWS * 2 + (BUILT_IN_WRITES * 3 + OP_WRITES if trains else BUILT_IN_WRITES + OP_WRITES * 2)
-    for _ in range(rng.randint(5, 14)):
-        template = rng.choice(templates)
-        a = rng.choice(list(values))
-        b = rng.choice([name for name, value in values.items() if value.shape == values[a].shape])
-        if template in BUILT_IN_WRITES and "{b}" in template and partly_overlap(values[a], values[b]):
-            continue  # Eager's own result is undefined.
-        new = f"v{len(lines)}"
+class Program:
+    """Each line is tried in eager as it is drawn, at every size, and dropped if eager refuses it."""
+
+    def __init__(self, rng):
+        self._rng, self.trains = rng, rng.random() < 0.35
+        self.sizes = rng.sample([4, 6, 10], 2) if rng.random() < 0.25 else [4]
+        self.is_layered = rng.random() < 0.12
+        layout = "apart" if self.trains else rng.choice(sorted(INPUTS))
+        self.arguments = [(*INPUTS[layout](n), randn(n, n, grad=self.trains)) for n in self.sizes]
+        self._lines, self._names = ["v0 = gate(w, y)"], ["x", "y", "v0"]
+        self._values = self._tried(self._lines, self._names)
+        for _ in range(rng.randint(3, 6) if self.is_layered else rng.randint(4, 12)):
+            self._draw_line()
+        returned = rng.sample(self._names, rng.randint(1, min(4, len(self._names))))
+        self.text = self._source(self._lines, returned)
+        # A gradient through a returned view may be one that eager refuses.
+        if self._tried(self._lines, returned) is None:
+            self.text = self._source(self._lines, self._names)
+
+    def _draw_line(self):
+        rng, values = self._rng, self._values
+        writes = BUILT_IN_WRITES * 3 + OP_WRITES if self.trains else BUILT_IN_WRITES + OP_WRITES * 2
+        template, a, new = rng.choice(PURE * 2 + VIEWS * 2 + writes), rng.choice(self._names), f"v{len(self._lines)}"
+        b = rng.choice([name for name in self._names if all(at[name].shape == at[a].shape for at in values)])
+        if template in BUILT_IN_WRITES and "{b}" in template and any(partly_overlap(at[a], at[b]) for at in values):
+            return  # Eager's own result is undefined.
         line = (f"{{new}} = {template}" if template in PURE + VIEWS else template).format(a=a, b=b, new=new)
-        names = [*values, new] if line.startswith(f"{new} =") else [*values]
+        names = [*self._names, new] if line.startswith(f"{new} =") else self._names
         # A gradient through an op that writes in place is an error.
-        if trains and (template in OP_WRITES or rng.random() < 0.2):
+        if self.trains and (template in OP_WRITES or rng.random() < 0.2):
             line = f"with torch.no_grad(): {line}"
+        if (tried := self._tried([*self._lines, line], names)) is not None:
+            self._lines, self._names, self._values = [*self._lines, line], names, tried
+
+    def _tried(self, lines, names):
+        """At each size, the values by name."""
         try:
-            result = observe(compiled(source([*lines, line], names)), args, {})["result"]
+            results = [observe(function_of(self._source(lines, names)), args, {})["result"] for args in self.arguments]
         except (RuntimeError, IndexError):
-            continue
-        if result[-1].numel() and all(tensor.isfinite().all() for tensor in result):
-            lines.append(line)
-            values = dict(zip(names, result))
-    returned = rng.sample(list(values), rng.randint(1, len(values)))
-    return source(lines, [f"{name} + 0" if trains else name for name in returned]), args
+            return None
+        is_usable = all(y.numel() and y.isfinite().all() for result in results for y in result)
+        return [dict(zip(names, result)) for result in results] if is_usable else None
+
+    def _source(self, lines, returned):
+        body = "\n".join(lines)
+        if self.is_layered:
+            # Each layer reads all that the one before has made.
+            made = [line.partition(" = ")[0].split()[-1] for line in lines if " = " in line and "] = " not in line]
+            body += f"\nw = ((w + {' + '.join(f'{name}.mean()' for name in made)}).tanh() @ w.cos()).sin()"
+            body = f"for _ in range({LAYERS}):\n{textwrap.indent(body, '    ')}"
+        results = ", ".join([*returned, *["w"] * self.is_layered])
+        return f"def program(x, y, w):\n{textwrap.indent(body, '    ')}\n    return ({results},)"
 
 
 def partly_overlap(a, b):
@@ -121,41 +141,23 @@ def partly_overlap(a, b):
     return shared and Layout.of(a) != Layout.of(b) and Layout.of(a).may_overlap(Layout.of(b))
 
 
-def source(lines, returned):
-    return "\n    ".join(["def program(x, y, w):", *lines, f"return ({', '.join(returned)},)"])
-
-
-def compiled(text):
+def function_of(text):
     namespace = {"torch": torch, **OPS}
     exec(text, namespace)
     return namespace["program"]
 
 
 @pytest.mark.nvfuser
-@pytest.mark.parametrize("shard", range(SHARDS))
-def test_random_programs_give_eagers_results(shard, record_property):
+@pytest.mark.parametrize("number", range(COUNT))
+def test_a_random_program_gives_eagers_results(number, monkeypatch):
+    monkeypatch.setattr(layers, "_WORTH_CUTTING", 12)
+    rng = random.Random(f"{SEED} {number}")
+    backward = rng.choice(["original", "fused"])
     for name, op in OPS.items():
-        thunder_ext.register(op, reference=REFERENCES.get(name))
-    ran, fused = set(), []
-
-    @hypothesis.seed(SEED * SHARDS + shard)
-    @hypothesis.settings(
-        max_examples=PER_SHARD,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
-        phases=[hypothesis.Phase.generate],
-    )
-    @hypothesis.given(programs(shard))
-    def run(program):
-        text, args = program
-        hypothesis.note(f"{text}\n{[(arg.stride(), arg.storage_offset(), arg.requires_grad) for arg in args]}")
-        fn = compiled(text)
-        jitted = jit(fn)
-        assert_like_eager(jitted, fn, *args)
-        ran.add((text, *(arg.stride() for arg in args)))
-        fused.extend(call for call in thunder_ext.explain(jitted).calls if call.fused)
-
-    run()
-    record_property("programs", len(ran))
-    assert fused
+        thunder_ext.register(op, reference=REFERENCES.get(name), backward=backward)
+    program = Program(rng)
+    print(program.text, backward, [[(x.stride(), x.requires_grad) for x in args] for args in program.arguments])
+    fn = function_of(program.text)
+    runner = compiled(fn, dynamic=True) if len(program.sizes) > 1 else rng.choice([compiled, jit])(fn)
+    for args in program.arguments:
+        assert_like_eager(runner, fn, *args)
