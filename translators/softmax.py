@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,23 +76,33 @@ def _softmax_samples(dtype: torch.dtype, device: torch.device) -> Samples:
 softmax = Family("softmax", formula(softmax_formula), _softmax, _check_softmax, _softmax_backward, _softmax_samples)
 
 
+def _squashed(logits: Value, softcap: float) -> Value:
+    return (wide(logits) * (1 / softcap)).tanh()
+
+
 def _capped(logits: Value, softcap: float | None) -> Value:
-    return wide(logits) if softcap is None else (wide(logits) * (1 / softcap)).tanh() * softcap
+    return wide(logits) if softcap is None else _squashed(logits, softcap) * softcap
 
 
-def cross_entropy_formula(logits: Expr, target: Expr, ignore_index: int, reduction: str, softcap: float | None) -> Expr:
+def cross_entropy_formula(
+    logits: Value, target: Value, ignore_index: int, reduction: str, softcap: float | None
+) -> Value:
     z = _capped(logits, softcap)
+    choose: Any = where if isinstance(z, Expr) else torch.where
+    classes: Any = iota(z, -1) if isinstance(z, Expr) else torch.arange(z.shape[-1], device=z.device)
     # A gather beside these reductions would split the kernel.
-    hit = iota(z, -1).to(torch.int32) == target.to(torch.int32).unsqueeze(-1)
-    if 2 * largest_magnitude(z.value, z.fd) + math.log(z.shape[-1]) < _LARGEST_EXPONENT:
+    hit = classes.to(torch.int32) == target.to(torch.int32).unsqueeze(-1)
+    # The other classes are summed apart from the target, beside which a small loss would be rounded away.
+    if isinstance(z, Expr) and 2 * largest_magnitude(z.value, z.fd) + math.log(z.shape[-1]) < _LARGEST_EXPONENT:
         # Capped logits cannot overflow, so one pass will do.
         weights = z.exp()
-        losses = (weights.sum(-1) / where(hit, weights, 0.0).sum(-1)).log()
+        losses = (choose(hit, 0.0, weights).sum(-1) / choose(hit, weights, 0.0).sum(-1)).log1p()
     else:
         top = z.amax(-1)
-        losses = (top - where(hit, z, 0.0).sum(-1)) + (z - top.unsqueeze(-1)).exp().sum(-1).log()
+        below = choose(hit, z, 0.0).sum(-1) - top
+        losses = (choose(hit, 0.0, (z - top.unsqueeze(-1)).exp()).sum(-1) + below.expm1()).log1p() - below
     counts = target != ignore_index
-    losses = where(counts, losses, 0.0)
+    losses = choose(counts, losses, 0.0)
     if reduction == "none":
         return losses
     return losses.sum() if reduction == "sum" else losses.sum() / counts.to(losses.dtype).sum()
@@ -128,6 +139,18 @@ def _check_cross_entropy(
     )
 
 
+def logit_gradients(logits: Tensor, target: Tensor, softcap: float | None, grad: Tensor) -> Tensor:
+    """For every row, ignored or not. `grad` is that of the rows' losses."""
+    z = _capped(logits, softcap)
+    hit = torch.arange(z.shape[-1], device=z.device) == target.unsqueeze(-1)
+    weights = (z - z.amax(-1, keepdim=True)).exp()
+    # A target that leads its row has the weight 1. Without that, the one sum keeps what `softmax - 1` would cancel.
+    weights = torch.where(hit, weights - 1.0, weights)
+    rest = weights.sum(-1, keepdim=True)
+    for_z = torch.where(hit, weights - rest, weights) * (grad.unsqueeze(-1) / (rest + 1.0))
+    return for_z if softcap is None else for_z * (1.0 - _squashed(logits, softcap).square())
+
+
 def _cross_entropy_backward(
     grads: Tensors,
     outputs: Tensors,
@@ -137,12 +160,11 @@ def _cross_entropy_backward(
     reduction: str,
     softcap: float | None,
 ) -> Gradients:
-    z, grad, counts = _capped(logits, softcap), wide(grads[0]), target != ignore_index
+    grad, counts = wide(grads[0]), target != ignore_index
     if reduction == "mean":
         grad = grad / counts.to(grad.dtype).sum()
-    hit = torch.arange(z.shape[-1], device=z.device) == target.unsqueeze(-1)
-    for_z = (softmax_formula(z, -1) - hit.to(z.dtype)) * torch.where(counts, grad, 0.0).unsqueeze(-1)
-    return {"logits": for_z if softcap is None else for_z * (1.0 - (z * (1 / softcap)).square())}
+    # As in torch, an ignored row that holds NaN gets NaN.
+    return {"logits": logit_gradients(logits, target, softcap, torch.where(counts, grad, 0.0))}
 
 
 def _cross_entropy_samples(dtype: torch.dtype, device: torch.device) -> Samples:

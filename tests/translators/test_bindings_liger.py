@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import thunder_ext
-from tests.support import DEVICE, ON_GPU, randn
+from tests.support import DEVICE, ON_GPU, compiled, randn
 from tests.translators.bound_ops import (
     BY_NAME,
     INTERPRETS_TRITON,
@@ -160,3 +160,57 @@ def test_fused_cross_entropy_leaves_the_logits(backward):
     torch.nn.functional.cross_entropy(before, labels).backward()
     assert torch.equal(logits, before)
     torch.testing.assert_close(logits.grad, before.grad)
+
+
+def loss_and_gradient(run, logits, *others):
+    (logits,) = copies([logits], grad=True)
+    loss = run(logits, *others)[0]
+    return loss, torch.autograd.grad(loss.sum() * 3, logits)[0]
+
+
+@runs_triton
+@pytest.mark.parametrize("softcap", [None, 30.0, 100.0])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("case", ["an ignored NaN", "saturated"])
+def test_cross_entropy_at_its_edges(case, reduction, softcap):
+    function, logits, labels = installed(NAMES["cross_entropy"]), randn(4, 9), target()
+    if case == "saturated":
+        logits[[0, 1, 3], [0, 8, 3]] += 22
+    else:
+        logits[2, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    args = logits, labels, None, -100, 0.0, 0.0, reduction, softcap
+    jitted, expected = under_plugin(call_of(function), backward="fused"), loss_and_gradient(function.apply, *args)
+    assert expected[0].sum() > 0
+    torch.testing.assert_close(loss_and_gradient(jitted, *args), expected, rtol=1e-4, atol=0)
+    assert [(call.fused, call.backward) for call in explain(jitted).calls] == [(True, "fused")]
+
+
+@runs_triton
+@pytest.mark.parametrize("front", [compiled, under_plugin])
+@pytest.mark.parametrize("how", ["set_impl", "LIGER_KERNEL_IMPL", "LIGER_KERNEL_IMPL_SWIGLU", "LIGER_KERNEL_BACKEND"])
+def test_the_users_choice_of_implementation_is_followed(monkeypatch, front, how):
+    function = installed(NAMES["swiglu"])
+    from liger_kernel import functional
+    from liger_kernel.backends import registry
+
+    dispatch = sys.modules["liger_kernel.backends.dispatch"]
+    registry.list_registered("swiglu")
+    mine = registry.OpImpl("swiglu", "mine", forward=lambda a, b, *others, **mode: a - b, preference_rank=999)
+    monkeypatch.setitem(registry._REGISTRY, ("swiglu", "mine"), mine)
+
+    def choose(name):
+        dispatch.set_impl(name or None) if how == "set_impl" else monkeypatch.setenv(how, name)
+
+    runner, a, b = front(lambda a, b: functional.swiglu(a + 1, b)), randn(4, 16), randn(4, 16)
+    try:
+        for name in ("", "triton", "mine", ""):
+            choose(name)
+            torch.testing.assert_close(runner(a, b), a + 1 - b if name == "mine" else function.apply(a + 1, b))
+            if name == "triton":
+                testing.assert_fused(runner, function)
+        choose("absent")
+        with pytest.raises(dispatch.ImplNotAvailableError, match="absent"):
+            runner(a, b)
+    finally:
+        choose("")
+        dispatch.clear_available_cache()

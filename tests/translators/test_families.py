@@ -324,3 +324,11 @@ def test_checker_declines_with_the_reason(name, changes, reason):
     answer = family.checker(**{**arguments, **changes})
     assert isinstance(answer, Decline)
     assert reason in answer.reason
+
+
+def test_a_saturated_cap_passes_no_gradient():
+    """Divided by the cap again, a capped logit is not always exactly 1."""
+    logits, target = torch.tensor([[1e4, 0.5, -1e4]]), torch.tensor([1])
+    for softcap in range(30, 60):
+        found = translators.cross_entropy.backward([torch.ones(())], None, logits, target, -100, "sum", float(softcap))
+        assert found["logits"][0, ::2].tolist() == [0, 0]

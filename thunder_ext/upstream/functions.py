@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, DictGetItemSource
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, DictGetItemSource
 from torch._dynamo.variables import ConstantVariable, SkipFunctionVariable, TupleVariable, UserFunctionVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import AutogradFunctionVariable
@@ -80,8 +80,12 @@ def _call_skipped(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any,
     """Step over Liger's dispatcher, if a Function of ours is behind it."""
     if self.value is liger.dispatcher():
         choices = {key: kwargs[key].as_python_constant() for key in liger.CHOICES if key in kwargs}
-        chosen: Any = liger.implementation(args[0].as_python_constant(), **choices)
-        behind = [chosen.__globals__.get(name) for name in chosen.__code__.co_names]
+        name = args[0].as_python_constant()
+        chosen: Any = liger.implementation(name, **choices)
+        if not any(choices.values()):
+            read = DictGetItemSource(AttrSource(tx.import_source(liger.__name__), "settings"), name)
+            install_guard(CallFunctionNoArgsSource(read).make_guard(GuardBuilder.EQUALS_MATCH))
+        behind = [] if chosen is None else [chosen.__globals__.get(used) for used in chosen.__code__.co_names]
         if any(backend.predictor(function) for function in behind if isinstance(function, type)):
             others = {key: value for key, value in kwargs.items() if key not in choices}
             return UserFunctionVariable(chosen).call_function(tx, args[1:], others)

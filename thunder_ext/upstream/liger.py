@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -19,11 +21,34 @@ def dispatcher() -> Any:
     return getattr(sys.modules.get(DISPATCH), "dispatch", None)
 
 
-def implementation(name: str, impl: str | None = None, backend: str | None = None) -> Callable[..., Any]:
-    """What the dispatcher calls. Unless the caller has chosen, that is the Triton one, whose Function has a binding."""
+def _setting(variables: tuple[str, ...]) -> str:
     module = sys.modules[DISPATCH]
-    chosen = None if impl or backend else module.get_registered(name, TRITON)
-    chosen = chosen or module.resolve_impl(name, requested=impl or backend)
+    from_environment = next(filter(None, map(os.environ.get, variables)), None)
+    return from_environment or module.get_impl() or getattr(module, "_GLOBAL_BACKEND", None) or ""
+
+
+# By op: what tells the implementation that the user has set for it, or "". Dynamo's guards call these.
+settings: dict[str, Callable[[], str]] = {}
+
+
+def setting(name: str) -> str:
+    if name not in settings:
+        variables = [f"LIGER_KERNEL_{key.upper()}{suffix}" for suffix in (f"_{name.upper()}", "") for key in CHOICES]
+        settings[name] = functools.partial(_setting, tuple(variables))
+    return settings[name]()
+
+
+def implementation(name: str, impl: str | None = None, backend: str | None = None) -> Callable[..., Any] | None:
+    """What the dispatcher calls. Unless the user has chosen, that is the Triton one, whose Function has a binding.
+
+    None if there is no such implementation, which the dispatcher is left to say.
+    """
+    module = sys.modules[DISPATCH]
+    requested = impl or backend or setting(name)
+    try:
+        chosen = (None if requested else module.get_registered(name, TRITON)) or module.resolve_impl(name, requested)
+    except RuntimeError:
+        return None
     return chosen.forward if chosen.autograd_function is None else chosen.call
 
 

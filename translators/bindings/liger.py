@@ -23,7 +23,7 @@ from ..family import Family
 from ..formula import Expr, formula
 from ..norms import add_rms_norm, layer_norm, rms_norm
 from ..rope import rope, rotate_gradients, rotated
-from ..softmax import cross_entropy, cross_entropy_formula, softmax
+from ..softmax import cross_entropy, cross_entropy_formula, logit_gradients, softmax
 
 Arguments = dict[str, Any]
 
@@ -249,8 +249,7 @@ def _cross_entropy(
     loss_dtype: torch.dtype | None = None,
     in_place: bool = False,
 ) -> tuple[Tensor, None, None, None]:
-    compute: Any = cross_entropy_formula if isinstance(logits, Expr) else cross_entropy.reference
-    loss = compute(wide(logits), target, ignore_index, "none" if reduction == "none" else "sum", softcap)
+    loss = cross_entropy_formula(wide(logits), target, ignore_index, "none" if reduction == "none" else "sum", softcap)
     loss = loss / _counted(target, ignore_index, loss.dtype) if reduction == "mean" else loss
     return loss.to(loss_dtype or logits.dtype), None, None, None
 
@@ -290,10 +289,11 @@ def _cross_entropy_backward(
     softcap: float | None,
     **others: Any,
 ) -> Any:
-    assert cross_entropy.backward is not None
     grad = wide(grads[0])
     grad = grad / _counted(target, ignore_index, grad.dtype) if reduction == "mean" else grad
-    return cross_entropy.backward([grad], outputs, logits, target, ignore_index, "sum", softcap)
+    # Liger never reads an ignored row, so unlike torch it gives zeros whatever that holds.
+    ignored = (target == ignore_index).unsqueeze(-1)
+    return {"logits": torch.where(ignored, 0.0, logit_gradients(logits, target, softcap, grad))}
 
 
 def _cross_entropy_samples(dtype: torch.dtype, device: torch.device) -> Samples:
