@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.support import DEVICE, ON_GPU, jit
-from thunder_ext import Plugin
+from thunder_ext import Plugin, bindings
 from thunder_ext.ops.operator import look_up, resolve
 from thunder_ext.translators.bindings import BINDINGS
 
-BY_NAME = {binding.op: binding for binding in BINDINGS}
+BY_NAME = {binding.op: [other for other in BINDINGS if other.op == binding.op] for binding in BINDINGS}
 DEFINED_IN = {
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
     "torchao": "torchao.quantization.quant_primitives",
@@ -44,10 +44,16 @@ def under_plugin(fn, **options):
     return jit(fn, executors=Plugin(**options).executors())
 
 
+def binding_of(name):
+    """The one for the installed op's schema, or None."""
+    op = resolve(installed(name))
+    return next((binding for binding in BY_NAME[name] if bindings._has_schema(op, binding.schema)), None)
+
+
 def samples_of(name, dtype):
     """Each sample of the binding, as the arguments and keywords of a call."""
     schema = resolve(installed(name)).schema
-    return [schema.split(sample) for sample in BY_NAME[name].translation.fit(schema).samples(dtype, DEVICE)]
+    return [schema.split(sample) for sample in binding_of(name).translation.fit(schema).samples(dtype, DEVICE)]
 
 
 def call_of(op):

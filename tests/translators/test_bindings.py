@@ -9,9 +9,17 @@ import torch
 
 import thunder_ext
 from tests.support import DEVICE, jit, randn, unique_name
-from tests.translators.bound_ops import BY_NAME, RUNS_TRITON, call_of, installed, is_liger, samples_of, under_plugin
+from tests.translators.bound_ops import (
+    BY_NAME,
+    RUNS_TRITON,
+    binding_of,
+    call_of,
+    installed,
+    is_liger,
+    samples_of,
+    under_plugin,
+)
 from thunder_ext import Binding, bindings, testing, translators
-from thunder_ext.ops.operator import resolve
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -33,14 +41,14 @@ def test_binding_fuses_and_agrees_with_its_op(name, dtype):
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_schema_is_the_installed_one(name):
-    assert bindings._has_schema(resolve(installed(name)), BY_NAME[name].schema)
+    assert binding_of(name) is not None
 
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_checker_accepts_every_sample(name):
     """Fitting drops a sample that the checker declines, and it would then test nothing."""
     for dtype in DTYPES:
-        assert len(samples_of(name, dtype)) == len([*BY_NAME[name].translation.samples(dtype, DEVICE)])
+        assert len(samples_of(name, dtype)) == len([*binding_of(name).translation.samples(dtype, DEVICE)])
 
 
 def test_loading_the_bindings_imports_no_other_project():

@@ -1,11 +1,16 @@
 """vLLM's ops in the ways that its layers call them."""
 
+import dataclasses
+import functools
+
 import pytest
 import torch
 
-from tests.support import DEVICE, kernel_names, randn, regions
-from tests.translators.bound_ops import installed, same_bits, under_plugin
-from thunder_ext import explain, testing
+from tests.support import DEVICE, define, kernel_names, randn, regions
+from tests.translators import vllm_ops
+from tests.translators.bound_ops import BY_NAME, call_of, installed, same_bits, under_plugin
+from thunder_ext import bindings, explain, testing
+from thunder_ext.translators.bindings import vllm
 
 pytestmark = pytest.mark.nvfuser
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
@@ -112,3 +117,72 @@ def test_a_destination_of_another_shape_declines():
     # vLLM can pad the destination's rows for its matrix products.
     report = explain(jitted, empty(8, 32, dtype=FP8), randn(5, 32), empty(8, 1), None)
     testing.assert_not_fused(report, op, "`result` has shape [8, 32], not [5, 32]")
+
+
+STAND_INS = {schema.partition("(")[0]: (schema, kernel) for schema, kernel in vllm_ops.STAND_INS.items()}
+
+
+@pytest.fixture
+def released(monkeypatch):
+    """An op with the kernel of 0.19 or 0.36, under a name of its own, in a package that says it is `release`."""
+
+    def make(name, kernel_of="0.36", release="0.36.0+cu130"):
+        schema, kernel = vllm_ops.as_in_0_36(*STAND_INS[name]) if kernel_of == "0.36" else STAND_INS[name]
+        op = define(f"{schema.removeprefix(name)} -> ()", kernel, fake=lambda *args: None)
+        renamed = [dataclasses.replace(b, schema=b.schema.replace(b.op, op.name())) for b in BY_NAME[f"_C::{name}"]]
+        monkeypatch.setitem(bindings.known(), op.name(), renamed)
+        version = functools.partial(lambda stock, of: release if of == "vllm" else stock(of), vllm.metadata.version)
+        monkeypatch.setattr(vllm.metadata, "version", version)
+        return op
+
+    return make
+
+
+def assert_fuses_bit_for_bit(op, make_arguments):
+    fused, real, jitted = make_arguments(), make_arguments(), under_plugin(call_of(op))
+    jitted(*fused)
+    op(*real)
+    testing.assert_fused(jitted, op)
+    for got, expected in zip(fused, real):
+        assert not isinstance(got, torch.Tensor) or same_bits(got, expected)
+
+
+@pytest.mark.parametrize("name", [name for name in STAND_INS if not name.endswith("and_mul")])
+def test_the_ops_of_0_36_fuse_and_agree(released, name):
+    testing.check(released(name))
+
+
+@pytest.mark.parametrize(("kernel_of", "release"), [("0.19", "0.32.0"), ("0.36", "0.33.0")])
+def test_group_quantizer_divides_or_multiplies_as_its_release_does(released, kernel_of, release):
+    # 779 / 41 is 19, halfway between two fp8 numbers.
+    x = torch.tensor([448.0, 17.0, 19.0, 21.0, 23.0, 25.0, 27.0, 29.0], device=DEVICE).repeat(2, 16) * 41
+    options = 128, 1e-10, -448.0, 448.0, False, False, False
+    op = released("per_token_group_fp8_quant", kernel_of, release)
+    assert not same_bits((x / x.new_tensor(41.0)).to(FP8), (x * x.new_tensor(41.0).reciprocal()).to(FP8))
+    assert_fuses_bit_for_bit(op, lambda: (x, torch.empty_like(x, dtype=FP8), empty(2, 1), *options))
+
+
+@pytest.mark.parametrize(("kernel_of", "release"), [("0.19", "0.33.0"), ("0.36", "0.34.0")])
+def test_zeros_are_quantized_as_the_release_does(released, kernel_of, release):
+    op = released("dynamic_scaled_fp8_quant", kernel_of, release)
+    assert_fuses_bit_for_bit(op, lambda: (empty(4, 32, dtype=FP8), empty(4, 32).zero_(), empty(1)))
+
+
+@pytest.mark.parametrize(("kernel_of", "release"), [("0.19", "0.36.0"), ("0.36", "0.19.1")])
+@pytest.mark.parametrize("kind", ["static", "dynamic", "group"])
+def test_a_kernel_of_another_release_than_its_package_is_declined(released, kind, kernel_of, release):
+    name, arguments = QUANTIZERS[kind]
+    op, x = released(name, kernel_of, release), randn(64, 512)
+    jitted = under_plugin(call_of(op))
+    jitted(*arguments(torch.empty_like(x, dtype=FP8), x))
+    testing.assert_not_fused(jitted, op, "result differs from its binding's")
+
+
+@pytest.mark.parametrize(("kernel_of", "release"), [("0.19", "0.19.1"), ("0.19", "0.23.0"), ("0.36", "0.36.0")])
+def test_norm_rounds_where_its_release_does(released, kernel_of, release):
+    op, x, weight = released("rms_norm", kernel_of, release), randn(16, 64, dtype=BF16), randn(64, dtype=BF16)
+    fused, real, jitted = torch.empty_like(x), torch.empty_like(x), under_plugin(call_of(op))
+    jitted(fused, x, weight, 1e-6)
+    op(real, x, weight, 1e-6)
+    testing.assert_fused(jitted, op)
+    assert (fused != real).float().mean() < 0.01

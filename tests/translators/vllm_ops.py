@@ -1,6 +1,7 @@
 """vLLM's `_C::` ops: the real ones where they can be had, and otherwise stand-ins that follow its 0.19.1 kernels."""
 
 import contextlib
+import functools
 import importlib
 import os
 
@@ -10,18 +11,19 @@ from torch.nn import functional
 FP8_MAX = torch.tensor(448.0)
 
 
-def _norm(x, weight, epsilon):
+def _norm(x, weight, epsilon, rounds):
     h = x.float()
-    return (h / torch.sqrt((h * h).sum(-1, keepdim=True) / x.shape[-1] + epsilon)).to(x.dtype) * weight
+    h = h / torch.sqrt((h * h).sum(-1, keepdim=True) / x.shape[-1] + epsilon)
+    return h if weight is None else (h.to(x.dtype) if rounds else h) * weight
 
 
-def rms_norm(result, input, weight, epsilon):
-    result.copy_(_norm(input, weight, epsilon))
+def rms_norm(result, input, weight, epsilon, rounds=True):
+    result.copy_(_norm(input, weight, epsilon, rounds))
 
 
-def fused_add_rms_norm(input, residual, weight, epsilon):
+def fused_add_rms_norm(input, residual, weight, epsilon, rounds=True):
     residual += input
-    input.copy_(_norm(residual, weight, epsilon))
+    input.copy_(_norm(residual, weight, epsilon, rounds))
 
 
 def _act_and_mul(activation):
@@ -32,7 +34,7 @@ def _act_and_mul(activation):
     return kernel
 
 
-def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox):
+def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox, offset=0, inverse=False):
     half = cos_sin_cache.shape[1] // 2
     for tensor in (query,) if key is None else (query, key):
         heads = tensor.reshape(positions.numel(), -1, head_size).clone()
@@ -40,6 +42,7 @@ def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox):
             for pair in range(half):
                 i, j = (pair, half + pair) if is_neox else (2 * pair, 2 * pair + 1)
                 cos, sin = cos_sin_cache[position, pair], cos_sin_cache[position, half + pair]
+                i, j, sin = i + offset, j + offset, -sin if inverse else sin
                 x, y = heads[token, :, i], heads[token, :, j]
                 heads[token, :, i], heads[token, :, j] = x * cos - y * sin, y * cos + x * sin
         tensor.copy_(heads.view(tensor.shape))
@@ -58,7 +61,7 @@ def _rows(input, width=None):
     return input.float().reshape(-1, width or input.shape[-1])
 
 
-def static_scaled_fp8_quant(result, input, scale, group_shape=None):
+def static_scaled_fp8_quant(result, input, scale, group_shape=None, minds_zero=False):
     x = _rows(input)
     m, n = x.shape
     if scale.numel() == 1:
@@ -68,13 +71,13 @@ def static_scaled_fp8_quant(result, input, scale, group_shape=None):
     else:
         group_m, group_n = m if group_shape[0] == -1 else group_shape[0], n if group_shape[1] == -1 else group_shape[1]
     each = scale.reshape(m // group_m, n // group_n).repeat_interleave(group_m, 0).repeat_interleave(group_n, 1)
-    _store(result, x * (1.0 / each))
+    _store(result, x * (1.0 / each).masked_fill((each == 0) & (minds_zero and group_n % 16 == 0), 0))
 
 
-def dynamic_scaled_fp8_quant(result, input, scale):
+def dynamic_scaled_fp8_quant(result, input, scale, minds_zero=False):
     x = _rows(input)
     scale.copy_((_absmax(x) / FP8_MAX.to(x.device)).max())
-    _store(result, x * (1.0 / scale))
+    _store(result, x * (0.0 if minds_zero and scale == 0 else 1.0 / scale))
 
 
 def dynamic_per_token_scaled_fp8_quant(result, input, scale, scale_ub):
@@ -85,13 +88,16 @@ def dynamic_per_token_scaled_fp8_quant(result, input, scale, scale_ub):
     _store(result, x / found)
 
 
-def per_token_group_fp8_quant(input, output_q, output_s, group_size, eps, fp8_min, fp8_max, scale_ue8m0, *dummies):
+def per_token_group_fp8_quant(
+    input, output_q, output_s, group_size, eps, fp8_min, fp8_max, scale_ue8m0, *dummies, divides=True
+):
     x = _rows(input, group_size)
     found = torch.fmax(_absmax(x), x.new_tensor(eps)) / x.new_tensor(fp8_max)
     if scale_ue8m0:
         found = 2 ** torch.ceil(torch.log2(torch.fmax(found, x.new_tensor(1e-10))))
     output_s.copy_(found.view(output_s.shape))
-    output_q.copy_(torch.fmin(torch.fmax(x / found, x.new_tensor(fp8_min)), x.new_tensor(fp8_max)).view(input.shape))
+    x = x / found if divides else x * (1.0 / found)
+    output_q.copy_(torch.fmin(torch.fmax(x, x.new_tensor(fp8_min)), x.new_tensor(fp8_max)).view(input.shape))
 
 
 STAND_INS = {
@@ -114,6 +120,24 @@ STAND_INS = {
         per_token_group_fp8_quant
     ),
 }
+
+
+def as_in_0_36(schema, stand_in):
+    """One of `STAND_INS`, as vLLM 0.36's source has it."""
+    for old, new in (
+        ("Tensor weight", "Tensor? weight"),
+        ("bool is_neox", "bool is_neox, int rope_dim_offset=0, bool inverse=False"),
+        ("(int, int)?", "int[]?"),
+    ):
+        schema = schema.replace(old, new)
+    changes = {
+        rms_norm: {"rounds": False},
+        fused_add_rms_norm: {"rounds": False},
+        static_scaled_fp8_quant: {"minds_zero": True},
+        dynamic_scaled_fp8_quant: {"minds_zero": True},
+        per_token_group_fp8_quant: {"divides": False},
+    }
+    return schema, functools.partial(stand_in, **changes.get(stand_in, {}))
 
 
 def _with_the_kernels_limits(kernel):

@@ -1,5 +1,7 @@
-"""vLLM 0.19.1's `_C::` norms, activations, rotary embedding and fp8 quantizers. All write into their arguments.
+"""The `_C::` norms, activations, rotary embedding and fp8 quantizers of vLLM 0.19.1 to 0.36. All write in place.
 
+Some kernels changed their arithmetic and kept their schema, so the release chooses. For the quantizers a sample tells
+the variants apart, and the check before first use declines a wrong choice.
 The samples reach the real kernels, which check little: they are contiguous, of one dtype, and of rank 2 or 3.
 """
 
@@ -7,22 +9,53 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from thunder_ext import Binding, Decline
+from thunder_ext import Binding, Decline, Schema, Translation
 
 from ..activations import packed_formula
 from ..blocks import Blocks, check_groups
 from ..common import UNQUANTIZED, Sampler, Samples, has_elements, has_rows, need, shaped, typed, wide
-from ..formula import Expr, where
+from ..formula import Expr, cat, where
 from ..norms import add_rms_norm_formula, rms_norm_formula
 from ..rope import cached_rope, look_up, rotated
 from .stepwise import bind, scales
 
 _FP8, _FP8_MAX = torch.float8_e4m3fn, 448.0
+
+
+def installed_release() -> tuple[int, ...]:
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version("vllm"))[:2]))
+    except metadata.PackageNotFoundError:
+        # Its library was loaded by hand.
+        norm = getattr(torch.ops._C, "rms_norm", None)
+        return (0, 36) if norm is not None and "Tensor? weight" in str(norm.default._schema) else (0, 19)
+
+
+@dataclass(frozen=True)
+class _ByRelease:
+    family_for: Callable[[tuple[int, ...]], Any]
+
+    @property
+    def samples(self) -> Any:
+        return self.family_for(installed_release()).samples
+
+    def fit(self, schema: Schema) -> Translation:
+        translation: Translation = self.family_for(installed_release()).fit(schema)
+        return translation
+
+
+def _by_release(schema: str, reference_for: Callable[[tuple[int, ...]], Callable[..., Any]], *others: Any) -> Binding:
+    """`bind`, with a reference that depends on the release."""
+    return Binding(schema, _ByRelease(lambda release: bind(schema, reference_for(release), *others).translation))
 
 
 def _check_input(input: Tensor) -> bool | Decline:
@@ -33,11 +66,18 @@ def _check_input(input: Tensor) -> bool | Decline:
     )
 
 
-def _rms_norm(result: Tensor, input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return rms_norm_formula(input, weight, epsilon, offset=0.0, round_before_weight=True).to(input.dtype)
+def _rounds_before_weight(release: tuple[int, ...]) -> bool:
+    return release < (0, 20) or release == (0, 23)
 
 
-def _check_norm(input: Tensor, weight: Tensor, epsilon: float, **like_input: Tensor) -> bool | Decline:
+def _rms_norm(release: tuple[int, ...]) -> Callable[..., Any]:
+    def reference(result: Tensor, input: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+        return rms_norm_formula(input, weight, epsilon, 0.0, _rounds_before_weight(release)).to(input.dtype)
+
+    return reference
+
+
+def _check_norm(input: Tensor, weight: Tensor | None, epsilon: float, **like_input: Tensor) -> bool | Decline:
     return (
         _check_input(input)
         and typed([input.dtype], weight=weight, **like_input)
@@ -46,16 +86,41 @@ def _check_norm(input: Tensor, weight: Tensor, epsilon: float, **like_input: Ten
     )
 
 
-def _norm_samples(second: str, dtype: torch.dtype, device: torch.device) -> Samples:
+def _norm_samples(second: str, weight_is_optional: bool, dtype: torch.dtype, device: torch.device) -> Samples:
     new = Sampler(dtype, device)
     # A multiple of 8 takes the vectorized kernel, and an odd width the other.
     for input, epsilon in ((new(2, 3, 64), 1e-2), (new.extreme(5, 33), 1e-6)):
         yield {"input": input, second: new(*input.shape), "weight": new(input.shape[-1]), "epsilon": epsilon}
+    if weight_is_optional:
+        yield {"input": new(5, 64), second: new(5, 64), "weight": None, "epsilon": 1e-2}
 
 
-def _fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    normed, total = add_rms_norm_formula(input, residual, weight, epsilon, offset=0.0, round_before_weight=True)
-    return normed.to(input.dtype), total
+def _fused_add_rms_norm(release: tuple[int, ...]) -> Callable[..., Any]:
+    def reference(input: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+        normed, total = add_rms_norm_formula(input, residual, weight, epsilon, 0.0, _rounds_before_weight(release))
+        return normed.to(input.dtype), total
+
+    return reference
+
+
+def _norms(weight: str) -> tuple[Binding, Binding]:
+    return (
+        _by_release(
+            f"_C::rms_norm(Tensor! result, Tensor input, {weight} weight, float epsilon) -> ()",
+            _rms_norm,
+            _check_norm,
+            functools.partial(_norm_samples, "result", weight == "Tensor?"),
+            "result",
+        ),
+        _by_release(
+            f"_C::fused_add_rms_norm(Tensor! input, Tensor! residual, {weight} weight, float epsilon) -> ()",
+            _fused_add_rms_norm,
+            _check_norm,
+            functools.partial(_norm_samples, "residual", weight == "Tensor?"),
+            "input",
+            "residual",
+        ),
+    )
 
 
 def _gated(name: str, destination: str, kind: str) -> Binding:
@@ -84,18 +149,39 @@ def _heads(x: Any, positions: Any, head_size: int) -> Any:
 
 
 def _rotary_embedding(
-    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    rope_dim_offset: int = 0,
+    inverse: bool = False,
 ) -> tuple[Tensor | None, ...]:
     cos, sin = look_up(positions, cos_sin_cache)
-    width = cos_sin_cache.shape[-1]
-    return tuple(
-        None if x is None else rotated(_heads(x, positions, head_size), cos, sin, not is_neox, width).reshape(x.shape)
-        for x in (query, key)
-    )
+    sin = -sin if inverse else sin
+
+    def turned(x: Any) -> Any:
+        heads = _heads(x, positions, head_size)
+        rest = heads.narrow(-1, rope_dim_offset, head_size - rope_dim_offset) if rope_dim_offset else heads
+        rest = rotated(rest, cos, sin, not is_neox, cos_sin_cache.shape[-1])
+        if rope_dim_offset:
+            join: Any = cat if isinstance(x, Expr) else torch.cat
+            rest = join([heads.narrow(-1, 0, rope_dim_offset).to(rest.dtype), rest], -1)
+        return rest.reshape(x.shape)
+
+    return tuple(None if x is None else turned(x) for x in (query, key))
 
 
 def _check_rotary_embedding(
-    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    rope_dim_offset: int,
+    inverse: bool,
 ) -> bool | Decline:
     assert cached_rope.checker is not None
     verdict = (
@@ -114,7 +200,10 @@ def _check_rotary_embedding(
                 x.shape[: positions.ndim] == positions.shape and is_heads,
                 f"`{name}` has shape {list(x.shape)}, not heads of size {head_size} for each position",
             ) and cached_rope.checker(_heads(x, positions, head_size), positions, cos_sin_cache, not is_neox)
-    return verdict
+    return verdict and need(
+        0 <= rope_dim_offset <= head_size - cos_sin_cache.shape[-1],
+        f"`rope_dim_offset` is {rope_dim_offset}, which puts the rotated part outside the head",
+    )
 
 
 def _rotary_embedding_samples(dtype: torch.dtype, device: torch.device) -> Samples:
@@ -128,6 +217,8 @@ def _rotary_embedding_samples(dtype: torch.dtype, device: torch.device) -> Sampl
     yield {"positions": new.integers([8, 0, 3, 3, 1]), "query": new(5, 64), "key": new(5, 32), **whole}
     partial = {"head_size": 11, "cos_sin_cache": cache(6), "is_neox": False}
     yield {"positions": new.integers([[0, 1, 2], [6, 2, 4]]), "query": new(2, 3, 3, 11), "key": None, **partial}
+    shifted = {"head_size": 16, "cos_sin_cache": cache(8), "is_neox": False, "rope_dim_offset": 6, "inverse": True}
+    yield {"positions": new.integers([8, 0, 3]), "query": new(3, 4, 16), "key": new(3, 2, 16), **shifted}
 
 
 def _choose(condition: Any, if_true: float, if_false: Any) -> Any:
@@ -168,6 +259,16 @@ def _with_zeros(input: Tensor) -> Tensor:
     return input
 
 
+def _with_nans(input: Tensor) -> Tensor:
+    """From Blackwell on, the newer kernels keep a NaN in rows of this width. The check before first use sees that."""
+    input[0, ..., ::2] = math.nan
+    return input
+
+
+def _reciprocal(scale: Tensor, zero_stays: bool) -> Tensor:
+    return _choose(scale == 0.0, 0.0, scale.reciprocal()) if zero_stays else scale.reciprocal()
+
+
 def _static_blocks(input: Tensor, scale: Tensor, group_shape: Any) -> Blocks | None:
     """Over the input as a matrix of tokens. None where the op raises."""
     matrix = [math.prod(input.shape[:-1]), input.shape[-1]]
@@ -175,6 +276,8 @@ def _static_blocks(input: Tensor, scale: Tensor, group_shape: Any) -> Blocks | N
         return Blocks(matrix, [1, 1])
     if group_shape is None:
         return Blocks(matrix, scale.shape) if scale.ndim == 2 else None
+    if len(group_shape) != 2:
+        return None
     groups = [size if group == -1 else group for size, group in zip(matrix, group_shape)]
     if any(group <= 0 or size % group for size, group in zip(matrix, groups)):
         return None
@@ -183,12 +286,18 @@ def _static_blocks(input: Tensor, scale: Tensor, group_shape: Any) -> Blocks | N
     return Blocks(matrix, counts) if fits else None
 
 
-def _static_fp8_quant(result: Tensor, input: Tensor, scale: Tensor, group_shape: Any = None) -> Tensor:
-    blocks = _static_blocks(input, scale, group_shape)
-    assert blocks is not None
-    if math.prod(blocks.counts) == 1:
-        return _to_fp8(wide(input) * scale.reshape([]).reciprocal())
-    return _to_fp8((wide(blocks.split(input)) * blocks.spread(scale).reciprocal()).reshape(input.shape))
+def _static_fp8_quant(release: tuple[int, ...]) -> Callable[..., Any]:
+    def reference(result: Tensor, input: Tensor, scale: Tensor, group_shape: Any = None) -> Tensor:
+        blocks = _static_blocks(input, scale, group_shape)
+        assert blocks is not None
+        # Only the vectorized path looks for a zero.
+        zero_stays = release >= (0, 34) and input.shape[-1] // blocks.counts[-1] % 16 == 0
+        if math.prod(blocks.counts) == 1:
+            return _to_fp8(wide(input) * _reciprocal(scale.reshape([]), zero_stays))
+        scaled = wide(blocks.split(input)) * _reciprocal(blocks.spread(scale), zero_stays)
+        return _to_fp8(scaled.reshape(input.shape))
+
+    return reference
 
 
 def _check_static(result: Tensor, input: Tensor, scale: Tensor, group_shape: Any) -> bool | Decline:
@@ -204,11 +313,18 @@ def _static_samples(dtype: torch.dtype, device: torch.device) -> Samples:
     yield _fp8_sample(new.extreme(5, 33), 1)
     yield _fp8_sample(new(2, 3, 32), 3, 2)
     yield {**_fp8_sample(new(5, 21), 21), "group_shape": (-1, 1)}
+    yield _fp8_sample(_with_nans(new(3, 32)), 1)
+    for width in (32, 21):
+        sample = _fp8_sample(new(3, width), 3, 1)
+        yield {**sample, "scale": _with_zeros(sample["scale"])}
 
 
-def _dynamic_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    found = _divided(_magnitudes(input).amax(list(range(input.ndim))), _FP8_MAX)
-    return _to_fp8(wide(input) * found.reciprocal()), found.reshape(scale.shape)
+def _dynamic_fp8_quant(release: tuple[int, ...]) -> Callable[..., Any]:
+    def reference(result: Tensor, input: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        found = _divided(_magnitudes(input).amax(list(range(input.ndim))), _FP8_MAX)
+        return _to_fp8(wide(input) * _reciprocal(found, release >= (0, 34))), found.reshape(scale.shape)
+
+    return reference
 
 
 def _check_dynamic(result: Tensor, input: Tensor, scale: Tensor) -> bool | Decline:
@@ -219,6 +335,8 @@ def _dynamic_samples(dtype: torch.dtype, device: torch.device) -> Samples:
     new = Sampler(dtype, device)
     yield _fp8_sample(_with_zeros(new(5, 33, scale=300)), 1)
     yield _fp8_sample(new.extreme(2, 3, 32), 1)
+    yield _fp8_sample(_with_nans(new(3, 32)), 1)
+    yield _fp8_sample(new(3, 32, scale=0), 1)
 
 
 def _per_token_fp8_quant(
@@ -243,26 +361,31 @@ def _per_token_samples(dtype: torch.dtype, device: torch.device) -> Samples:
     yield {**_fp8_sample(_with_zeros(new.extreme(5, 33)), 5, 1), "scale_ub": None}
     bound = torch.full((1,), 2.0, dtype=torch.float32, device=device)
     yield {**_fp8_sample(new(2, 3, 32), 6, 1), "scale_ub": bound}
+    yield {**_fp8_sample(_with_nans(new(3, 32)), 3, 1), "scale_ub": None}
 
 
-def _per_group_fp8_quant(
-    input: Tensor,
-    output_q: Tensor,
-    output_s: Tensor,
-    group_size: int,
-    eps: float = 1e-10,
-    fp8_min: float = -_FP8_MAX,
-    fp8_max: float = _FP8_MAX,
-    scale_ue8m0: bool = False,
-    dummy_is_scale_transposed: bool = False,
-    dummy_is_tma_aligned: bool = False,
-) -> tuple[Tensor, Tensor]:
-    groups = input.unflatten(-1, [input.shape[-1] // group_size, group_size])
-    found = _divided(_magnitudes(groups).amax(-1, keepdim=True).clamp(min=eps), fp8_max)
-    if scale_ue8m0:
-        found = _up_to_power_of_two(found.clamp(min=1e-10))
-    q = _to_fp8((wide(groups) / found).reshape(input.shape), fp8_min, fp8_max, nan=fp8_min)
-    return q, found.reshape(output_s.shape)
+def _per_group_fp8_quant(release: tuple[int, ...]) -> Callable[..., Any]:
+    def reference(
+        input: Tensor,
+        output_q: Tensor,
+        output_s: Tensor,
+        group_size: int,
+        eps: float = 1e-10,
+        fp8_min: float = -_FP8_MAX,
+        fp8_max: float = _FP8_MAX,
+        scale_ue8m0: bool = False,
+        dummy_is_scale_transposed: bool = False,
+        dummy_is_tma_aligned: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        groups = input.unflatten(-1, [input.shape[-1] // group_size, group_size])
+        found = _divided(_magnitudes(groups).amax(-1, keepdim=True).clamp(min=eps), fp8_max)
+        if scale_ue8m0:
+            found = _up_to_power_of_two(found.clamp(min=1e-10))
+        scaled = wide(groups) * found.reciprocal() if release >= (0, 33) else wide(groups) / found
+        q = _to_fp8(scaled.reshape(input.shape), fp8_min, fp8_max, nan=fp8_min)
+        return q, found.reshape(output_s.shape)
+
+    return reference
 
 
 def _up_to_power_of_two(values: Any) -> Any:
@@ -286,44 +409,39 @@ def _per_group_samples(dtype: torch.dtype, device: torch.device) -> Samples:
     new, names = Sampler(dtype, device), ("output_q", "output_s")
     yield {**_fp8_sample(_with_zeros(new.extreme(5, 384)), 5, 3, names=names), "group_size": 128}
     yield {**_fp8_sample(new(3, 64), 3, 2, names=names), "group_size": 32, "scale_ue8m0": True}
+    # A product with the reciprocal differs from a quotient only at ties, unless the reciprocal overflows, as here.
+    yield {**_fp8_sample(new(4, 128, scale=1e-37), 4, 1, names=names), "group_size": 128, "eps": 1e-37}
 
 
 BINDINGS = (
-    bind(
-        "_C::rms_norm(Tensor! result, Tensor input, Tensor weight, float epsilon) -> ()",
-        _rms_norm,
-        _check_norm,
-        functools.partial(_norm_samples, "result"),
-        "result",
-    ),
-    bind(
-        "_C::fused_add_rms_norm(Tensor! input, Tensor! residual, Tensor weight, float epsilon) -> ()",
-        _fused_add_rms_norm,
-        _check_norm,
-        functools.partial(_norm_samples, "residual"),
-        "input",
-        "residual",
-    ),
+    *_norms("Tensor"),
+    *_norms("Tensor?"),
     _gated("silu_and_mul", "result", "silu"),
     _gated("gelu_and_mul", "out", "none"),
     _gated("gelu_tanh_and_mul", "out", "tanh"),
-    bind(
-        "_C::rotary_embedding(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cos_sin_cache, "
-        "bool is_neox) -> ()",
-        _rotary_embedding,
-        _check_rotary_embedding,
-        _rotary_embedding_samples,
-        "query",
-        "key",
+    *(
+        bind(
+            "_C::rotary_embedding(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cos_sin_cache, "
+            f"bool is_neox{more}) -> ()",
+            _rotary_embedding,
+            _check_rotary_embedding,
+            _rotary_embedding_samples,
+            "query",
+            "key",
+        )
+        for more in ("", ", int rope_dim_offset=0, bool inverse=False")
     ),
-    bind(
-        "_C::static_scaled_fp8_quant(Tensor! result, Tensor input, Tensor scale, (int, int)? group_shape=None) -> ()",
-        _static_fp8_quant,
-        _check_static,
-        _static_samples,
-        "result",
+    *(
+        _by_release(
+            f"_C::static_scaled_fp8_quant(Tensor! result, Tensor input, Tensor scale, {pair}? group_shape=None) -> ()",
+            _static_fp8_quant,
+            _check_static,
+            _static_samples,
+            "result",
+        )
+        for pair in ("(int, int)", "int[]")
     ),
-    bind(
+    _by_release(
         "_C::dynamic_scaled_fp8_quant(Tensor! result, Tensor input, Tensor! scale) -> ()",
         _dynamic_fp8_quant,
         _check_dynamic,
@@ -339,7 +457,7 @@ BINDINGS = (
         "result",
         "scale",
     ),
-    bind(
+    _by_release(
         "_C::per_token_group_fp8_quant(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, float eps, "
         "float fp8_min, float fp8_max, bool scale_ue8m0, bool dummy_is_scale_transposed, bool dummy_is_tma_aligned) "
         "-> ()",
