@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,9 @@ from typing import Any
 import thunder
 import torch
 
-from thunder_ext import Decline, RegistrationError, Schema, Translation, torch_dtype
+from thunder_ext import Decline, OptionError, RegistrationError, Schema, Translation, torch_dtype
+
+from .annotated import admits, count_of, evaluated, of_schema_type, spelled
 
 __all__ = ["Family"]
 
@@ -45,42 +48,110 @@ class Family:
     _destinations: tuple[tuple[str, bool], ...] = field(default=(), repr=False)
     _returns: tuple[int | None, ...] | None = field(default=None, repr=False)
 
-    def map(self, **names: str) -> Family:
+    def __new__(cls, *args: Any, **keywords: Any) -> Family:
+        own = [part.name for part in dataclasses.fields(cls)]
+        if unknown := [name for name in keywords if name not in own]:
+            public = ", ".join(name for name in own if not name.startswith("_"))
+            raise OptionError(f"Family: {unknown[0]!r} is an unknown option. The options are {public}.")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise _wrong_type("Family", "name", self.name, "a str, ahead of the functions")
+        for part in ("translator", "reference", "checker", "backward", "samples"):
+            value, is_optional = getattr(self, part), part not in ("translator", "reference")
+            if not callable(value) and not (is_optional and value is None):
+                raise _wrong_type(f"Family {self.name!r}", part, value, "a function" + ", or None" * is_optional)
+        try:
+            inspect.signature(self.reference)
+        except ValueError:
+            raise OptionError(
+                f"Family {self.name!r}: the reference {self.reference!r} hides its parameters, which are to be the "
+                "family's. Wrap it in a Python function."
+            ) from None
+
+    def map(self, /, **names: str) -> Family:
         """`map(x="input")`: take the parameter `x` from the op's argument `input`."""
-        return dataclasses.replace(self, _names={**self._names, **self._known(names)})
+        for name, source in self._known(names).items():
+            if not isinstance(source, str):
+                raise _wrong_type(f"{self.name}.map", name, source, "the name of an op's argument, or use .fix(...)")
+        return dataclasses.replace(self, _names={**self._names, **names})
 
-    def fix(self, **constants: Any) -> Family:
+    def fix(self, /, **constants: Any) -> Family:
         """`fix(eps=1e-5)`: give a parameter a constant."""
+        for name, value in self._known(constants).items():
+            if isinstance(value, torch.Tensor):
+                raise OptionError(
+                    f"{self.name}.fix: {name} is a tensor, which a kernel cannot hold as a constant. "
+                    "Make it an argument of the op."
+                )
+            annotation = self._evaluated(self.parameters[name].annotation)
+            if value is not self.parameters[name].default and not admits(annotation, value):
+                raise _wrong_type(f"{self.name}.fix", name, value, f"a value of type {spelled(annotation)}")
         names = {name: source for name, source in self._names.items() if name not in constants}
-        return dataclasses.replace(self, _names=names, _fixed={**self._fixed, **self._known(constants)})
+        return dataclasses.replace(self, _names=names, _fixed={**self._fixed, **constants})
 
-    def only_if(self, **values: Any) -> Family:
+    def only_if(self, /, **values: Any) -> Family:
         """`only_if(mode="fast")`: decline the calls in which the op's argument has another value."""
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor):
+                raise OptionError(
+                    f"{self.name}.only_if: {name} is a tensor, whose values are not known while compiling. "
+                    "Pass None or a constant, or write a checker."
+                )
         return dataclasses.replace(self, _required={**self._required, **values})
 
-    def ignore(self, **examples: Any) -> Family:
+    def ignore(self, /, **examples: Any) -> Family:
         """`ignore(block_size=128)`: the op's argument does not change the result. Samples pass it this value."""
         return dataclasses.replace(self, _ignored={**self._ignored, **examples})
 
     def writes(self, *names: str) -> Family:
         """`writes("out")`: the next results go into these arguments of the op, which it does not read."""
-        return dataclasses.replace(self, _destinations=(*self._destinations, *((name, False) for name in names)))
+        return self._with_destinations("writes", names)
 
     def updates(self, *names: str) -> Family:
         """`updates("input")`: the next results go into these arguments of the op, which are inputs as well."""
-        return dataclasses.replace(self, _destinations=(*self._destinations, *((name, True) for name in names)))
+        return self._with_destinations("updates", names)
+
+    def _with_destinations(self, method: str, names: Sequence[str]) -> Family:
+        subject, destinations = f"{self.name}.{method}", [*self._destinations]
+        for name in names:
+            if not isinstance(name, str):
+                raise _wrong_type(subject, "name", name, "each of the op's mutated arguments as a str of its own")
+            if name in dict(destinations):
+                raise OptionError(f"{subject}: {name!r} already takes a result. Name each argument once.")
+            if len(destinations) == self._result_count():
+                raise OptionError(f"{subject}: no result is left for {name!r}. Name at most {len(destinations)}.")
+            destinations.append((name, method == "updates"))
+        return dataclasses.replace(self, _destinations=tuple(destinations))
 
     def returns(self, *positions: int | None) -> Family:
         """`returns(1, 0)`: which of the family's results the op returns. By default, all that it does not write."""
+        for position in positions:
+            if not admits(int | None, position):
+                raise _wrong_type(f"{self.name}.returns", "position", position, "each as an int of its own, or None")
+        if (count := self._result_count()) is not None:
+            self._check_positions(positions, count)
         return dataclasses.replace(self, _returns=positions)
+
+    def _check_positions(self, positions: Iterable[int | None], count: int) -> None:
+        for position in positions:
+            if position is not None and not -count <= position < count:
+                raise OptionError(f"{self.name}.returns: there is no result {position}. Pass 0 to {count - 1}.")
 
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.reference).parameters
 
+    def _evaluated(self, annotation: Any) -> Any:
+        return evaluated(annotation, self.reference)
+
+    def _result_count(self) -> int | None:
+        return count_of(self._evaluated(inspect.signature(self.reference).return_annotation))
+
     def _known(self, given: dict[str, Any]) -> dict[str, Any]:
         if unknown := [name for name in given if name not in self.parameters]:
-            raise RegistrationError(f"{self} has no parameter {unknown[0]!r}. The keywords are the family's own names.")
+            raise OptionError(f"{self} has no parameter {unknown[0]!r}. The keywords are the family's own names.")
         return given
 
     def __str__(self) -> str:
@@ -96,9 +167,7 @@ class _Fit:
         self._family, self._schema = family, schema
         self._op = {parameter.name: parameter for parameter in schema.parameters}
         self._destinations = [name for name, _ in family._destinations]
-        for name in (*family._names.values(), *family._required, *family._ignored, *self._destinations):
-            if name not in self._op:
-                raise self._misfit(f"the op has no argument {name!r}")
+        self._check_options()
         self._mutated = [name for name, parameter in self._op.items() if parameter.mutated]
         if sorted(self._mutated) != sorted(self._destinations):
             raise self._misfit(
@@ -106,6 +175,21 @@ class _Fit:
                 "in .writes(...) if the op only writes it, or in .updates(...) if it also reads it"
             )
         self._sources = self._match()
+
+    def _check_options(self) -> None:
+        family = self._family
+        for name in (*family._names.values(), *family._required, *family._ignored, *self._destinations):
+            if name not in self._op:
+                raise self._misfit(f"the op has no argument {name!r}. Use one of its own names", OptionError)
+        for method, values in (("only_if", family._required), ("ignore", family._ignored)):
+            for name, value in values.items():
+                theirs = self._op[name]
+                # A sample may leave the value out, or give one number for an `int[2]`.
+                is_shorthand = method == "ignore" and (value is None or (theirs.length and isinstance(value, int)))
+                is_usual = value is theirs.default or is_shorthand
+                if not is_usual and not admits(of_schema_type(theirs.type), value):
+                    subject = f"{family.name}.{method} for {self._schema.name}"
+                    raise _wrong_type(subject, name, value, f"a value of the op's type for it, {theirs.type}")
 
     def _match(self) -> dict[str, str]:
         """For each of the family's parameters that the op supplies, the op's name for it."""
@@ -144,8 +228,8 @@ class _Fit:
                 )
         return sources
 
-    def _misfit(self, why: str) -> RegistrationError:
-        return RegistrationError(f"The family {self._family} does not fit the schema of {self._schema}: {why}.")
+    def _misfit(self, why: str, kind: type[RegistrationError] = RegistrationError) -> RegistrationError:
+        return kind(f"The family {self._family} does not fit the schema of {self._schema}: {why}.")
 
     def _arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {name: p.default for name, p in self._family.parameters.items() if p.default is not _REQUIRED}
@@ -153,6 +237,7 @@ class _Fit:
 
     def _positions(self, count: int) -> Sequence[int | None]:
         chosen = self._family._returns
+        self._family._check_positions(chosen or (), count)
         return range(len(self._destinations), count) if chosen is None else chosen
 
     def _results(self, computed: Any) -> Any:
@@ -183,11 +268,13 @@ class _Fit:
         def reference(given: Mapping[str, Any]) -> Any:
             return self._results(family.reference(**self._arguments(given)))
 
+        # Zeros for the gradient of the main result would meet its infinities. The reference has no such path.
+        backward = family.backward if family._returns is None or 0 in family._returns else None
         return Translation(
             self._of_op_arguments(family.translator, translate),
             self._of_op_arguments(family.checker or family.reference, self._check),
             self._of_op_arguments(family.reference, reference),
-            None if family.backward is None else self._of_op_arguments(family.backward, self._backward, leading=2),
+            None if backward is None else self._of_op_arguments(backward, self._backward, leading=2),
             None if family.samples is None else self._samples,
         )
 
@@ -248,6 +335,10 @@ class _Fit:
                 if name not in given:
                     given[name] = None if result is None else result.new_zeros(result.shape)
             yield tuple(given[name] for name in self._op)
+
+
+def _wrong_type(subject: str, name: str, value: Any, wanted: str) -> OptionError:
+    return OptionError(f"{subject}: {name}={reprlib.repr(value)} is of type {type(value).__name__}. Pass {wanted}.")
 
 
 def _differ(annotation: Any, schema_type: str, *, strictly: bool) -> bool:

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 import thunder_ext
 from tests.support import DEVICE, jit, randn, regions, unique_name
-from thunder_ext import RegistrationError, explain, testing
+from thunder_ext import OptionError, RegistrationError, explain, testing
 from thunder_ext.ops.operator import resolve
-from thunder_ext.translators import add_rms_norm, gemma_rms_norm, rms_norm, rope, swiglu
+from thunder_ext.translators import Family, add_rms_norm, gemma_rms_norm, quantize, rms_norm, rope, swiglu
 
 
 def define(schema, kernel=lambda *args: None):
@@ -179,6 +179,17 @@ def test_returns_chooses_results_and_their_gradients(positions):
 
 
 @pytest.mark.nvfuser
+def test_a_result_that_is_not_returned_adds_no_nan_to_the_gradients():
+    op = define("(Tensor x, Tensor residual) -> Tensor", lambda x, residual: x + residual)
+    thunder_ext.register(op, add_rms_norm.returns(1), backward="fused")
+    x, jitted = randn(3, 8), jit(lambda x, residual: op(x, residual))
+    x[1, 2] = torch.inf
+    jitted(x.requires_grad_(), randn(3, 8)).sum().backward()
+    assert torch.equal(x.grad, torch.ones_like(x))
+    assert explain(jitted).calls[0].backward == "fused"
+
+
+@pytest.mark.nvfuser
 def test_argument_that_feeds_two_parameters_gets_both_gradients():
     kernel = lambda x: F.silu(x) * x
     op = define("(Tensor x) -> Tensor", kernel)
@@ -224,5 +235,48 @@ def test_misfit_is_refused_at_registration(family, schema, message):
 
 @pytest.mark.parametrize("method", [rms_norm.map, rms_norm.fix])
 def test_unknown_parameter_is_refused(method):
-    with pytest.raises(RegistrationError, match=r"rms_norm\(x, weight, eps, .*\) has no parameter 'epsilon'"):
+    with pytest.raises(OptionError, match=r"rms_norm\(x, weight, eps, .*\) has no parameter 'epsilon'"):
         method(epsilon="e")
+
+
+WITH_OPTIONS = "(Tensor x, str mode, int[] dims) -> Tensor"
+WRONG_OPTIONS = {
+    "fix: eps='1e-5' is of type str. Pass a value of type float": lambda: rms_norm.fix(eps="1e-5"),
+    "fix: eps=True is of type bool": lambda: rms_norm.fix(eps=True),
+    "fix: round_before_weight='no' is of type str": lambda: rms_norm.fix(round_before_weight="no"),
+    "fix: rotary_dim=8.0 is of type float. Pass a value of type int | None": lambda: rope.fix(rotary_dim=8.0),
+    "fix: dtype='int8' is of type str": lambda: quantize.fix(dtype="int8"),
+    "fix: weight=1.0 is of type float": lambda: rms_norm.fix(weight=1.0),
+    "fix: weight is a tensor": lambda: rms_norm.fix(weight=torch.ones(3)),
+    "map: eps=1e-05 is of type float": lambda: rms_norm.map(eps=1e-5),
+    "only_if: mode is a tensor": lambda: rms_norm.only_if(mode=torch.ones(3)),
+    "mode=1 is of type int": lambda: fit(rms_norm.only_if(mode=1, dims=[1]), WITH_OPTIONS),
+    "dims=['1'] is of type list": lambda: fit(rms_norm.ignore(mode="a", dims=["1"]), WITH_OPTIONS),
+    "the op has no argument 'mod'": lambda: fit(rms_norm.ignore(mod="a"), WITH_OPTIONS),
+    "writes: name=['out'] is of type list": lambda: rms_norm.writes(["out"]),
+    "updates: 'x' already takes a result": lambda: add_rms_norm.writes("x").updates("x"),
+    "writes: no result is left for 'b'": lambda: rms_norm.writes("a", "b"),
+    "returns: position=(1, 0) is of type tuple": lambda: add_rms_norm.returns((1, 0)),
+    "returns: position=True is of type bool": lambda: add_rms_norm.returns(True),
+    "returns: there is no result 2. Pass 0 to 1": lambda: add_rms_norm.returns(2),
+    "is of type function. Pass a str": lambda: Family(norm, norm, norm),
+    "reference=None is of type NoneType": lambda: Family("mine", norm, None),
+    "samples=[] is of type list": lambda: Family("mine", norm, norm, samples=[]),
+    "hides its parameters": lambda: Family("mine", norm, torch.sin),
+    "'cheker' is an unknown option": lambda: Family("mine", norm, norm, cheker=norm),
+}
+
+
+@pytest.mark.parametrize("message", WRONG_OPTIONS)
+def test_wrong_option_is_refused(message):
+    with pytest.raises(OptionError, match=re.escape(message)):
+        WRONG_OPTIONS[message]()
+
+
+def test_fix_takes_what_the_annotation_allows():
+    def reference(x, anything, unknown: "Absent", sizes: list[int], scale: float = None): ...  # noqa: F821, RUF013
+
+    given = {"anything": "a", "unknown": 1, "sizes": (1, 2), "scale": None}
+    assert Family("mine", reference, reference).fix(**given)._fixed == given
+    given = {"scale": 1, "zero_point": None, "dtype": torch.int8}
+    assert quantize.fix(**given)._fixed == given

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.export import AdditionalInputs, ShapesCollection
 
-from ..errors import ExportError, RegistrationError, brief
+from ..config import check_names
+from ..errors import ExportError, OptionError, RegistrationError, brief
 from ..ops.operator import FunctionOperator, resolve
 from ..upstream import aoti, compilation
 from . import parity
@@ -33,6 +35,7 @@ def export(
     dynamic_shapes: Any = None,
     keep: Iterable[Any] = (),
     tolerance: float | None = None,
+    **unknown: Any,
 ) -> pathlib.Path:
     """Write an AOTInductor package in which each registered op is replaced by its reference, and return its path.
 
@@ -48,7 +51,8 @@ def export(
         tolerance: How far results may be from eager's, relative to their size. By default it follows the dtypes.
     """
     destination, kept = _destination(path), _kept(keep)
-    _check_arguments(model, args, tolerance)
+    _check_arguments(model, args)
+    _check_options(dynamic_shapes, tolerance, unknown)
     if not isinstance(model, torch.nn.Module):
         model = _as_module(model)
     with _lock, torch.inference_mode(False), torch.no_grad():
@@ -95,7 +99,7 @@ def _kept(keep: Any) -> set[Any]:
     return {op.target for op in ops}
 
 
-def _check_arguments(model: Any, args: Any, tolerance: Any) -> None:
+def _check_arguments(model: Any, args: Any) -> None:
     if not callable(model) or compilation.is_jitted(model):
         raise ExportError(
             f"A {type(model).__name__} cannot be exported. Pass the module or function itself, not jitted."
@@ -104,7 +108,20 @@ def _check_arguments(model: Any, args: Any, tolerance: Any) -> None:
         raise ExportError(
             f"args must be a tuple of example arguments, not a {type(args).__name__}. Write (x,) for one."
         )
-    if tolerance is not None and not (isinstance(tolerance, (int, float)) and 0 <= tolerance < math.inf):
+
+
+def _check_options(dynamic_shapes: Any, tolerance: Any, unknown: Iterable[str]) -> None:
+    try:
+        check_names(unknown, ("dynamic_shapes", "keep", "tolerance"), "export")
+    except OptionError as error:
+        raise ExportError(str(error)) from None
+    if not isinstance(dynamic_shapes, (type(None), dict, tuple, list, ShapesCollection, AdditionalInputs)):
+        raise ExportError(
+            f"dynamic_shapes={dynamic_shapes!r} is of type {type(dynamic_shapes).__name__}. Pass a tuple or dict with "
+            'an entry for each argument, such as ({0: torch.export.Dim("rows")},), or None.'
+        )
+    is_number = isinstance(tolerance, (int, float)) and not isinstance(tolerance, bool)
+    if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
         raise ExportError(f"tolerance={tolerance!r} is not a finite number of at least 0. Pass one, or None.")
 
 
