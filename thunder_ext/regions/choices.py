@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
+import uuid
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..cache import replace_file
+import torch
+
+from ..cache import _own_source
 from ..config import cache_directory
 from .kernels import Plan
+from .program import Program, TensorInput
+from .repeating import machine
 
 FORMAT = 1
 
@@ -39,6 +44,21 @@ def directory() -> Path:
     return cache_directory() / "tuning"
 
 
+def key_for(programs: Sequence[Program], device: torch.device) -> dict[str, Any]:
+    """Equal on equal GPUs. A knob's meaning may change with this package's source, whatever its version says."""
+    return {**machine(device), "thunder_ext": _own_source(), "programs": [*map(_on_any_gpu, programs)]}
+
+
+def _on_any_gpu(program: Program) -> str | None:
+    inputs = [
+        replace(given, spec=replace(given.spec, device=torch.device(given.spec.device.type)))
+        if isinstance(given, TensorInput)
+        else given
+        for given in program.inputs
+    ]
+    return replace(program, inputs=inputs).fingerprint
+
+
 def _path(key: Mapping[str, Any]) -> Path:
     return directory() / f"{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()}.json"
 
@@ -51,18 +71,36 @@ def load(key: Mapping[str, Any]) -> Choice | None:
     """None if there is no choice, or none that can be read."""
     path = _path(key)
     try:
-        stored = json.loads(path.read_text())
-        if stored["format"] != FORMAT or stored["key"] != key:
-            return None
+        # Reading a pipe would wait for ever.
+        stored = json.loads(path.read_bytes() if path.is_file() else b"")
+        if stored["format"] != FORMAT or stored["key"] != json.loads(json.dumps(key)):
+            raise ValueError("it is for something else")
         plans = None if stored["plans"] is None else [*map(_plan, stored["plans"])]
         return Choice(plans, float(stored["us"]), float(stored["stock_us"]))
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         return _unsaved.get(path)
 
 
 def _plan(stored: Any) -> Plan:
-    knobs = None if stored["knobs"] is None else tuple((name, int(value)) for name, value in stored["knobs"].items())
-    return Plan(tuple(map(str, stored["enable"])), tuple(map(str, stored["disable"])), knobs)
+    def each(kind: type, values: Any) -> tuple[Any, ...]:
+        if not isinstance(values, list) or any(type(value) is not kind for value in values):
+            raise TypeError(f"not a list of {kind.__name__}")
+        return tuple(values)
+
+    knobs = stored["knobs"]
+    knobs = None if knobs is None else tuple(zip(knobs, each(int, [*knobs.values()])))
+    return Plan(each(str, stored["enable"]), each(str, stored["disable"]), knobs)
+
+
+def _replace(path: Path, text: str) -> None:
+    """Unlike a kernel, a choice is no code, so its mode follows the umask and a team can share it."""
+    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("x") as file:
+            file.write(text)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def save(key: Mapping[str, Any], choice: Choice) -> None:
@@ -78,7 +116,7 @@ def save(key: Mapping[str, Any], choice: Choice) -> None:
     path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, text.encode())
+        _replace(path, text)
     except OSError as error:
         _unsaved[path] = choice
         warnings.warn(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -81,11 +83,24 @@ def around_compilation(jitted: Any, context: Callable[[], Any]) -> None:
         cell.cell_contents = within
 
 
+@functools.cache
 def let_recipe_do_without_nvfuser() -> None:
-    """While a recipe is being applied: drop its demand for nvFuser where Thunder has none, as on a CPU."""
-    names = getattr(locals_of_caller(thunder.Recipe.apply.__code__).get("self"), "executor_names", [])
-    if "nvfuser" in names and thunder.get_executor("nvfuser") is None:
-        names.remove("nvfuser")
+    """From now on, a recipe with our plugin does not ask for nvFuser where Thunder has none, as on a CPU."""
+    from thunder.recipes import BaseRecipe
+
+    stock = BaseRecipe.setup_executors
+
+    @functools.wraps(stock)
+    def setup_executors(recipe: Any) -> Any:
+        ahead = locals_of_caller(thunder.Recipe.apply.__code__).get("executors", ())
+        is_ours = any(getattr(executor, "name", None) == "thunder_ext.Plugin" for executor in ahead)
+        if is_ours and isinstance(recipe.executor_names, list) and thunder.get_executor("nvfuser") is None:
+            # The recipe is the caller's.
+            recipe = copy.copy(recipe)
+            recipe.executor_names = [name for name in recipe.executor_names if name != "nvfuser"]
+        return stock(recipe)
+
+    BaseRecipe.setup_executors = setup_executors
 
 
 def trace_before_alias_updates() -> TraceCtx:
