@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import traceback
 
 import thunder
 import torch
@@ -51,7 +52,7 @@ def define(schema, kernel, *, fake=None, backward=None, setup_context=None, tags
     _launches[op] = 0
 
     def counted(*args, **kwargs):
-        _launches[op] += 1
+        _launches[op] += 0 if is_being_compared() else 1
         with torch.no_grad():
             return kernel(*args, **kwargs)
 
@@ -64,8 +65,13 @@ def define(schema, kernel, *, fake=None, backward=None, setup_context=None, tags
     return op
 
 
+def is_being_compared():
+    """Inside an op: whether it runs only to be compared with what is fused in its place."""
+    return any(frame.f_code.co_name in ("rehearse", "_fails_unfused") for frame, _ in traceback.walk_stack(None))
+
+
 def launches(op):
-    """How often the kernel of an op from `define` has run since this was last asked."""
+    """How often the kernel of an op from `define` has run for a result since this was last asked."""
     count, _launches[op] = _launches[op], 0
     return count
 

@@ -29,7 +29,7 @@ def only_file():
 def test_an_entry_is_found_by_its_key_its_format_and_the_source_that_made_it(monkeypatch):
     cache.save(KEY, [1, "two"])
     assert (cache.load(KEY), cache.load({"kernel": "b"})) == ([1, "two"], None)
-    for name, other in (("FORMAT", cache.FORMAT + 1), ("_own_source", lambda: "other")):
+    for name, other in (("FORMAT", cache.FORMAT + 1), ("own_source", lambda: "other")):
         with monkeypatch.context() as patch:
             patch.setattr(cache, name, other)
             assert cache.load(KEY) is None

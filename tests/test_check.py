@@ -6,7 +6,6 @@ import torch
 import thunder_ext
 from tests.support import define, save_inputs
 from thunder_ext.testing import check
-from thunder_ext.testing.comparison import difference
 from thunder_ext.translators import formula
 
 pytestmark = pytest.mark.nvfuser
@@ -166,10 +165,13 @@ def test_a_backward_that_raises_is_not_passed_over_in_silence(recwarn):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
-@pytest.mark.parametrize(("count", "value", "is_hinted"), [(1, 11, True), (1, 12, False), (200, 11, False)])
-def test_a_few_quantized_values_one_step_off_are_put_down_to_ties(dtype, count, value, is_hinted):
-    original = torch.full((200,), 10.0)
-    fused = torch.cat([torch.full((count,), value), original[count:]])
-    message = difference(fused.to(dtype), original.to(dtype), None)
-    assert f"differs at {count} of 200" in message
-    assert ("one step off" in message) == is_hinted
+def test_a_quantizers_ties_pass(dtype):
+    def stored(x):
+        return (x.round() if dtype is torch.int8 else x).clamp(-100, 100).to(dtype)
+
+    op = define("(Tensor x, Tensor scale) -> Tensor", lambda x, scale: stored(x.float() / scale.float()))
+    thunder_ext.register(op, reference=lambda x, scale: stored(x.float() * scale.float().reciprocal()))
+    scale = torch.rand(64, 1) + 0.5
+    x = torch.arange(8, 16, 0.5) * scale
+    assert not torch.equal(op(x, scale).float(), stored(x * scale.reciprocal()).float())
+    check(op, x, scale)

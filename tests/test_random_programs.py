@@ -130,7 +130,7 @@ class Program:
         if self.is_layered:
             # Each layer reads all that the one before has made.
             made = [line.partition(" = ")[0].split()[-1] for line in lines if " = " in line and "] = " not in line]
-            body += f"\nw = ((w + {' + '.join(f'{name}.mean()' for name in made)}).tanh() @ w.cos()).sin()"
+            body += f"\nw = ((w + {' + '.join(f'{name}.mean()' for name in made)}).tanh() @ w.cos() / 8).sin()"
             body = f"for _ in range({LAYERS}):\n{textwrap.indent(body, '    ')}"
         results = ", ".join([*returned, *["w"] * self.is_layered])
         return f"def program(x, y, w):\n{textwrap.indent(body, '    ')}\n    return ({results},)"

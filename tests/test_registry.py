@@ -118,9 +118,10 @@ def test_a_function_keeps_its_translator_when_the_op_gets_another():
     with thunder_ext.register(op, reference=lambda x, by: x * by):
         old = jit(lambda x: op(x, 2.0))
         old(randn(3, 3))
-    with thunder_ext.register(op, reference=lambda x, by: x + by):
-        x = randn(3, 3)
-        torch.testing.assert_close([old(x), jit(lambda x: op(x, 2.0))(x)], [x * 2, x + 2])
+    with thunder_ext.register(op, reference=lambda x, by: x + x):
+        x, new = randn(3, 3), jit(lambda x: op(x, 2.0))
+        torch.testing.assert_close([old(x), new(x)], [x * 2, x * 2])
+    assert ["ops.add(" in thunder_ext.explain(fn).regions[0].definition for fn in (old, new)] == [False, True]
 
 
 def test_remove_gives_an_op_back_to_thunders_own_hook():

@@ -17,7 +17,6 @@ from tests.support import DEVICE, define, randn
 from thunder_ext import explain
 from thunder_ext.regions.making import Maker
 from thunder_ext.regions.region import Region
-from thunder_ext.report import remedies
 from thunder_ext.testing import assert_fused
 
 pytestmark = pytest.mark.nvfuser
@@ -345,7 +344,12 @@ def test_the_remedies_for_a_checker_the_cpu_and_no_registration():
     op = define("(Tensor x) -> Tensor", torch.neg)
     assert "thunder_ext.register" in explain(lambda x: op(x), torch.randn(4)).calls[0].remedy
     with thunder_ext.register(op, reference=lambda x: -x, checker=lambda x: thunder_ext.Decline("too narrow")):
-        assert explain(lambda x: op(x), torch.randn(4)).calls[0].remedy == remedies.remedy_for("anything else")
+        assert explain(lambda x: op(x), torch.randn(4)).calls[0].remedy == thunder_ext.Decline("any").remedy
+    # A user's words are not taken for one of thunder_ext's own reasons.
+    with thunder_ext.register(op, reference=lambda x: -x, checker=lambda x: thunder_ext.Decline("its binding is old")):
+        assert explain(lambda x: op(x), torch.randn(4)).calls[0].remedy == thunder_ext.Decline("any").remedy
+    with thunder_ext.register(op, reference=lambda x: -x, checker=lambda x: thunder_ext.Decline("odd", "Pad it.")):
+        assert explain(lambda x: op(x), torch.randn(4)).calls[0].remedy == "Pad it."
     jitted = thunder.jit(lambda x: double(x))
     jitted(torch.randn(4))
     assert "GPU" in explain(jitted).calls[0].remedy

@@ -157,10 +157,11 @@ def test_the_dict_is_json_with_a_version_and_these_keys():
     # Losing one of these keys takes a new format.
     assert data["format"] == 1
     assert {key: " ".join(data[key][0]) for key in ("calls", "ops", "inputs", "regions")} == {
-        "calls": "op overload fused reason region source backward backward_reason remedy module op_id",
+        "calls": "op overload fused reason region source backward backward_reason remedy module op_id unconfirmed",
         "ops": "id name source code module inputs reads results is_output forward backward has_gradient removed reason",
         "inputs": "name kind type used readers forward backward",
-        "regions": "name ops op_ids inputs outputs bytes_saved ended_by kernels choice failure definition kernel_count",
+        "regions": "name ops op_ids inputs outputs bytes_saved ended_by kernels choice failure unconfirmed definition "
+        "kernel_count",
     }
     assert " ".join(data) == "format calls regions backward_regions mode name ops inputs added notes recompilations"
     assert data["regions"][0]["outputs"][0].keys() == {"name", "type", "bytes"}

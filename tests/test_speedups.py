@@ -43,13 +43,6 @@ def saved_by(jitted):
 def definitions(monkeypatch):
     made, real = [], making.define
     monkeypatch.setattr(making, "define", lambda *args: made.append(real(*args)) or made[-1])
-    # On a GPU, what a large kernel is compared with would be among them.
-    confirmed = making.confirmed
-
-    def confirm(way, by_torch, automatic, *rest):
-        return confirmed(way, by_torch, lambda: (automatic(), made.pop())[0], *rest)
-
-    monkeypatch.setattr(making, "confirmed", confirm)
     return made
 
 
@@ -368,7 +361,6 @@ def test_a_reshape_that_copies_keeps_every_bit(view, shape, is_wide, dtype, monk
 def test_outputs_taken_apart_are_the_same(monkeypatch):
     real = making.define
     monkeypatch.setattr(making, "define", lambda *args: real(*args).apart())
-    monkeypatch.setattr(making.ways.Builder, "_second_try", lambda *args: None)
     op = define("(Tensor x) -> Tensor", torch.sin)
     thunder_ext.register(op, reference=lambda x: x.sin())
     fn = lambda x, y: (op(x[:, :2]) + 1, y * 2, op(x).sum(0))

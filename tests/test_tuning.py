@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -10,10 +11,12 @@ import torch
 
 import thunder_ext
 from tests.support import ON_GPU, define, jit, randn
+from thunder_ext.lowering.graph import Graph
 from thunder_ext.regions import choices, tuning
 from thunder_ext.regions.choices import Choice
 from thunder_ext.regions.kernels import Plan
-from thunder_ext.regions.timing import agree
+from thunder_ext.regions.program import Program, TensorInput
+from thunder_ext.upstream.proxies import TensorSpec
 
 KEY = {"gpu": "one", "programs": ["abc"]}
 CHOICE = Choice([Plan(("fast_math",), (), (("batches", 2), ("hoist", 1))), Plan()], 70.0, 88.0)
@@ -51,6 +54,11 @@ def test_format_1_opens():
         lambda text: b"[]",
         lambda text: json.dumps({**json.loads(text), "format": 99}).encode(),
         lambda text: json.dumps({**json.loads(text), "plans": [{"knobs": [1]}]}).encode(),
+        lambda text: text.replace(b'"batches": 2', b'"batches": Infinity'),
+        lambda text: text.replace(b'"batches": 2', b'"batches": 2.5'),
+        lambda text: text.replace(b'["fast_math"]', b'"fast_math"'),
+        lambda text: text.replace(b"70.0", b"9" * 400),
+        lambda text: b"[" * 200_000 + b"]" * 200_000,
     ],
 )
 def test_a_corrupt_file_is_no_choice_and_is_written_anew(spoil):
@@ -60,6 +68,45 @@ def test_a_corrupt_file_is_no_choice_and_is_written_anew(spoil):
     assert choices.load(KEY) is None
     choices.save(KEY, CHOICE)
     assert choices.load(KEY) == CHOICE
+
+
+def test_a_pipe_in_a_files_place_is_no_choice():
+    choices.directory().mkdir()
+    os.mkfifo(choices._path(KEY))
+    assert choices.load(KEY) is None
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o002, 0o664), (0o077, 0o600)])
+def test_a_files_mode_follows_the_umask(umask, mode):
+    before = os.umask(umask)
+    try:
+        choices.save(KEY, CHOICE)
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in choices.directory().iterdir()] == [mode]
+
+
+@pytest.mark.nvfuser
+def test_the_key_holds_what_decides_the_kernel_and_not_the_gpus_index(monkeypatch):
+    gpu = SimpleNamespace(name="one", major=9, minor=0, multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+
+    def key(index=0, rows=4):
+        device = torch.device("cuda", index)
+        program = Program(None, Graph(), [TensorInput(TensorSpec((rows,), torch.float32, device), (1,), False), float])
+        body = SimpleNamespace(device=device, ops=("norm",))
+        return tuning._key(
+            SimpleNamespace(programs=[program], body=body, stock_plan=lambda _: Plan(), may_schedule=bool)
+        )
+
+    choices.save(key(), CHOICE)
+    assert choices.load(key(index=1)) == CHOICE
+    assert choices.load(key(rows=5)) is None
+    with monkeypatch.context() as patch:
+        patch.setenv("NVFUSER_ENABLE", "fast_math")
+        assert choices.load(key()) is None
+    monkeypatch.setattr(choices, "own_source", lambda: "another")
+    assert choices.load(key()) is None
 
 
 def test_a_reader_among_writers_always_finds_a_whole_choice():
@@ -117,18 +164,6 @@ def test_approximate_math_stays_only_where_it_gains(monkeypatch, exact, enabled)
     choice = chosen(monkeypatch, lambda plans: 500 if plans is None else 100 if plans[0].enable else exact, True)
     assert choice.plans == (Plan(enabled),)
     assert ("fast_math" in str(choice)) == bool(enabled)
-
-
-def test_results_agree_within_a_rounding_and_no_further():
-    x = torch.randn(64, 64)
-    x[0, :2] = torch.tensor([math.inf, math.nan])
-    assert agree([x * (1 + 1e-6)], [x], 0.0)
-    assert agree([(x * 1.002).bfloat16()], [x.bfloat16()], 0.0)
-    assert not agree([x * 1.001], [x], 0.0)
-    assert not agree([x.bfloat16().index_fill(0, torch.tensor(63), 0)], [x.bfloat16()], 0.0)
-    assert not agree([x.nan_to_num()], [x], 1.0)
-    assert not agree([x.index_fill(0, torch.tensor(5), math.nan)], [x], 1.0)
-    assert not agree([torch.tensor([1, 2])], [torch.tensor([1, 3])], 1.0)
 
 
 @pytest.mark.nvfuser

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
 import torch
 
+from .comparing.jitter import jittered
+from .comparing.judging import Outcome, coarsest, difference, numbered, tolerance_of
 from .errors import FallbackWarning, RegistrationError, brief
 from .lowering.lowering import Lowering
 from .lowering.translation import Decline, Fittable, Translation
@@ -64,7 +67,8 @@ def treatment_for(op: Operator, *, fuse_backward: bool) -> Treatment:
     unbound = Lowering(op.schema, Translation())
     if not candidates and op.full_name in liger.FAKE_KERNELS:
         fake_kernel, why = liger.FAKE_KERNELS[op.full_name]
-        return make_treatment(op, Lowering(op.schema, Translation(reference=fake_kernel)), gate=lambda _: Decline(why))
+        decline = Decline(why, "Nothing is lost.")
+        return make_treatment(op, Lowering(op.schema, Translation(reference=fake_kernel)), gate=lambda _: decline)
     if not candidates:
         return make_treatment(op, unbound, fuse_backward=fuse_backward)
     binding = next((candidate for candidate in candidates if _has_schema(op, candidate.schema)), None)
@@ -77,7 +81,11 @@ def treatment_for(op: Operator, *, fuse_backward: bool) -> Treatment:
             return make_treatment(op, lowering, fuse_backward=fuse_backward, gate=gate, reference_predicts=predicts)
         except RegistrationError as error:
             reason = f"its binding does not fit its schema: {error}"
-    return make_treatment(op, unbound, fuse_backward=fuse_backward, gate=lambda device: Decline(reason))
+    return make_treatment(op, unbound, fuse_backward=fuse_backward, gate=lambda device: _declined(reason))
+
+
+def _declined(reason: str) -> Decline:
+    return Decline(reason, "Register the op with a reference that matches the installed version.")
 
 
 def _has_schema(op: Operator, text: str) -> bool:
@@ -105,7 +113,7 @@ def _compare(op: Operator, lowering: Lowering, device: torch.device) -> Decline 
     """Run the installed op and the binding's reference on the binding's samples."""
     samples, reference = lowering.translation.samples, lowering.reference
     if samples is None or reference is None:
-        return Decline("its binding has no samples and reference to check the installed op against")
+        return _declined("its binding has no samples and reference to check the installed op against")
     failure = "it has no samples"
     compared = False
     # The first shows a changed formula, and the second a changed order of rounding.
@@ -120,25 +128,17 @@ def _compare(op: Operator, lowering: Lowering, device: torch.device) -> Decline 
                 continue
             mutated = tensors([value for value, parameter in zip(given, op.schema.parameters) if parameter.mutated])
             got = mutated + [t for t in tensors(result) if not any(t is m for m in mutated)]
-            expected = tensors(reference(values))
-            if len(got) != len(expected) or not all(map(_agrees, got, expected)):
-                return Decline(f"the installed op's result differs from its binding's on a {dtype} sample")
+            if (problem := _difference(got, functools.partial(reference, values), values)) is not None:
+                return _declined(f"the installed op's result differs from its binding's on a {dtype} sample: {problem}")
             compared = True
-    return None if compared else Decline(f"its binding could not be checked against the installed op ({failure})")
+    return None if compared else _declined(f"its binding could not be checked against the installed op ({failure})")
 
 
-def _agrees(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    if got.shape != expected.shape or got.dtype != expected.dtype:
-        return False
-    if not got.is_floating_point():
-        return torch.equal(got, expected)
-    epsilon = torch.finfo(got.dtype).eps
-    a, b = got.double(), expected.double()
-    if got.element_size() == 1:
-        # A value that lies between two fp8 numbers may go either way, but few do.
-        same = (a == b) | (a.isnan() & b.isnan())
-        return bool((~same).double().mean() <= 0.01) if a.numel() else True
-    finite = b[b.isfinite()]
-    tolerance = max(2 * epsilon, 1e-5)
-    scale = float(finite.abs().mean()) if finite.numel() else 0.0
-    return torch.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+def _difference(got: Sequence[torch.Tensor], reference: Callable[[], Any], values: Any) -> str | None:
+    def expected() -> Outcome:
+        return numbered(tensors(reference()))
+
+    if len(theirs := expected()) != len(got):
+        return f"it has {len(got)} tensors, and not {len(theirs)}"
+    precision = coarsest(tensor.dtype for tensor in tensors([values, got]))
+    return difference(numbered(got), theirs, tolerance_of(precision), lambda: jittered(expected))

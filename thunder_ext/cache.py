@@ -27,13 +27,13 @@ def directory() -> Path:
 
 
 @functools.cache
-def _own_source() -> str:
+def own_source() -> str:
     files = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _name(key: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps([FORMAT, _own_source(), key], sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([FORMAT, own_source(), key], sort_keys=True).encode()).hexdigest()
 
 
 def _header(name: str, body: bytes) -> bytes:

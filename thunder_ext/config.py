@@ -14,6 +14,8 @@ from .upstream import compilation
 
 SWITCHES = ("strict", "tune", "fast_math")
 _PREFIX = "thunder_ext_"
+# A compile option for `testing.check`, which makes a comparison of its own.
+UNAUDITED = "thunder_ext.unaudited"
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,9 @@ class Settings:
     strict: bool
     tune: bool
     fast_math: bool
+    # Whether `require` is given, so that tuning may not choose the unfused ops.
+    must_fuse: bool
+    audits: bool
 
     @classmethod
     def current(cls) -> Settings:
@@ -32,7 +37,9 @@ class Settings:
             return asked or default if option is None else option
 
         always_strict = os.environ.get("THUNDER_EXT_STRICT", "0") not in ("", "0")
-        return cls(setting("strict", always_strict), setting("tune"), setting("fast_math"))
+        must_fuse = any(getattr(executor, "requirement", False) for executor in compilation.executors())
+        audits = not compilation.option(UNAUDITED, "Do not compare ops with their originals.")
+        return cls(setting("strict", always_strict), setting("tune"), setting("fast_math"), must_fuse, audits)
 
 
 def check_names(given: Iterable[str], known: Iterable[str], subject: str) -> None:

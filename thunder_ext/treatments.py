@@ -62,7 +62,8 @@ class Finder:
     def _default(self, target: Any) -> Treatment:
         if self.binds:
             return default_treatment(target, fuse_backward=self.fuse_backward)
-        op, decline = operator_of(target), Decline("it is not registered, and the function is not under Plugin")
+        remedy = "Call thunder_ext.register(op, reference=...), or compile with thunder_ext.Plugin()."
+        op, decline = operator_of(target), Decline("it is not registered, and the function is not under Plugin", remedy)
         return make_treatment(op, Lowering(op.schema, Translation()), gate=lambda device: decline)
 
     def knows(self, function: type) -> bool:

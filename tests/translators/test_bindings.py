@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import thunder_ext
-from tests.support import DEVICE, jit, randn, unique_name
+from tests.support import is_being_compared, DEVICE, jit, randn, unique_name
 from tests.translators.bound_ops import (
     BY_NAME,
     RUNS_TRITON,
@@ -82,7 +82,7 @@ class Project:
         self.name, self.calls = unique_name("norm"), 0
 
         def kernel(x, weight, eps, *others):
-            self.calls += 1
+            self.calls += 0 if is_being_compared() else 1
             return (torch.nn.functional.rms_norm(x.float(), x.shape[-1:], eps=eps) * (weight + offset)).to(x.dtype)
 
         self.op = torch.library.custom_op(self.name, kernel, mutates_args=(), schema=f"({parameters}) -> Tensor")

@@ -54,24 +54,30 @@ def test_same_as_torch(name):
 
 def test_halves_compute_in_float32_and_round_only_where_told():
     x = torch.tensor([1.0, 300.0], dtype=torch.float16, device=DEVICE)
-    assert run(lambda x: x * x / x, torch.clone, x).tolist() == [1.0, 300.0]
-    assert run(lambda x: (x * x).to(x.dtype) / x, torch.clone, x).tolist() == [1.0, torch.inf]
+    assert run(lambda x: x * x / x, lambda x: (x.float() * x / x).half(), x).tolist() == [1.0, 300.0]
+    assert run(lambda x: (x * x).to(x.dtype) / x, lambda x: x * x / x, x).tolist() == [1.0, torch.inf]
 
 
 def test_narrow_integers_do_not_overflow():
     x = torch.tensor([100, -128], dtype=torch.int8, device=DEVICE)
-    assert run(lambda x: x * x, torch.Tensor.int, x).tolist() == [10000, 16384]
+    assert run(lambda x: x * x, lambda x: x.int() * x, x).tolist() == [10000, 16384]
 
 
 @pytest.mark.parametrize(
-    "fn", [lambda n: n * 0.5, lambda n: n / n, lambda n: where(n > 1, 1.0, 0.0), lambda n: where(n > 1, n, 0.5)]
+    "fn",
+    [
+        lambda n, where: n * 0.5,
+        lambda n, where: n / n,
+        lambda n, where: where(n > 1, 1.0, 0.0),
+        lambda n, where: where(n > 1, n, 0.5),
+    ],
 )
 def test_integers_with_floats_never_become_float64(fn):
     def checked(n):
-        assert fn(n).dtype is torch.float32
-        return fn(n)
+        assert fn(n, where).dtype is torch.float32
+        return fn(n, where)
 
-    run(checked, torch.Tensor.float, torch.tensor([1, 2], device=DEVICE))
+    run(checked, lambda n: fn(n, torch.where), torch.tensor([1, 2], device=DEVICE))
 
 
 def test_iota_and_where():

@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
+from ..comparing import judging
 from ..ops.invocation import show
 from ..upstream import aoti, fakes
 from ..upstream.proxies import describe
 
 # Inductor adds in another order than eager, and has its own exp and tanh.
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-9}
-# Among millions of elements, rounding alone takes a few this many times as far as it takes the average one.
-_OUTLIER = 5
 
 
 def copies(tree: Any) -> Any:
@@ -87,44 +86,7 @@ def difference(got: Mapping[str, Any], expected: Mapping[str, Any], given: float
         if describe(ours) != describe(theirs):
             return f"{name} is {show(describe(ours))}, where {show(describe(theirs))} is expected"
         if torch.is_tensor(theirs):
-            is_inexact = theirs.is_floating_point() or theirs.is_complex()
-            tolerance = given if given is not None else default if is_inexact else 0.0
-            if (problem := _difference(ours, theirs, tolerance)) is not None:
-                return f"{name} {problem}"
+            tolerance, for_all = (default, False) if given is None else (given, True)
+            if (problem := judging.difference({name: ours}, {name: theirs}, tolerance, for_all=for_all)) is not None:
+                return f"{problem}, with a tolerance of {tolerance:g}"
     return None
-
-
-def _difference(got: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
-    if expected.is_complex():
-        got, expected = (torch.view_as_real(x.resolve_conj()) for x in (got, expected))
-    smallest_step = 0.0
-    if expected.is_floating_point():
-        smallest_step = torch.finfo(expected.dtype).smallest_normal * torch.finfo(expected.dtype).eps
-        got, expected = got.double(), expected.double()
-    good = (got == expected) | (got.isnan() & expected.isnan())
-    if good.all():
-        return None
-    size = expected.double().abs().nan_to_num(nan=0.0, posinf=0.0)
-    errors = (got.double() - expected.double()).abs().nan_to_num(nan=torch.inf)
-    if tolerance:
-        errors = (
-            ((errors - smallest_step).clamp(min=0) / (size + _typical(size))).nan_to_num(nan=0.0).masked_fill(good, 0)
-        )
-        if errors.square().mean().sqrt() <= tolerance and errors.max() <= _OUTLIER * tolerance:
-            return None
-        good = errors <= tolerance
-    errors = errors.masked_fill(good, -1)
-    worst = tuple(int(i) for i in torch.unravel_index(errors.argmax(), errors.shape))
-    return (
-        f"differs at {int((~good).sum())} of {good.numel()} elements, with a tolerance of {tolerance:g}; at "
-        f"{list(worst)} it is {got[worst].item():.8g}, where {expected[worst].item():.8g} is expected"
-    )
-
-
-def _typical(size: torch.Tensor) -> torch.Tensor:
-    """The median size in an element's row or in the whole, whichever is larger.
-
-    Zeros and the largest size are left out: logits that are masked with -1e9 would otherwise excuse any error.
-    """
-    ordinary = size.masked_fill((size == 0) | (size == size.max()), torch.nan)
-    return torch.maximum(ordinary.nanmedian(-1, keepdim=True).values.nan_to_num(), ordinary.nanmedian().nan_to_num())

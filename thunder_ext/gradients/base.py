@@ -44,6 +44,10 @@ class Gradient:
     kind = "original"
     # Whether the original op has to be run by `record`, which returns one more value.
     records = False
+    # False for a fused one of an op that has no backward to compare it with.
+    has_original = True
+    # If it is fused: its lines, their inputs (the numbered tensors, then the cotangents) and the wanted gradients.
+    lines: tuple[Sequence[BoundSymbol], Sequence[Any], Sequence[Any]] | None = None
 
     def __init__(self, problem: Problem, differentiable: Sequence[int]) -> None:
         self.problem, self.differentiable = problem, tuple(differentiable)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..lowering.lowering import Lowering
 from ..lowering.mirror import Blocked
 from ..ops.operator import FunctionOperator
+from ..reasons import Reason
 from .base import Gradient, Problem, Refused
 from .formula import Direct
 from .fused import Derived, Traced
@@ -23,7 +24,7 @@ class Choice:
     # Why a fused backward was asked for and not given.
     backward_reason: str | None = None
     # Why the forward cannot fuse after all.
-    forward_reason: str | None = None
+    forward_reason: Reason | None = None
 
     def for_one_call(self) -> Choice:
         """Equal calls share a choice, but a gradient keeps the proxies of its own call."""
@@ -44,6 +45,7 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
         fused = _fused(problem, lowering, found) if fuses else "the forward is not fused"
         if isinstance(fused, Gradient):
             recompute_cheaply()
+            fused.has_original = found.formula is None or found.formula.backward is not None
             return Choice(fused)
         reason = fused
     if found.formula is not None and found.formula.backward is None:
@@ -66,7 +68,8 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
     why = (
         'a gradient is needed, and its autograd kernel computes the result itself; backward="fused" avoids that kernel'
     )
-    return Choice(Recorded(problem, found.differentiable), reason, why)
+    remedy = 'Register it with backward="fused", or run it under torch.no_grad().'
+    return Choice(Recorded(problem, found.differentiable), reason, Reason(why, remedy))
 
 
 def _fused(problem: Problem, lowering: Lowering, found: Probe) -> Gradient | str:

@@ -50,7 +50,15 @@ class Traced(Gradient):
                 for n, grad in found
             ]
 
-        self._mirror, _ = _fusible(gradients, [specs, [specs[number] for number in self.differentiable]])
+        arguments = [specs, [specs[number] for number in self.differentiable]]
+        self._mirror, _ = _fusible(gradients, arguments)
+
+        def trace() -> tuple[list[Any], Any]:
+            inputs = [spec.proxy() for spec in tensors(arguments)]
+            return inputs, self._mirror.replay(inputs)
+
+        (inputs, grads), lines = traces.scratch(trace)
+        self.lines = lines, inputs, grads
 
     @classmethod
     def from_backward(cls, problem: Problem, differentiable: Sequence[int], backward: Callable[..., Any]) -> Traced:
@@ -117,6 +125,8 @@ class Derived(Gradient):
         try:
             self._mirror, as_cuda = _fusible(outputs, problem.invocation.arguments, differentiated=True)
             as_cuda.check_backward_fuses(problem.wanted)
+            positions = [number - len(problem.invocation.inputs) for number in self.differentiable]
+            self.lines = traces.with_gradient(self._mirror.replay, problem.invocation.inputs, problem.wanted, positions)
         except Blocked:
             raise
         except Exception as error:

@@ -15,6 +15,10 @@ from ..upstream.proxies import leaves, map_leaves
 from .graph import ELEMENTWISE, Graph, Node, Value, view_source
 
 
+class NotEvaluable(ThunderExtError):
+    """Only nvFuser can compute the definition."""
+
+
 def evaluate(graph: Graph, inputs: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
     """The outputs. As on a GPU, one that only rearranges a tensor may share its memory."""
     known, nodes = dict(zip(graph.inputs, inputs)), graph.needed()
@@ -23,7 +27,7 @@ def evaluate(graph: Graph, inputs: Sequence[Any], device: torch.device) -> list[
 
     def read(leaf: Any) -> Any:
         if isinstance(leaf, Value) and leaf not in known:
-            raise ThunderExtError("The simulator cannot evaluate a value that was made outside `fd.ops`.")
+            raise NotEvaluable("The simulator cannot evaluate a value that was made outside `fd.ops`.")
         return known[leaf] if isinstance(leaf, Value) else leaf
 
     with torch.no_grad():
@@ -64,7 +68,7 @@ def _apply(node: Node, args: Sequence[Any], kwargs: dict[str, Any], device: torc
     if node.op in ELEMENTWISE:
         return _elementwise(node.op, args, result.dtype, device)
     if node.op not in _OTHERS:
-        raise ThunderExtError(f"The simulator does not know fd.ops.{node.op}. Test this translator on a GPU.")
+        raise NotEvaluable(f"The simulator does not know fd.ops.{node.op}. Test this translator on a GPU.")
     return _OTHERS[node.op](*args, **kwargs)
 
 

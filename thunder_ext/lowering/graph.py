@@ -88,6 +88,30 @@ class Graph:
     def uses(self, ops: Iterable[str]) -> bool:
         return not {node.op for node in self.needed()}.isdisjoint(ops)
 
+    def spelling(self) -> str | None:
+        """Equal for equal steps. None if the record is not whole, as when a translator bypassed `fd.ops`."""
+        numbers = {value: number for number, value in enumerate(self.inputs)}
+
+        def spell(tree: Any) -> str:
+            return repr(map_leaves(lambda leaf: f"%{numbers[leaf]}" if isinstance(leaf, Value) else leaf, tree))
+
+        lines = []
+        try:
+            for node in self.needed():
+                lines.append(spell((node.op, node.args, [*node.kwargs.items()])))
+                numbers.update((value, number) for number, value in enumerate(leaves(node.results), len(numbers)))
+            return "\n".join([*lines, spell((self.outputs, self.writes))])
+        except KeyError:
+            return None
+
+    @property
+    def makes_indices(self) -> bool:
+        """Whether a float becomes an integer that could be an index."""
+        casts = (
+            node for node in self.needed() if node.op == "cast" and node.results.dtype in (torch.int32, torch.int64)
+        )
+        return any(x.dtype is not None and x.dtype.is_floating_point for node in casts for x in node.operands)
+
     def reads(self, value: Value) -> bool:
         return value in self.outputs or any(value in node.operands for node in self.needed())
 

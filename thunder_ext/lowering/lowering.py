@@ -10,15 +10,19 @@ from typing import Any
 
 import torch
 
+from .. import reasons
 from ..errors import TranslationError, brief
 from ..ops.invocation import Invocation, MutatedArgument, replace_tensors, show
 from ..ops.layout import Layout
 from ..ops.schema import Fitted, Schema, code_of
+from ..reasons import Reason
 from ..upstream import nvfuser, traces
 from ..upstream.proxies import TensorSpec, leaves, map_leaves, tensors, to_thunder
 from . import graph
 from .mirror import Blocked, Mirror, as_translator
 from .translation import Decline, Translation
+
+_ONE_GPU = "Put all of the call's tensors on one GPU."
 
 
 class Lowering:
@@ -34,24 +38,26 @@ class Lowering:
         self.reference = fit(translation.reference, "reference")
         self.has_author = self.translator is not None or self.reference is not None
 
-    def lower(self, invocation: Invocation, *, cpu_as_cuda: bool) -> Lowered | Decline:
+    def lower(self, invocation: Invocation, *, cpu_as_cuda: bool) -> Lowered | Reason:
         """Raises TranslationError for a mistake in the author's functions."""
         author = self.translator or self.reference
         if author is None:
-            return Decline("it has no translator or reference")
+            remedy = "Say what it computes: register it with reference=..., or with a family of translators."
+            return Reason("it has no translator or reference", remedy)
         arguments, outputs = invocation.arguments, invocation.outputs
         if cpu_as_cuda:
             arguments, outputs = on_cuda(arguments), on_cuda(outputs)
         if (reason := _why_not(invocation, tensors(arguments), tensors(outputs))) is not None:
-            return Decline(reason)
+            return reason
         if (name := author.unseen(arguments)) is not None:
-            return Decline(f"`{name}` is given, and its {author.role} has no parameter for it")
+            remedy = "Give the function that parameter, or leave the argument at its default."
+            return Reason(f"`{name}` is given, and its {author.role} has no parameter for it", remedy)
         # Authors' functions see Thunder's types, as they do under Thunder's own hook.
         proxies, _ = traces.scratch(lambda: [spec.proxy() for spec in tensors(arguments)])
         visible = map_leaves(to_thunder, replace_tensors(arguments, proxies))
         for checker in self.checkers:
             if (decline := _ask(checker, visible)) is not None:
-                return decline
+                return Reason(decline.reason, decline.remedy)
         try:
             if self.translator is None:
                 with blaming(author):
@@ -61,8 +67,12 @@ class Lowering:
                 add = _calling(self.translator, visible, proxies)
             lowered = Lowered(invocation, author, add)
         except Blocked as blocked:
-            return Decline(f"its reference {blocked}")
-        return Decline("its translator draws random numbers") if lowered.graph.uses(graph.RANDOM) else lowered
+            return Reason(f"its reference {blocked}", blocked.remedy)
+        if any(node.op in graph.REDUCTIONS and not node.operands[0].shape for node in lowered.graph.needed()):
+            return Reason(f"its {author.role} reduces a tensor with no dimensions", "Give that tensor a dimension.")
+        if lowered.graph.uses(graph.RANDOM):
+            return Reason("its translator draws random numbers", reasons.DRAW_OUTSIDE)
+        return lowered
 
 
 def on_cuda(tree: Any) -> Any:
@@ -74,29 +84,33 @@ def on_cuda(tree: Any) -> Any:
     return map_leaves(move, tree)
 
 
-def _why_not(invocation: Invocation, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> str | None:
+def _why_not(invocation: Invocation, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> Reason | None:
     """What rules a call out whatever its checker says."""
     op = invocation.op
     if op.is_random:
-        return "it is a random op, and a fused kernel would not draw the same numbers"
+        return Reason("it is a random op, and a fused kernel would not draw the same numbers", reasons.DRAW_OUTSIDE)
     if op.has_effect:
-        return "it has a side effect"
+        return reasons.HAS_AN_EFFECT
     if op.returns_view:
-        return "it returns a view of an argument"
+        return reasons.RETURNS_A_VIEW
     if invocation.has_unknown_number:
-        return "it takes or returns a number that depends on the data"
+        return reasons.HAS_AN_UNKNOWN_NUMBER
     if not outputs and not invocation.mutated:
-        return "it computes no tensor"
+        return Reason("it computes no tensor", reasons.HAS_AN_EFFECT.remedy)
     named = [*zip((f"`{name}`" for name in invocation.input_names), inputs), *(("its result", s) for s in outputs)]
     for name, spec in named:
         if spec.device.type != "cuda":
-            return f"{name} is on the {spec.device.type.upper()}, and nvFuser runs on CUDA"
+            return Reason(f"{name} is on the {spec.device.type.upper()}, and nvFuser runs on CUDA", _ONE_GPU)
         if spec.device != named[0][1].device:
-            return f"{name} and {named[0][0]} are on different GPUs"
+            return Reason(f"{name} and {named[0][0]} are on different GPUs", _ONE_GPU)
         if len(spec.shape) > nvfuser.MAX_RANK:
-            return f"{name} has rank {len(spec.shape)}, and nvFuser's limit is {nvfuser.MAX_RANK} dimensions"
+            remedy = "Merge some dimensions with reshape before the call."
+            return Reason(
+                f"{name} has rank {len(spec.shape)}, and nvFuser's limit is {nvfuser.MAX_RANK} dimensions", remedy
+            )
         if not nvfuser.holds(spec.dtype):
-            return f"{name} has dtype {spec.dtype}, which nvFuser cannot hold"
+            remedy = "Use a dtype that nvFuser has for that tensor, or leave the call unfused."
+            return Reason(f"{name} has dtype {spec.dtype}, which nvFuser cannot hold", remedy)
     return None
 
 
@@ -153,7 +167,7 @@ class Lowered:
     """A call that can fuse. Building it alone, once, shows the author's mistakes before anything runs."""
 
     def __init__(self, invocation: Invocation, author: Fitted, add: Callable[[Any, Sequence[Any]], Any]) -> None:
-        self._invocation, self._author, self._add = invocation, author, add
+        self._invocation, self.author, self._add = invocation, author, add
         self._expected = [*(invocation.inputs[index] for index in invocation.mutated), *tensors(invocation.outputs)]
         self._shared: set[int] = set()
         with nvfuser.defining() as fd:
@@ -233,7 +247,7 @@ class Lowered:
 
     def _mismatch(self, came: str, expected: str) -> TranslationError:
         return TranslationError(
-            f"{self._invocation.op.full_name}: the {self._author} returned {came}, expected {expected}, for the "
+            f"{self._invocation.op.full_name}: the {self.author} returned {came}, expected {expected}, for the "
             f"arguments ({', '.join(map(show, self._invocation.arguments))}). Make it return what the op's schema "
             "and fake kernel declare, or have a checker decline such calls."
         )

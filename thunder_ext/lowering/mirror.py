@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..errors import brief
+from ..reasons import DRAW_OUTSIDE
 from ..upstream import fakes, library, nvfuser, traces
 from ..upstream.proxies import TensorSpec, leaves, map_leaves, tensors
 from ..upstream.sizes import from_torch
@@ -24,6 +25,14 @@ MAX_STEPS = 500
 
 class Blocked(Exception):
     """The function cannot become part of a kernel. The message continues "its reference ..."."""
+
+    def __init__(
+        self,
+        message: str,
+        remedy: str = "Write that step of the reference with other torch functions, or write a translator.",
+    ) -> None:
+        super().__init__(message)
+        self.remedy = remedy
 
 
 class _Stop(BaseException):
@@ -171,7 +180,7 @@ class Mirror:
                 kept.append((step, leaf))
         for step, leaf in reversed(kept):
             if traces.is_random(leaf):
-                raise Blocked(f"draws random numbers in `{step}`")
+                raise Blocked(f"draws random numbers in `{step}`", DRAW_OUTSIDE)
             if not nvfuser.can_translate(leaf):
                 part = "" if leaf.sym.name == step else f" (as `{leaf.sym.name}`)"
                 raise Blocked(f"uses `{step}`{part}, which nvFuser cannot fuse")

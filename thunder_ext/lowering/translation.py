@@ -8,14 +8,21 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from ..errors import OptionError
 from ..ops.schema import Schema
 
 
 @dataclass(frozen=True)
 class Decline:
-    """A checker's answer for a call that must not fuse. `explain` shows the reason."""
+    """A checker's answer for a call that must not fuse. `explain` shows the reason and the remedy."""
 
     reason: str
+    remedy: str = "Change the call to one that its translation takes, or register a reference that covers this one."
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, str):
+                raise OptionError(f"Decline: {name}={value!r} is of type {type(value).__name__}. Pass a string.")
 
     def __bool__(self) -> bool:
         return False

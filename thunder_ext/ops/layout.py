@@ -130,6 +130,13 @@ def twin(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(offset + layout.span).as_strided(layout.shape, layout.strides, offset)
 
 
+def copied(tensor: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tensor:
+    """A twin that holds the tensor's values, or other ones."""
+    copy, first = twin(tensor), tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())
+    copy[first].copy_((tensor if values is None else values)[first])
+    return copy
+
+
 def reshaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """`tensor.reshape(shape)`. Torch copies a strided tensor element by element, so here an element is 16 bytes."""
     if tensor.numel() < _WORTH_WIDENING or tensor.data_ptr() % 16 or not _is_copied_wide(Layout.of(tensor), shape):

@@ -14,7 +14,7 @@ import torch
 from ..errors import RegistrationError, UnsupportedCallError, brief
 from ..upstream import library
 from ..upstream.library import CustomOpDef, OpOverload, OpOverloadPacket, Parameter
-from .schema import Schema
+from .schema import Schema, code_of
 
 
 class Operator:
@@ -22,6 +22,8 @@ class Operator:
 
     # How many of the arguments reach the op, if not all.
     passed: int | None = None
+    # Whether a Function's own code calls `ctx.mark_dirty`, and `ctx.mark_non_differentiable`.
+    marks_dirty = marks_constant = False
 
     def __init__(self, target: OpOverload) -> None:
         self.target: Any = target
@@ -81,6 +83,8 @@ class FunctionOperator(Operator):
         self.schema_text = str(self.schema)
         self.is_random = self.is_composite = self.mutates = self.has_effect = self.returns_view = False
         self._entry = target.apply
+        names = {name for fn in (target.forward, target.setup_context) for name in getattr(code_of(fn), "co_names", ())}
+        self.marks_dirty, self.marks_constant = "mark_dirty" in names, "mark_non_differentiable" in names
 
     @property
     def formula(self) -> library.Formula | None:

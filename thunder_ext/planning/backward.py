@@ -12,6 +12,7 @@ from ..upstream import proxies, steps, traces
 from ..upstream.steps import BoundSymbol
 from .call import Call, call_of, pack
 from .flow import Flow
+from .verdicts import known_mismatch
 
 
 def attach_gradients(
@@ -53,10 +54,13 @@ def _attach(
         call.gradient = Refused(problem, reached, message)
         return line, None
     treatment = call.treatment
+    mismatch = known_mismatch(call, wanted) if treatment.fuse_backward else None
     if (key := (problem, call.fuses)) not in memo:
-        memo[key] = choose(problem, treatment.lowering, fuses=call.fuses, fuse_backward=treatment.fuse_backward)
+        fuse_backward = treatment.fuse_backward and mismatch is None
+        memo[key] = choose(problem, treatment.lowering, fuses=call.fuses, fuse_backward=fuse_backward)
     choice = memo[key].for_one_call()
-    gradient, call.gradient, call.backward_reason = choice.gradient, choice.gradient, choice.backward_reason
+    gradient = call.gradient = choice.gradient
+    call.backward_reason = choice.backward_reason if mismatch is None else mismatch.text
     if choice.forward_reason is not None:
         call.decline(choice.forward_reason)
     differentiable = () if gradient is None else gradient.differentiable

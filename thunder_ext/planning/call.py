@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,9 +14,12 @@ from ..lowering.translation import Decline
 from ..ops.invocation import Invocation, UnknownNumber
 from ..ops.layout import Layout, impose
 from ..ops.operator import Operator
+from ..reasons import Reason
+from ..regions.attempts import Audit
 from ..upstream import proxies, sizes, steps
 from ..upstream.proxies import TensorSpec, leaves, map_leaves
 from ..upstream.steps import BoundSymbol, Step, Symbol
+from .ledger import Ledger
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class Treatment:
     gate: Callable[[torch.device], Decline | None] | None = None
     # Whether the reference takes the place of the op's fake kernel.
     reference_predicts: bool = False
+    ledger: Ledger = field(default_factory=Ledger)
 
 
 class Call(Step):
@@ -48,7 +52,7 @@ class Call(Step):
         # Only a translation says that an op is pure.
         self.effect = True
         self.needs_python = invocation.op.has_effect or invocation.has_unknown_number
-        self.reason: str | None = "it has not been planned"
+        self.reason: Reason | None = Reason("it has not been planned")
         self.source: str | None = None
         # The mutated tensor inputs that the line returns new values for, and leaves as they are.
         self.renewed: Sequence[int] = ()
@@ -58,6 +62,20 @@ class Call(Step):
         self.layouts: Sequence[Layout | None] = [None] * len(proxies.tensors([invocation.inputs, invocation.outputs]))
         self.gradient: Gradient | None = None
         self.backward_reason: str | None = None
+        self.audit: Audit | None = None
+        # A later translator does not answer for an earlier one.
+        self.signature: Hashable = treatment.lowering, repr([invocation.arguments, invocation.autocast])
+
+    @property
+    def subject(self) -> str:
+        return f"{self.description} at {self.source}" if self.source else self.description
+
+    @property
+    def lowered_now(self) -> Lowered:
+        """For the sizes that are bound."""
+        assert self.lowered is not None
+        binding = sizes.current_binding()
+        return self.lowered if binding is None else binding.memo.get(self.invocation, self.lowered)
 
     @property
     def fuses(self) -> bool:
@@ -68,7 +86,7 @@ class Call(Step):
         """Whether a size in it changes from call to call."""
         return proxies.varies([self.invocation.arguments, self.invocation.outputs])
 
-    def decline(self, reason: str) -> None:
+    def decline(self, reason: Reason) -> None:
         self.lowered, self.reason, self.effect = None, reason, True
 
     def accept(self, lowered: Lowered) -> None:
@@ -142,7 +160,4 @@ def nvfuser_checker(*args: Any, step: Call) -> bool:
 
 
 def nvfuser_translator(*args: Any, step: Call, fd: Any, lc_to_nv_map: Any) -> list[Any]:
-    assert step.lowered is not None
-    binding = sizes.current_binding()
-    lowered = step.lowered if binding is None else binding.memo.get(step.invocation, step.lowered)
-    return lowered.add_to(fd, [None if t is None else lc_to_nv_map[t] for t in step.tensor_arguments(args)])
+    return step.lowered_now.add_to(fd, [None if t is None else lc_to_nv_map[t] for t in step.tensor_arguments(args)])

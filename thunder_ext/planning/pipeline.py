@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..config import Settings
 from ..errors import UnsupportedCallError
 from ..ops.operator import FunctionOperator
 from ..regions import segments, stores
-from ..regions.region import in_parts, region_of, take_over
+from ..regions.region import in_parts, region_of, take_over, without_echoes
 from ..upstream import compilation, nvfuser, proxies, steps, traces
 from ..upstream.steps import BoundSymbol
 from ..upstream.traces import TraceCtx
-from . import writes
+from . import habits, writes
+from .audit import CallAudit
 from .backward import attach_gradients
 from .call import Call, call_of
 from .flow import Flow
@@ -45,10 +48,12 @@ def plan(trace: TraceCtx, inputs: Mapping[str, Place]) -> Planned:
             judge(inner, executor, memo)
             if inner is not line:
                 _refuse_hidden_effect(inner)
+    memory_of = functools.cache(functools.partial(Memory, lines, inputs))
+    habits.refuse_visible_overwrites(lines, memory_of)
     has_writes = any(map(writes.destinations, lines))
     runs_originals = trains or not all(call.fuses for _, call in calls)
     if has_writes or (executor is not None and calls and runs_originals):
-        memory = Memory(lines, inputs)
+        memory = memory_of()
         for line, call in calls:
             _note_layouts(line, call, memory)
     if has_writes:
@@ -62,6 +67,10 @@ def plan(trace: TraceCtx, inputs: Mapping[str, Place]) -> Planned:
     with traces.recording(trace, planned):
         # A fused result need not have the layout that a later `view` relied on in eager.
         attach_gradients([*map(traces.as_reshape, lines)], planned, flow, executor, memo)
+    habits.refuse_constant_results(planned)
+    if (settings := Settings.current()).audits:
+        for call in filter(None, (call_of(inner) for line in planned for inner in traces.primitives(line))):
+            call.audit = CallAudit(call, is_strict=settings.strict) if call.fuses else None
     _protect(planned, trace, trains)
     return Planned(traces.with_lines(trace, planned, "Planned by thunder_ext"), flow, has_writes)
 
@@ -69,7 +78,7 @@ def plan(trace: TraceCtx, inputs: Mapping[str, Place]) -> Planned:
 def finish(trace: TraceCtx) -> TraceCtx:
     """While compiling: a forward or backward trace that Thunder has fused, with thunder_ext running its regions."""
     lines = [take_over(line) if nvfuser.is_stock_region(line) else line for line in trace.bound_symbols]
-    lines = [traces.with_tensor_first(part) for line in lines for part in in_parts(line)]
+    lines = [traces.with_tensor_first(part) for line in lines for own in without_echoes(line) for part in in_parts(own)]
     if traces.is_backward_trace(trace):
         was_cut = len(lines) != len(trace.bound_symbols)
         if (unread := traces.backward_arguments(trace)) is not None:

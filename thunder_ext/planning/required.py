@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import CompilationError, OptionError, RegistrationError
 from ..ops.operator import function_name, is_function_class, look_up
+from ..reasons import Reason
 from ..upstream import library
 from ..upstream.lines import is_region
 from ..upstream.steps import BoundSymbol
@@ -41,7 +42,7 @@ class Requirement:
             for target in self._targets
         )
 
-    def refuse(self, op: Any, source: str | None, reason: str) -> None:
+    def refuse(self, op: Any, source: str | None, reason: Reason) -> None:
         """Raise if `op`, of which a call will not fuse, is required."""
         if self.covers(op):
             name = function_name(op) if is_function_class(op) else library.name_of(op)
@@ -52,7 +53,7 @@ class Requirement:
         problems = []
         for call, in_region in _calls(lines, False):
             if self.covers(call.invocation.op.target):
-                subject = f"{call.description} at {call.source}" if call.source else call.description
+                subject = call.subject
                 if not (call.fuses and in_region):
                     problems.append(f"{subject} does not fuse: {call.reason or 'it was left out of every region'}")
                 elif call.backward_reason is not None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..config import Settings
 from ..lowering.lowering import Lowered
-from ..lowering.translation import Decline
 from ..ops.invocation import Invocation
+from ..reasons import Reason
 from ..upstream import nvfuser, proxies, sizes, traces
 from ..upstream.steps import BoundSymbol
 from .call import Call, Treatment, call_of, nvfuser_checker, nvfuser_translator
@@ -20,26 +21,37 @@ def judge(line: BoundSymbol, executor: Any, memo: dict[Any, Any]) -> None:
         memo[key] = (
             _for_every_size(call, executor) if call.varies else _verdict(call.treatment, call.invocation, executor)
         )
-    if isinstance(verdict := memo[key], Decline):
-        call.decline(verdict.reason)
+    if isinstance(verdict := memo[key], Reason):
+        call.decline(verdict)
+    elif (mismatch := known_mismatch(call)) is not None:
+        call.decline(mismatch)
     else:
         call.accept(verdict)
         nvfuser.claim(call.symbol, nvfuser_translator, nvfuser_checker)
 
 
-def _for_every_size(call: Call, executor: Any) -> Lowered | Decline:
+def known_mismatch(call: Call, wanted: tuple[int, ...] = ()) -> Reason | None:
+    """In its results, or in the gradients of those inputs. Under the strict setting its audit raises instead."""
+    ledger, settings = call.treatment.ledger, Settings.current()
+    if (mismatch := ledger.mismatches.get((call.signature, wanted))) is None or settings.strict:
+        return None
+    ledger.warn_once(call.subject, mismatch)
+    return mismatch
+
+
+def _for_every_size(call: Call, executor: Any) -> Lowered | Reason:
     """The verdict for the traced sizes. The trace serves others as long as theirs leads to the same plan."""
     symbols, treatment, invocation = sizes.being_traced(), call.treatment, call.invocation
     assert symbols is not None
 
-    def ask() -> Lowered | Decline:
+    def ask() -> Lowered | Reason:
         binding = sizes.current_binding()
         assert binding is not None
         verdict = binding.memo[invocation] = _verdict(treatment, invocation.with_sizes_bound(), executor)
         return verdict
 
-    def plan_for(verdict: Lowered | Decline) -> Any:
-        if isinstance(verdict, Decline):
+    def plan_for(verdict: Lowered | Reason) -> Any:
+        if isinstance(verdict, Reason):
             return None
         return [(verdict.reads(number), verdict.can_overwrite(number)) for number in invocation.mutated]
 
@@ -48,16 +60,18 @@ def _for_every_size(call: Call, executor: Any) -> Lowered | Decline:
     return first
 
 
-def _verdict(treatment: Treatment, invocation: Invocation, executor: Any) -> Lowered | Decline:
+def _verdict(treatment: Treatment, invocation: Invocation, executor: Any) -> Lowered | Reason:
     devices = [spec.device for spec in proxies.tensors([invocation.inputs, invocation.outputs])]
     if executor is None and treatment.lowering.has_author:
         if (missing := nvfuser.why_missing()) is not None:
-            return Decline(missing)
+            return Reason(missing, "`python -m thunder_ext` says what this machine lacks.")
         if all(device.type != "cuda" for device in devices):
-            return Decline("it runs on the CPU, and nvFuser runs on CUDA")
-        return Decline("nvFuser is not among the executors given to thunder.jit")
+            remedy = "Move the tensors to a GPU. With none, use explain(fn, *args) or testing.simulate(fn)."
+            return Reason("it runs on the CPU, and nvFuser runs on CUDA", remedy)
+        remedy = "Add nvFuser to the executors, or pass Plugin().executors(), which holds the defaults."
+        return Reason("nvFuser is not among the executors given to thunder.jit", remedy)
     if treatment.gate is not None and devices:
         device = nvfuser.device_planned_for(executor) or devices[0]
         if (decline := treatment.gate(device)) is not None:
-            return decline
+            return Reason(decline.reason, decline.remedy)
     return treatment.lowering.lower(invocation, cpu_as_cuda=nvfuser.is_simulated(executor))

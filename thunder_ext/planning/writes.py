@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..errors import UnsupportedCallError
+from ..reasons import Reason
 from ..upstream import proxies, steps, traces
 from ..upstream.proxies import Proxy, TensorProxy
 from ..upstream.steps import BoundSymbol
@@ -210,7 +211,8 @@ def _decline_if_aliased(line: BoundSymbol, memory: Memory, storages: dict[int, S
                         "Pass a clone, or run under torch.no_grad()",
                     )
                 if call.fuses:
-                    call.decline(f"it writes `{names[number]}`, which is aliased with `{names[other]}`")
+                    remedy = "Pass tensors that share no memory, such as a clone."
+                    call.decline(Reason(f"it writes `{names[number]}`, which is aliased with `{names[other]}`", remedy))
 
 
 def _decline_if_unsafe(line: BoundSymbol, memory: Memory, storages: dict[int, Storage]) -> bool:
@@ -221,9 +223,11 @@ def _decline_if_unsafe(line: BoundSymbol, memory: Memory, storages: dict[int, St
         if not storages[place.storage].real:
             continue
         if not place.layout.is_contiguous:
-            call.decline(f"it writes `{name}`, a strided destination, and nvFuser can only write contiguous memory")
+            why = f"it writes `{name}`, a strided destination, and nvFuser can only write contiguous memory"
+            call.decline(Reason(why, "Pass a contiguous destination, or use a form of the op that returns it."))
         elif not call.lowered.can_overwrite(number):
-            call.decline(f"it writes `{name}` in place and reads it at other positions, which would race in one kernel")
+            why = f"it writes `{name}` in place and reads it at other positions, which would race in one kernel"
+            call.decline(Reason(why, "Use a form of the op that returns its result, or write into a new tensor."))
         if not call.fuses:
             return True
     return False

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..cache import _own_source
+from ..cache import own_source
 from ..config import cache_directory
 from .kernels import Plan
 from .program import Program, TensorInput
@@ -46,7 +46,7 @@ def directory() -> Path:
 
 def key_for(programs: Sequence[Program], device: torch.device) -> dict[str, Any]:
     """Equal on equal GPUs. A knob's meaning may change with this package's source, whatever its version says."""
-    return {**machine(device), "thunder_ext": _own_source(), "programs": [*map(_on_any_gpu, programs)]}
+    return {**machine(device), "thunder_ext": own_source(), "programs": [*map(_on_any_gpu, programs)]}
 
 
 def _on_any_gpu(program: Program) -> str | None:

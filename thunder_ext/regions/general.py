@@ -14,7 +14,6 @@ import torch
 
 from ..errors import brief
 from ..lowering.evaluate import evaluate
-from ..lowering.graph import MATRIX_PRODUCTS, RANDOM
 from ..ops.layout import Layout
 from ..upstream import sizes
 from ..upstream.proxies import TensorProxy, TensorSpec, with_torch_sizes
@@ -53,7 +52,7 @@ class General:
         if (matches := self._matches(definition, args)) is None:
             return None
         if not matches:
-            return Way(definition.runner([], len(args)), None, None if self._body.simulated else [])
+            return Way(definition.runner([], len(args)), None, None if self._body.simulated else [], is_general=True)
         builder = Builder(definition, self._body, args, fast_math=self._fast_math, aligned=aligned)
         kernels, runs = [], []
         for (template, numbers), program, examples in zip(matches, builder.programs, builder.examples):
@@ -64,7 +63,7 @@ class General:
         # The programs of this size need not live on.
         stages = [dataclasses.replace(stage, program=k.program) for stage, k in zip(definition.stages, kernels)]
         run = Definition(stages, definition.results).runner(runs, len(args))
-        return Way(run, kernels[0].fd, None if self._body.simulated else kernels, choice=ANY_SIZE)
+        return Way(run, kernels[0].fd, None if self._body.simulated else kernels, choice=ANY_SIZE, is_general=True)
 
     def _matches(self, definition: Definition, args: Sequence[Any]) -> list[tuple[Template, list[Any]]] | None:
         """For each stage, its template and the numbers to pass."""
@@ -124,7 +123,6 @@ class General:
         if (template, is_whole) not in self._kernels:
             key = template.program.fingerprint, plan, self._body.device, is_whole
             if (kernel := _compiled.get(key)) is None and (kernel := build()) is not None:
-                kernel.needs_confirming = not template.program.graph.uses(RANDOM | MATRIX_PRODUCTS)
                 _compiled[key] = kernel
             self._kernels[template, is_whole] = kernel
         return self._kernels[template, is_whole]

@@ -43,8 +43,8 @@ class Kernel:
     program: Program
     fd: Any
     is_whole = False
-    # Until its results have once been found right.
-    needs_confirming = False
+    # Once its results have been found right.
+    is_confirmed = False
     # What compiling it has left in nvFuser's kernel database, if it was compiled with that.
     new_cubins: Sequence[Cubin] = ()
 
@@ -109,7 +109,6 @@ class Whole(Kernel):
             self.sources = functools.cache(lambda: [scheduling.scheduled_source(fd, schedule.parameters)])
 
         self.program, self.fd = program, program.fd
-        self.needs_confirming = program.is_large and not program.graph.uses(RANDOM)
         with _collecting(plan) as self.new_cubins:
             scheduling.with_options(plan.enable, plan.disable, build)
         if self.new_cubins:
@@ -123,15 +122,16 @@ class _Repeated(Kernel):
             return repeating.cubin_among(inner.new_cubins, inner.sources(), has_fast_math, launch) if key else None
 
         self.program, self.fd, self.sources, self._key = inner.program, inner.fd, inner.sources, key
-        self.needs_confirming = inner.needs_confirming
         self.run = self._repeater = Repeater(inner.run, inner.sources, inner.program.written, cubin_of=cubin_of)
 
     def save(self) -> None:
-        if self._key is not None and not self.needs_confirming:
+        if self._key is not None and self.is_confirmed:
             self._repeater.save(self._key)
 
 
 class _Stored(Kernel):
+    is_confirmed = True
+
     def __init__(self, program: Program, run: Runner, sources: list[str]) -> None:
         self.program, self.fd, self.run, self.sources = program, program.fd, run, sources.copy
 

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..config import Settings
-from ..errors import brief
 from ..ops.layout import Layout
 from ..upstream import fakes, nvfuser, proxies, sizes, traces
 from ..upstream.proxies import TensorProxy
 from . import ways
-from .confirming import confirmed
-from .definition import Body, Definition, Runner, as_written, define, define_for_any_size, define_in_place
+from .definition import Body, Definition, Runner, define, define_for_any_size, define_in_place
 from .general import General
 from .tuning import tuned
 from .ways import Way
 
-_log = logging.getLogger("thunder_ext.launch")
-
 SEPARATED = "nvFuser's own schedule in stages, since it fails on the whole"
+AUTOMATIC = "nvFuser's own schedule, since a faster one failed or gave other results"
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -46,61 +42,57 @@ class Maker:
             if (others := [i for i in (*self.tensors, *range(len(body.inputs), index)) if written[i] or written[index]])
         ]
 
-    def general_way(self, args: Sequence[Any], *, may_be_whole: bool) -> Way | None:
+    def candidates(self, args: Sequence[Any], *, in_place: bool, general: bool) -> list[Callable[[], Way | None]]:
+        """What to try, from the best on. Each gives None if it does not apply."""
+        plain = [*map(nvfuser.waited_for, args)]
+        makers: list[Callable[[Any], Way | None]] = []
+        makers += [self.general_way, functools.partial(self.general_way, may_be_whole=False)] if general else []
+        makers.append(functools.partial(self.own_way, in_place=in_place))
+        makers += [] if self.body.simulated else [self._automatic_way, self._second_way, self._separated_way]
+        return [functools.partial(self._waiting, make, plain, args) for make in makers]
+
+    @staticmethod
+    def _waiting(make: Callable[[Any], Way | None], plain: Sequence[Any], args: Sequence[Any]) -> Way | None:
+        """A collective's result has to be waited for."""
+        if (way := make(plain)) is None or all(a is b for a, b in zip(plain, args)):
+            return way
+        run = way.run
+        return dataclasses.replace(way, run=lambda values: run([*map(nvfuser.waited_for, values)]))
+
+    def general_way(self, args: Sequence[Any], *, may_be_whole: bool = True) -> Way | None:
         if self._general is None or sizes.current_binding() is None:
             return None
-        plain = [*map(nvfuser.waited_for, args)]
-        try:
-            way = self._general.way(plain, self._is_aligned(args), may_be_whole=may_be_whole)
-        except (RuntimeError, TypeError) as error:
-            _log.debug("A region has no general kernel: %s", brief(error))
-            return None
-        return way and self._confirmed(way, args, writes=False)
+        return self._finished(self._general.way(args, self._is_aligned(args), may_be_whole=may_be_whole))
 
-    def own_way(self, args: Sequence[Any], in_place: bool) -> Way:
-        plain, aligned = [*map(nvfuser.waited_for, args)], self._is_aligned(args)
-        definition = define_in_place(self.body, plain, self._returned, self._stores) if in_place else None
-        if definition is not None and (way := self._way(definition, plain, aligned, lambda: self.unfused)):
-            return self._confirmed(way, args, writes=True)
-        way = self._way(define(self.body, plain, aligned), plain, aligned, self._lines)
-        way = way or self._way(define(self.body, plain), plain, aligned, self._lines)
-        assert way is not None
-        return self._confirmed(way, args, writes=False)
+    def own_way(self, args: Sequence[Any], in_place: bool) -> Way | None:
+        aligned = self._is_aligned(args)
+        definition = define_in_place(self.body, args, self._returned, self._stores) if in_place else None
+        if definition is not None and (way := self._way(definition, args, aligned, lambda: self.unfused)):
+            return way
+        way = self._way(define(self.body, args, aligned), args, aligned, self._lines)
+        return self._finished(way or self._way(define(self.body, args), args, aligned, self._lines))
 
-    def separated_way(self, args: Sequence[Any]) -> Way | None:
-        """The last resort. nvFuser fails on some mixtures of joins, slices and reductions, and takes each alone."""
-        plain = [*map(nvfuser.waited_for, args)]
-        if len((definition := define_for_any_size(self.body, plain)).stages) < 2:
+    def _automatic_way(self, args: Sequence[Any]) -> Way | None:
+        return self._finished(self._cautious(define(self.body, args), args).untuned(), AUTOMATIC)
+
+    def _second_way(self, args: Sequence[Any]) -> Way | None:
+        return self._finished(self._cautious(define(self.body, args), args).second_try())
+
+    def _separated_way(self, args: Sequence[Any]) -> Way | None:
+        """nvFuser fails on some mixtures of joins, slices and reductions, and takes each alone."""
+        if len((definition := define_for_any_size(self.body, args)).stages) < 2:
             return None
-        builder = ways.Builder(definition, self.body, plain, fast_math=self._settings.fast_math, aligned=False)
-        way = builder.build([*map(builder.stock_plan, builder.programs)])
-        return self._confirmed(dataclasses.replace(way, choice=SEPARATED), args, writes=False)
+        return self._finished(self._cautious(definition, args).untuned(), SEPARATED)
+
+    def _cautious(self, definition: Definition, args: Sequence[Any]) -> ways.Builder:
+        """It leaves every choice to nvFuser."""
+        return ways.Builder(definition, self.body, args, fast_math=self._settings.fast_math, aligned=False)
+
+    def _finished(self, way: Way | None, choice: str | None = None) -> Way | None:
+        return way and dataclasses.replace(way, run=self.finishing(way.run), choice=choice or way.choice)
 
     def _is_aligned(self, args: Sequence[Any]) -> bool:
         return all(type(args[i]) in PLAIN and args[i].data_ptr() % 16 == 0 for i in self.tensors)
-
-    def _confirmed(self, way: Way, args: Sequence[Any], *, writes: bool) -> Way:
-        """What takes the region's own arguments and does its writes, if `way` does not."""
-        plain = [*map(nvfuser.waited_for, args)]
-        waits = any(a is not b for a, b in zip(plain, args))
-
-        def finished(way: Way | None, writes: bool = False) -> Way:
-            assert way is not None
-            run, otherwise = way.run if writes else self._finishing(way.run), way.otherwise
-            return dataclasses.replace(
-                way,
-                run=(lambda values: run([*map(nvfuser.waited_for, values)])) if waits else run,
-                otherwise=otherwise and (lambda: finished(otherwise(), writes)),
-            )
-
-        def automatic() -> Way:
-            definition, fast_math = define(self.body, plain), self._settings.fast_math
-            return finished(ways.Builder(definition, self.body, plain, fast_math=fast_math, aligned=False).untuned())
-
-        def by_torch() -> Way:
-            return finished(ways.simulated(as_written(self.body, plain), self.body))
-
-        return confirmed(finished(way, writes), by_torch, automatic, args, [target for _, target in self._stores])
 
     def _way(
         self, definition: Definition, args: Sequence[Any], aligned: bool, unfused: Callable[[], Runner]
@@ -109,7 +101,9 @@ class Maker:
             return ways.simulated(definition, self.body)
         builder = ways.Builder(definition, self.body, args, fast_math=self._settings.fast_math, aligned=aligned)
         way = builder.untuned()
-        return tuned(builder, args, way, unfused) if way is not None and self._settings.tune else way
+        if way is None or not self._settings.tune:
+            return way
+        return tuned(builder, args, way, None if self._settings.must_fuse else unfused)
 
     @functools.cached_property
     def _by_torch(self) -> Callable[..., Any]:
@@ -125,7 +119,7 @@ class Maker:
 
     @property
     def unfused(self) -> Runner:
-        return self._finishing(self._lines())
+        return self.finishing(self._lines())
 
     def can_write_in_place(self, args: Sequence[Any]) -> bool:
         """nvFuser writes a destination as if it were contiguous, and knows nothing of inputs that overlap."""
@@ -140,7 +134,7 @@ class Maker:
         # The kernel is scheduled once, for the widest loads.
         return all(args[i].data_ptr() % 16 == 0 for i in self.tensors)
 
-    def _finishing(self, run: Runner) -> Runner:
+    def finishing(self, run: Runner) -> Runner:
         """Follow `run`, which returns every result, with the writes."""
         if not self._stores and not self._must_differ:
             return run

@@ -10,11 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from ..lowering.graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
 from ..upstream import nvfuser
-from ..upstream.proxies import TensorSpec, leaves, map_leaves
+from ..upstream.proxies import TensorSpec, leaves
 
 
 @dataclass(frozen=True)
@@ -55,22 +53,9 @@ class Program:
 
     @functools.cached_property
     def fingerprint(self) -> str | None:
-        """Equal for equal programs. None if the record is not whole, as when a translator bypassed `fd.ops`."""
-        graph = self.graph
-        numbers = {value: number for number, value in enumerate(graph.inputs)}
-
-        def spell(tree: Any) -> str:
-            return repr(map_leaves(lambda leaf: f"%{numbers[leaf]}" if isinstance(leaf, Value) else leaf, tree))
-
-        lines = [repr(self.inputs)]
-        try:
-            for node in graph.needed():
-                lines.append(spell((node.op, node.args, [*node.kwargs.items()])))
-                numbers.update((value, number) for number, value in enumerate(leaves(node.results), len(numbers)))
-            lines.append(spell((graph.outputs, graph.writes)))
-        except KeyError:
-            return None
-        return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+        """Equal for equal programs. None if the record is not whole."""
+        spelling = self.graph.spelling()
+        return spelling and hashlib.sha256(f"{self.inputs!r}\n{spelling}".encode()).hexdigest()
 
     @functools.cached_property
     def _apart(self) -> set[Node]:
@@ -133,12 +118,6 @@ class Program:
     @property
     def is_large(self) -> bool:
         return self.size >= LARGE
-
-    @property
-    def precision(self) -> float:
-        """One rounding of the narrowest 16-bit float in it, or zero."""
-        dtypes = {value.dtype for value in self.graph.values()} & {torch.float16, torch.bfloat16}
-        return max((torch.finfo(dtype).eps for dtype in dtypes if dtype), default=0.0)
 
     def in_full(self) -> list[Value]:
         """The inputs and outputs that are not broadcast or reduced."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import warnings
 from collections.abc import Sequence
@@ -12,18 +11,25 @@ import torch
 
 from .. import progress
 from ..config import Settings
-from ..errors import CompilationError, FallbackWarning, ThunderExtError, brief
-from ..upstream import compilation, nvfuser, proxies, sizes, traces
+from ..errors import CompilationError, FallbackWarning
+from ..reasons import Reason
+from ..upstream import compilation, fakes, nvfuser, proxies, scheduling, sizes, traces
 from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.relaunching import ALIGNMENT
 from ..upstream.steps import BoundSymbol
+from . import attempts
+from .confirming import outcome
 from .cutting import parts_of
 from .definition import Body
-from .making import PLAIN, SEPARATED, Maker
+from .finding import CAPTURED, Finder, Found, NoWay
+from .making import PLAIN, Maker
 from .ways import Way
 
 _NOT_RUN = Way(list)
 _MOST_WAYS = 1024
+# Another thread may be tuning, for minutes.
+_PATIENCE_SECONDS = 20
+_BUSY = Reason("another thread was compiling", "Nothing is lost. The next call compiles it.")
 # A size gets kernels of its own once it has had so many calls, and such a share of them all.
 _CALLS_TO_SPECIALIZE, _SHARE_TO_SPECIALIZE = 4096, 0.25
 
@@ -34,6 +40,10 @@ class Region:
     def __init__(self, body: Body, returned: int, stores: Sequence[tuple[int, int]], settings: Settings) -> None:
         self.body, self._stores, self._settings = body, stores, settings
         self._maker = Maker(body, returned, stores, settings)
+        # In a function that is Thunder's own, its copies are inside the region.
+        has_copies = any(traces.is_copy(leaf) for line in body.lines for leaf in traces.primitives(line))
+        self._written = self._maker.tensors if has_copies else [target for _, target in stores]
+        self._finder = Finder(self._maker, self._written, settings)
         self._ways: dict[Any, Way] = {}
         self._last = _NOT_RUN
         self._sizes_vary = compilation.using_symbolic_values()
@@ -47,9 +57,14 @@ class Region:
         return getattr(object.__getattribute__(self, "body").stock, name)
 
     @property
-    def failure(self) -> str | None:
+    def failure(self) -> Reason | None:
         """Why the last call ran unfused."""
         return self._last.failure
+
+    @property
+    def doubt(self) -> str | None:
+        """Why the last call's kernels have not been compared with the unfused ops."""
+        return self._last.doubt
 
     @property
     def choice(self) -> str | None:
@@ -83,24 +98,12 @@ class Region:
             way = None
         if way is None:
             with progress.compiling(f"nvFuser compiles {self._subject}"):
-                results = self._run(None, key, args)
-            for kernel in self._last.kernels or ():
+                found = self._first_call(key, args)
+            self._last = way = found.way
+            results = way.run(args) if found.results is None else found.results
+            for kernel in way.kernels or ():
                 kernel.save()
             return results
-        return self._run(way, key, args)
-
-    def _run(self, way: Way | None, key: Any, args: Sequence[Any]) -> list[torch.Tensor]:
-        while way is None or way.failure is None:
-            try:
-                if way is None:
-                    way = self._new_way(key, args)
-                self._last = way
-                return way.run(args)
-            except (torch.OutOfMemoryError, ThunderExtError):
-                raise
-            except Exception as error:
-                failure = brief(error)
-            way = self._ways[key] = self._next_way(way, key, args) or self._give_up(failure)
         self._last = way
         return way.run(args)
 
@@ -112,52 +115,65 @@ class Region:
         is_frequent = count >= max(_CALLS_TO_SPECIALIZE, _SHARE_TO_SPECIALIZE * self._calls)
         return is_frequent and (self.body.simulated or not torch.cuda.is_current_stream_capturing())
 
-    def _new_way(self, key: Any, args: Sequence[Any]) -> Way:
+    def _first_call(self, key: Any, args: Sequence[Any]) -> Found:
+        if not scheduling.options_lock.acquire(timeout=_PATIENCE_SECONDS):
+            return Found(Way(self._maker.unfused, failure=_BUSY))
+        try:
+            self._make_room()
+            # Whoever asks for tuning wants the best for the first size at least.
+            wants_its_own = self._general_calls.pop(key, None) is not None or (self._settings.tune and not self._ways)
+            in_place = bool(self._stores) and key[-1]
+            found = self._finder.find(args, self._maker.candidates(args, in_place=in_place, general=not wants_its_own))
+        except attempts.Distrusted as distrusted:
+            attempts.go_on_unfused(distrusted)
+            found = Found(Way(self._maker.unfused, failure=distrusted.reason))
+        except NoWay as failure:
+            if self._fails_unfused(args):
+                # The arguments are at fault, and get eager's error.
+                return Found(Way(self._maker.unfused))
+            found = Found(self._give_up(failure))
+        finally:
+            scheduling.options_lock.release()
+        if found.way.doubt != CAPTURED:
+            self._ways[key] = found.way
+            self._general_calls |= {key: 0} if found.way.is_general else {}
+        return found
+
+    def _make_room(self) -> None:
         if len(self._ways) >= _MOST_WAYS:
             # Those with kernels of their own took longer to make.
             for oldest in [*(self._general_calls or self._ways)][: _MOST_WAYS // 2]:
                 self._ways.pop(oldest, None)
                 self._general_calls.pop(oldest, None)
-        # Whoever asks for tuning wants the best for the first size at least.
-        is_first_tuned = self._settings.tune and not self._ways
-        wants_its_own = self._general_calls.pop(key, None) is not None or is_first_tuned
-        way = None if wants_its_own else self._maker.general_way(args, may_be_whole=True)
-        if way is not None:
-            self._general_calls[key] = 0
-        way = self._ways[key] = way or self._maker.own_way(args, in_place=bool(self._stores) and key[-1])
-        return way
 
-    def _next_way(self, failed: Way | None, key: Any, args: Sequence[Any]) -> Way | None:
-        """After a failure: from a general kernel that is whole to one that is not, and on to this size's own."""
-        if failed is None or self.body.simulated:
-            return None
-        with contextlib.suppress(RuntimeError):
-            if key in self._general_calls:
-                if any(kernel.is_whole for kernel in failed.kernels or ()):
-                    return self._maker.general_way(args, may_be_whole=False)
-                del self._general_calls[key]
-                return self._maker.own_way(args, in_place=False)
-            if failed.otherwise is not None:
-                return failed.otherwise()
-            # One that writes may have done so.
-            return None if failed.choice == SEPARATED or self._stores else self._maker.separated_way(args)
-        return None
+    def _fails_unfused(self, args: Sequence[Any]) -> bool:
+        if self.body.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return False
+        try:
+            with fakes.keeping_random_state(self.body.device):
+                outcome(self._maker.unfused, args, self._written)
+        except Exception:
+            return True
+        return False
 
     @property
     def _subject(self) -> str:
         return f"the region that holds {', '.join(self.body.ops)}" if self.body.ops else "a region of built-in ops"
 
-    def _give_up(self, failure: str) -> Way:
-        subject = self._subject
+    def _give_up(self, failure: NoWay) -> Way:
+        what = "gave other results than torch for" if failure.is_wrong else "failed to compile"
+        where = next(filter(None, map(traces.location, self.body.lines)), None)
+        subject = f"{self._subject} at {where}" if where else self._subject
         if self._settings.strict:
             raise CompilationError(
-                f"nvFuser failed to compile {subject}: {failure}. Have a checker decline the call, or turn the "
-                "strict setting off to run the region unfused."
-            )
+                f"nvFuser {what} {subject}: {failure}. Have a checker decline the call, or turn the strict setting "
+                "off to run the region unfused."
+            ) from None
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"nvFuser failed to compile {subject}, so it runs unfused: {failure}", FallbackWarning, 3)
-        return Way(self._maker.unfused, failure=f"nvFuser failed to compile its region: {failure}")
+            warnings.warn(f"nvFuser {what} {subject}, so it runs unfused: {failure}", FallbackWarning, 3)
+        remedy = "Have a checker decline such calls. Compile with the strict setting to get the error itself."
+        return Way(self._maker.unfused, failure=Reason(f"nvFuser {what} its region: {failure}", remedy))
 
 
 def region_of(line: BoundSymbol) -> Region | None:
@@ -173,6 +189,17 @@ def take_over(line: BoundSymbol) -> BoundSymbol:
     body = Body(line.args, line.subsymbols, line.output, device, simulated, nvfuser.runner_of(line))
     region = Region(body, len(line.output), (), Settings.current())
     return nvfuser.region_line(line, region, line.args, line.output, line.subsymbols)
+
+
+def without_echoes(line: BoundSymbol) -> list[BoundSymbol]:
+    """Where Thunder drops a pair of casts, a region returns its input under the same name. A write would miss it."""
+    if region_of(line) is None:
+        return [line]
+    given = {proxy.name for proxy in line.flat_proxy_args}
+    outputs = [proxy for proxy in line.output if proxy.name not in given]
+    if len(outputs) == len(line.output):
+        return [line]
+    return [with_stores(line, (), outputs)] if outputs else []
 
 
 def in_parts(line: BoundSymbol) -> list[BoundSymbol]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import cache
+from ..comparing.judging import has_same_bits
 from ..errors import brief
 from ..ops.layout import twin
 from ..upstream import cubins, driver, nvfuser, relaunching
@@ -83,7 +84,7 @@ class Repeater:
             return run([twin(arg).copy_(arg) if n in self._written else arg for n, arg in enumerate(args)])
 
         expected = on_twins(self._run) if self._written else results
-        if not all(map(_has_same_bits, on_twins(replay), expected)):
+        if not all(map(has_same_bits, on_twins(replay), expected)):
             raise NotRepeatable("its recording gives other results")
         self.replay = replay
         if can_save:
@@ -94,11 +95,6 @@ class Repeater:
         if self._entry is not None:
             cache.save(key, self._entry)
             self._entry = None
-
-
-def _has_same_bits(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    as_integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(got.element_size(), got.dtype)
-    return torch.equal(got.detach().view(as_integers), expected.detach().view(as_integers))
 
 
 def cubin_among(new: Sequence[Cubin], sources: Sequence[str], has_fast_math: bool, launch: Launch) -> Cubin | None:

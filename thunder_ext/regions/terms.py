@@ -134,7 +134,13 @@ def _known(node: Node, result: Value, operands: tuple[Term, ...]) -> Term | None
         return align(operand, [placed.index(dim) if dim in placed else None for dim in range(rank)], shape)
     if node.op == "permute":
         return align(operand, [dim % rank for dim in rest[0]])
-    if node.op in ("sum", "max", "min") and len(rest) == 1 and isinstance(rest[0], (list, tuple)) and rest[0]:
+    if (
+        node.op in ("sum", "max", "min")
+        and len(rest) == 1
+        and isinstance(rest[0], (list, tuple))
+        and rest[0]
+        and operand.shape
+    ):
         gone = tuple(sorted(dim % len(operand.shape) for dim in rest[0]))
         if operand.dtype == result.dtype and all(operand.shape[dim] == 1 for dim in gone):
             return reshape(operand, shape)

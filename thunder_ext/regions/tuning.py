@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import logging
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,15 +13,19 @@ import torch
 from rich.console import Console
 
 from .. import progress
+from ..comparing.jitter import jittered
+from ..comparing.judging import difference, tolerance_of
 from ..errors import brief
 from ..lowering.graph import RANDOM
-from ..upstream import nvfuser
-from . import choices
+from ..ops.layout import copied
+from ..reasons import Reason
+from . import choices, ways
 from .choices import Choice
+from .confirming import outcome, precision_of
 from .definition import Runner
 from .kernels import Plan, whole_schedule
 from .schedules import Knobs, Rows
-from .timing import Stopwatch, agree, outcome, with_copies
+from .timing import Stopwatch
 from .ways import Builder, Way
 
 _log = logging.getLogger("thunder_ext.tuning")
@@ -74,20 +77,29 @@ def search(builder: Builder, time_of: Callable[[Plans | None], float]) -> Choice
     return Choice(chosen, time_of(chosen), time_of(stock))
 
 
-def tuned(builder: Builder, args: Sequence[Any], untuned: Way, unfused: Callable[[], Runner]) -> Way:
-    """The way that was chosen before, or else the one that wins now. `args` are left as they are."""
+def tuned(builder: Builder, args: Sequence[Any], untuned: Way, unfused: Callable[[], Runner] | None) -> Way:
+    """The way that was chosen before, or else the one that wins now. `args` are left as they are.
+
+    The `unfused` ops are a candidate too, if they are given.
+    """
     if any(program.fingerprint is None or program.graph.uses(RANDOM) for program in builder.programs):
         return dataclasses.replace(untuned, choice="not tuned: it cannot be run twice alike")
 
     def way_of(choice: Choice) -> Way:
-        if choice.plans is None:
-            return Way(unfused(), failure=f"tuning found it faster {choice}", choice=str(choice))
-        if len(choice.plans) != len(builder.programs):
+        if choice.plans is None and unfused is not None:
+            why = Reason(
+                f"tuning found it faster {choice}", "Nothing is lost. To fuse it all the same, pass `require`."
+            )
+            return Way(unfused(), failure=why, choice=str(choice))
+        if choice.plans is None or len(choice.plans) != len(builder.programs):
             raise ValueError("a plan is missing")
         return dataclasses.replace(builder.build(choice.plans), choice=str(choice))
 
     with torch.cuda.device(builder.body.device):
-        key, capturing = _key(builder), torch.cuda.is_current_stream_capturing()
+        key, capturing = (
+            _key(builder) | ({} if unfused else {"must fuse": True}),
+            torch.cuda.is_current_stream_capturing(),
+        )
         if (choice := choices.load(key)) is not None:
             try:
                 way = way_of(choice)
@@ -114,11 +126,7 @@ def tuned(builder: Builder, args: Sequence[Any], untuned: Way, unfused: Callable
 
 def _key(builder: Builder) -> dict[str, Any]:
     return {
-        "gpu": torch.cuda.get_device_name(),
-        "thunder_ext": sys.modules["thunder_ext"].__version__,
-        "torch": str(torch.__version__),
-        "nvfuser": str(nvfuser.api().version()),
-        "programs": [program.fingerprint for program in builder.programs],
+        **choices.key_for(builder.programs, builder.body.device),
         "options": [repr(builder.stock_plan(program)) for program in builder.programs],
         # Equal formulas may stand for different original kernels.
         "ops": builder.body.ops,
@@ -128,20 +136,31 @@ def _key(builder: Builder) -> dict[str, Any]:
 
 def _judge(builder: Builder, args: Sequence[Any]) -> Callable[[Runner], bool]:
     """Tells whether a candidate returns and writes what nvFuser's own choices do."""
-    precision = max(program.precision for program in builder.programs)
+    precision = precision_of([program.graph for program in builder.programs], fast_math=builder.fast_math)
     expected = outcome(builder.build([*map(builder.stock_plan, builder.programs)]).run, args, builder.written)
-    return lambda run: agree(outcome(run, args, builder.written), expected, precision)
+
+    def roundings() -> Any:
+        by_torch = ways.by_torch(builder.definition, builder.body)
+        return jittered(lambda: outcome(by_torch, args, builder.written))
+
+    return lambda run: not difference(outcome(run, args, builder.written), expected, tolerance_of(precision), roundings)
 
 
-def _measure(builder: Builder, args: Sequence[Any], unfused: Callable[[], Runner], tried: list[Way]) -> Choice:
-    agrees, scratch_args, stopwatch = _judge(builder, args), with_copies(args, builder.written), Stopwatch()
+def _measure(builder: Builder, args: Sequence[Any], unfused: Callable[[], Runner] | None, tried: list[Way]) -> Choice:
+    agrees, stopwatch = _judge(builder, args), Stopwatch()
+    scratch_args = [copied(arg) if position in builder.written else arg for position, arg in enumerate(args)]
     subject = ", ".join(builder.body.ops) or f"a region of {len(builder.body.lines)} built-in ops"
     times: list[float] = []
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
     def time_of(plans: Plans | None) -> float:
         try:
-            tried.append(Way(unfused()) if plans is None else builder.build(plans))
+            if plans is not None:
+                tried.append(builder.build(plans))
+            elif unfused is not None:
+                tried.append(Way(unfused()))
+            else:
+                return math.inf
             run = tried[-1].run
             if not agrees(run):
                 raise ValueError("its results differ")

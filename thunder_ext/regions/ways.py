@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from .. import cache
 from ..lowering.evaluate import evaluate
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM
+from ..reasons import Reason
 from .definition import Body, Definition, Runner
 from .kernels import Kernel, Plan, alignment_of, kernel_for, whole_schedule
 from .program import Program
@@ -29,19 +30,25 @@ class Way:
     # None unless nvFuser runs it on a GPU.
     kernels: Sequence[Kernel] | None = None
     # Why it runs unfused.
-    failure: str | None = None
+    failure: Reason | None = None
     # What tuning chose, or why a schedule was given up.
     choice: str | None = None
-    # What to try if nvFuser fails on this.
-    otherwise: Callable[[], Way] | None = None
+    # Why it has not been compared with the unfused ops.
+    doubt: str | None = None
+    # Whether its kernels are for any size.
+    is_general: bool = False
+
+
+def by_torch(definition: Definition, body: Body) -> Runner:
+    runs = [functools.partial(evaluate, stage.program.graph, device=body.device) for stage in definition.stages]
+    return definition.runner(runs, len(body.inputs))
 
 
 def simulated(definition: Definition, body: Body) -> Way | None:
     """None where a GPU would be refused too."""
     if any(stage.program.graph.writes and not stage.program.can_be_whole for stage in definition.stages):
         return None
-    runs = [functools.partial(evaluate, stage.program.graph, device=body.device) for stage in definition.stages]
-    return Way(definition.runner(runs, len(body.inputs)), definition.fd)
+    return Way(by_torch(definition, body), definition.fd)
 
 
 class Builder:
@@ -100,20 +107,17 @@ class Builder:
         for plans in [untried] * (untried != stock) + [stock] * writes:
             with contextlib.suppress(RuntimeError, ValueError):
                 return self.build(plans)
-        if writes:
-            return None
-        return dataclasses.replace(self.build(stock), otherwise=self._second_try(stock))
+        return None if writes else self.build(stock)
 
-    def _second_try(self, stock: Sequence[Plan]) -> Callable[[], Way] | None:
-        """It lives as long as the region, so it must not hold this builder's tensors."""
+    def second_try(self) -> Way | None:
+        """For a definition that writes nothing, and on which nvFuser has failed."""
         if self.programs[0].graph.uses(["linear"]):
             # nvFuser's own product fails on a single row, or on an operand with steps. cuBLAS takes those.
-            plans = [self.stock_plan(self.programs[0], own_products=False)]
-            return functools.partial(_built, self.definition, self.body, plans, [()], ())
+            return _built(self.definition, self.body, [self.stock_plan(self.programs[0], own_products=False)], [()], ())
         if (apart := self.definition.apart()) is None:
             return None
-        plans = [*stock[:-1], *[stock[-1]] * (len(apart.stages) - len(stock) + 1)]
-        return functools.partial(_built, apart, self.body, plans, [()] * len(plans), ())
+        plans = [self.stock_plan(stage.program) for stage in apart.stages]
+        return _built(apart, self.body, plans, [()] * len(plans), ())
 
 
 def _built(

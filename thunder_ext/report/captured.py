@@ -15,6 +15,7 @@ from ..frontends.dynamo.history import Checkpointed, Leg, Traced
 from ..frontends.dynamo.ops import Op, arguments_in, examples_in, map_arguments
 from ..frontends.dynamo.traceable import unpacks
 from ..ops.operator import is_function_class, look_up
+from ..reasons import Reason, called_inside
 from ..treatments import operator_of
 from ..upstream import graphs, library, origins, sizes
 from ..upstream.frames import Frame, headline
@@ -54,7 +55,7 @@ def _unseen_calls(unseen: Unseen) -> list[UnfusedCall]:
     return [_unfused_call(op, unseen.reason, None, None) for op in unseen.ops]
 
 
-def _unfused_call(target: Any, reason: str, source: str | None, node: Node | None) -> UnfusedCall:
+def _unfused_call(target: Any, reason: Reason, source: str | None, node: Node | None) -> UnfusedCall:
     if isinstance(target := look_up(target), library.OpOverloadPacket):
         return UnfusedCall(library.name_of(target), "default", reason, source, node)
     op = operator_of(target)
@@ -142,10 +143,10 @@ class _Reader:
 
     def _calls_of(self, op: Op, node: Node) -> list[UnfusedCall]:
         find = self._visit.graph.compiler.find
-        if op.custom is not None and (not is_function_class(op.custom) or find.knows(op.custom)):
-            return [_unfused_call(op.custom, str(op.reason), op.source, node)]
+        if op.reason and op.custom is not None and (not is_function_class(op.custom) or find.knows(op.custom)):
+            return [_unfused_call(op.custom, op.reason, op.source, node)]
         inside = self._visit.graph.custom_ops_inside(op) if graphs.is_higher_order(op.func) else ()
-        return [_unfused_call(target, f"it is called inside `{op.name}`", op.source, node) for target, _ in inside]
+        return [_unfused_call(target, called_inside(op.name), op.source, node) for target, _ in inside]
 
     def _read_traced(self, leg: Traced) -> None:
         compiled = leg.compiled
@@ -188,7 +189,7 @@ class _Reader:
             is_differentiable=op.modes.grad and any(x.requires_grad for x in results or examples_in(op.destinations)),
             formula=(op.custom or op.func, repr(constants)),
             operands=operands,
-            reason=op.reason,
+            reason=None if op.reason is None else op.reason.text,
         )
         self._program.nodes.append(node)
         self._meanings |= dict.fromkeys([op.node, *op.destinations], node)

@@ -30,6 +30,8 @@ class CallReport:
     module: str | None = None
     # The op that is this call, or the autograd.Function that holds it.
     op_id: int | None = None
+    # Why it fused without having been compared with its original.
+    unconfirmed: str | None = None
 
     @property
     def full_name(self) -> str:
@@ -125,6 +127,8 @@ class RegionReport:
     choice: str | None = None
     # Why the last call ran unfused.
     failure: str | None = None
+    # Why it runs without having been compared with its unfused ops.
+    unconfirmed: str | None = None
     # Building a definition calls translators, so it waits until it is asked for.
     _define: Callable[[], str] | None = field(default=None, repr=False, compare=False)
 

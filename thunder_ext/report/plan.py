@@ -20,10 +20,16 @@ from ..frontends.dynamo.graph import Checkpoint, Graph, Site, in_modes
 from ..frontends.dynamo.schedule import Schedule
 from ..frontends.jit import handover
 from ..planning.required import Requirement
+from ..reasons import Reason
 from ..regions.simulation import simulated_executors, with_executor
 from ..treatments import Finder
 from ..upstream import dynamo, graphs, nvfuser
 from ..upstream.frames import Frame, headline
+
+_ONLY_A_CALL_SHOWS = Reason(
+    "its sizes depend on the data, so only a call can show what fuses",
+    "Compile the function, call it, and explain that.",
+)
 
 
 class _Captured(BaseException):
@@ -89,11 +95,7 @@ def _compile_all(schedule: Schedule, visit: log.Visit) -> None:
             visit.outcomes[runner] = in_modes(stage.part.modes, _visit)(runner.body, examples)
         elif isinstance(runner, Site):
             is_known = not graphs.data_symbols(examples)
-            outcome = (
-                runner.outcome_for(examples)[0]
-                if is_known
-                else runner.eagerly("its sizes depend on the data, so only a call can show what fuses")
-            )
+            outcome = runner.outcome_for(examples)[0] if is_known else runner.eagerly(_ONLY_A_CALL_SHOWS)
             visit.outcomes[runner] = outcome
             if isinstance(outcome, Schedule):
                 _compile_all(outcome, visit)

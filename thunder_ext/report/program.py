@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..planning.call import Call, call_of
+from ..reasons import Reason
 from ..upstream.sizes import Binding
 from ..upstream.steps import BoundSymbol
 from ..upstream.traces import TraceCtx
@@ -61,7 +62,7 @@ class UnfusedCall:
 
     op: str
     overload: str
-    reason: str
+    reason: Reason
     source: str | None
     node: Node | None
 

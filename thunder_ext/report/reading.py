@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..planning.call import Call, call_of
+from ..reasons import Reason
 from ..regions.region import region_of
 from ..upstream import lines, nvfuser, steps, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
@@ -17,12 +18,16 @@ from .definitions import definition_of
 from .model import Account, AddedReport, CallReport, InputReport, OpReport, RegionReport, ValueReport
 from .places import Place, places_of
 from .program import Given, Node, Program, TracedLeg, UnfusedCall, calls_in, why_removed, with_gradients
-from .remedies import remedy_for
 from .traffic import bytes_saved
 
 T = TypeVar("T")
 
 _STORE, _TORCH = "write_in_place", "torch"
+_UNUSED = Reason("its result is never used, so it was removed", "Nothing is lost. Use the result, or delete the call.")
+_LEFT_ALONE = Reason(
+    "nvFuser's pass left it alone",
+    "Unset NVFUSER_OPTIMIZATION_FUEL, and list no executor that takes the op before nvFuser.",
+)
 
 
 def distinct(items: Iterable[T]) -> tuple[T, ...]:
@@ -123,29 +128,28 @@ class Reading:
     def _unfused_call(self, call: UnfusedCall) -> CallReport:
         op, backward = self._op_of(call.node), "original" if call.node in self._differentiated else None
         module, op_id = (None, None) if op is None else (op.module, op.id)
-        remedy = remedy_for(call.reason)
-        return CallReport(
-            call.op, call.overload, False, call.reason, None, call.source, backward, None, remedy, module, op_id
-        )
+        text, remedy = call.reason.text, call.reason.remedy
+        return CallReport(call.op, call.overload, False, text, None, call.source, backward, None, remedy, module, op_id)
 
     def _call(self, call: Call, place: Place | None, op: OpReport | None) -> CallReport:
         reason, in_region = call.reason, place is not None and place.is_region
         if reason is None and not in_region:
-            reason = "nvFuser's pass left it alone" if place else "its result is never used, so it was removed"
+            reason = _LEFT_ALONE if place else _UNUSED
         if place is not None and (region := region_of(place.line)) is not None:
             reason = region.failure
         return CallReport(
             op=call.invocation.op.name,
             overload=call.invocation.op.overload,
             fused=reason is None,
-            reason=reason,
+            reason=None if reason is None else reason.text,
             region=place.name if place is not None and reason is None else None,
             source=(op and op.source) or call.source,
             backward=None if call.gradient is None else call.gradient.kind,
             backward_reason=call.backward_reason,
-            remedy=remedy_for(reason),
+            remedy=None if reason is None else reason.remedy,
             module=None if op is None else op.module,
             op_id=None if op is None else op.id,
+            unconfirmed=None if reason or call.audit is None else call.audit.doubt,
         )
 
     def _read_inputs(self) -> None:
@@ -225,7 +229,8 @@ class Reading:
             ended_by="its write in place" if written else self._ender(leg, place, later, direction),
             kernels=None if kernels is None else tuple(kernels),
             choice=None if region is None else region.choice,
-            failure=failure,
+            failure=None if failure is None else failure.text,
+            unconfirmed=None if region is None else region.doubt,
             _define=definition_of(line, leg.binding),
         )
 

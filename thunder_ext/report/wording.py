@@ -46,7 +46,8 @@ def short_source(source: str | None) -> str:
 
 def outcome(calls: Sequence[CallReport]) -> str:
     regions = list(dict.fromkeys(call.region or "" for call in calls))
-    return f"fused in {listed(regions, 1)}" if calls[0].fused else f"NOT fused: {calls[0].reason}"
+    doubt = next((f", unconfirmed: {call.unconfirmed}" for call in calls if call.unconfirmed), "")
+    return f"fused in {listed(regions, 1)}{doubt}" if calls[0].fused else f"NOT fused: {calls[0].reason}"
 
 
 def backward_of(call: CallReport) -> str:
@@ -104,6 +105,8 @@ def facts(region: RegionReport) -> list[str]:
         found.append(counted(region.kernel_count, "kernel"))
     if region.choice is not None:
         found.append(region.choice if region.choice == ANY_SIZE else f"tuning: {region.choice}")
+    if region.unconfirmed is not None:
+        found.append(f"unconfirmed: {region.unconfirmed}")
     return [*found, f"ended by {region.ended_by}"]
 
 

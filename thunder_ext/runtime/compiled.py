@@ -18,7 +18,7 @@ from ..upstream.sizes import Binding
 from ..upstream.traces import TraceCtx
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Compiled:
     forward_traces: list[TraceCtx]
     backward_traces: list[TraceCtx]
@@ -34,6 +34,7 @@ class Compiled:
     overwritten: Sequence[int] = ()
     # The sizes of the call, if they vary.
     binding: Binding | None = None
+    has_run: bool = False
 
     def at(self, binding: Binding) -> Compiled:
         return dataclasses.replace(self, binding=binding)

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import thunder
 import torch
 
+from ..comparing.jitter import jittered
+from ..comparing.judging import Outcome, difference, tolerance_of
+from ..comparing.perturbing import cotangent_for
+from ..config import UNAUDITED
 from ..errors import ThunderExtError, TranslationError, UnsupportedCallError, brief
+from ..lowering.evaluate import NotEvaluable
 from ..ops.invocation import replace_tensors, show
 from ..ops.operator import Operator
 from ..planning import pipeline
 from ..planning.building import build
 from ..planning.call import Call, Treatment, call_of
 from ..planning.memory import Place
+from ..planning.sides import Sides
 from ..planning.tracing import trace_call
 from ..regions.simulation import simulated_executors
-from ..report.remedies import remedy_for
 from ..upstream import nvfuser, passes, traces
 from ..upstream.proxies import TensorSpec, describe, leaves, tensors
-from .comparison import difference, is_plausible
 from .variants import map_tensors, with_dtype
 
 
@@ -59,7 +64,7 @@ class _Compiled:
 
         executors = thunder.get_default_executors()
         executors = executors if on_gpu or nvfuser.why_missing() else simulated_executors(executors)
-        passes.compiling(executors, {"thunder_ext_strict": True}, compile_it)
+        passes.compiling(executors, {"thunder_ext_strict": True, UNAUDITED: True}, compile_it)
 
     @property
     def backward(self) -> str | None:
@@ -84,8 +89,6 @@ class Trial:
         self._labels = [f"`{parameter.name}` (input {number})" for number, parameter in enumerate(owners)]
         self._mutated = [number for number, parameter in enumerate(owners) if parameter.mutated]
         self._floats = [n for n, t in enumerate(tensors(values)) if t.is_floating_point() and t.element_size() > 1]
-        dtypes = [tensors(values)[number].dtype for number in self._floats]
-        self._precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
     def run(self) -> None:
         __tracebackhide__ = True
@@ -106,8 +109,8 @@ class Trial:
                 return False
             raise self._failure(str(error)) from None
         call, backward = compiled.call, compiled.backward
-        if must_fuse and not call.fuses:
-            raise self._failure(f"it did not fuse: {call.reason}. {remedy_for(call.reason)}")
+        if must_fuse and call.reason is not None:
+            raise self._failure(f"it did not fuse: {call.reason}. {call.reason.remedy}")
         # The op's own backward may assume contiguous memory too.
         if not call.fuses or backward == "none" or (self._name == "strided" and backward not in (None, "fused")):
             return False
@@ -121,11 +124,17 @@ class Trial:
             return False
         if fused.others != original.others:
             raise self._failure(f"it returns {fused.others}, and the original returns {original.others}")
-        exact = self._exact(original, wanted)
-        for name, expected in original.tensors.items():
-            got = fused.tensors.get(name, torch.zeros_like(expected))
-            if (problem := difference(got, expected, exact.get(name), self._precision)) is not None:
-                raise self._failure(f"{name} {problem}")
+        sides = Sides(call, tuple(wanted) if backward == "fused" else ())
+
+        def roundings() -> Iterator[tuple[Outcome, Outcome]]:
+            yield original.tensors, self._exact(original, wanted, tolerance)
+            with contextlib.suppress(NotEvaluable):
+                yield from jittered(lambda: sides.by_definition(tensors(self._values)), sides.precision)
+
+        tolerance = tolerance_of(sides.precision)
+        got = {name: fused.tensors.get(name, torch.zeros_like(theirs)) for name, theirs in original.tensors.items()}
+        if (problem := difference(got, original.tensors, tolerance, roundings)) is not None:
+            raise self._failure(problem)
         return True
 
     def _original(self, wanted: Sequence[int]) -> _Outcome | None:
@@ -162,13 +171,13 @@ class Trial:
         outputs = [tensor for tensor in tensors(result) if not any(tensor is inputs[n] for n in self._mutated)]
         found = {f"the new {self._labels[number]}": inputs[number] for number in self._mutated}
         found |= {f"output {position}": tensor.detach().clone() for position, tensor in enumerate(outputs)}
-        if pairs := [(y, _cotangent(y, position)) for position, y in enumerate(outputs) if y.requires_grad]:
+        if pairs := [(y, cotangent_for(y, position)) for position, y in enumerate(outputs) if y.requires_grad]:
             ys, cotangents = zip(*pairs)
             grads = torch.autograd.grad(ys, [inputs[n] for n in wanted], cotangents, allow_unused=True)
             found |= {f"the gradient of {self._labels[n]}": g for n, g in zip(wanted, grads) if g is not None}
         return _Outcome(found, [leaf for leaf in leaves(result) if not isinstance(leaf, torch.Tensor)])
 
-    def _exact(self, original: _Outcome, wanted: Sequence[int]) -> dict[str, torch.Tensor]:
+    def _exact(self, original: _Outcome, wanted: Sequence[int], tolerance: float) -> Outcome:
         """A float64 run of the op, or else of a reference that agrees with it."""
         for run in (self._op, self._by_reference):
             try:
@@ -177,7 +186,7 @@ class Trial:
                 usable = {
                     name: exact[name]
                     for name, tensor in original.tensors.items()
-                    if is_plausible(exact[name], tensor) and not difference(own[name], tensor, None, self._precision)
+                    if _is_plausible(exact[name], tensor) and not difference(own, {name: tensor}, tolerance)
                 }
             except Exception:
                 continue
@@ -211,7 +220,6 @@ def _copies(values: Any, wanted: Sequence[int]) -> Any:
     return copied
 
 
-def _cotangent(output: torch.Tensor, position: int) -> torch.Tensor:
-    """Random values that every dtype holds exactly, so that all runs get the same ones."""
-    steps = torch.randint(-32, 33, output.shape, generator=torch.Generator().manual_seed(position))
-    return (steps / 16).to(output.device, output.dtype)
+def _is_plausible(exact: torch.Tensor, original: torch.Tensor) -> bool:
+    """Whether a float64 run computed the same thing. A kernel may misread that dtype without complaint."""
+    return not difference({"": exact.to(original.dtype)}, {"": original}, 0.1, for_all=True)

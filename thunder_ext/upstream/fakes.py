@@ -185,3 +185,7 @@ def remembering(fn: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return call
+
+
+def keeping_random_state(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])

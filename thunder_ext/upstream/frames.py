@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..reasons import Reason
 from .proxies import TensorSpec
 
 # How the name begins of the frame that calls a function of `thunder.jit`.
@@ -29,7 +30,7 @@ class Frame:
     # Dynamo's words for each graph break.
     breaks: list[str] = field(default_factory=list)
     # The custom ops at which it broke its graph, and the Functions of ours that it traced into after all; and why.
-    left_out: dict[Any, str] = field(default_factory=dict)
+    left_out: dict[Any, Reason] = field(default_factory=dict)
     is_compiled: bool = False
     has_graph: bool = False
     # By Dynamo's spelling: each tensor and plain constant among its arguments, and what it hands back untouched.

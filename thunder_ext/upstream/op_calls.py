@@ -16,6 +16,7 @@ from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariab
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.node import map_arg
 
+from ..reasons import HAS_AN_UNKNOWN_NUMBER, REMOVE_THE_BREAK, SHAPE_DEPENDS_ON_DATA, Reason
 from . import dynamo, functions, library
 from .dynamo import Backend
 from .frames import headline
@@ -44,21 +45,21 @@ def _call(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs:
                 error.remove_from_stats()
                 return result
             is_dynamic = error.msg.startswith("Dynamic shape operator")
-            _note(op, "the shape of its result depends on the data" if is_dynamic else _stopped(error.msg))
+            _note(op, SHAPE_DEPENDS_ON_DATA if is_dynamic else _stopped(error.msg))
             raise
         except TorchRuntimeError as error:
             reason = _stopped(str(error).rpartition("): got ")[2])
     else:
-        reason = "it takes or returns a number that depends on the data"
+        reason = HAS_AN_UNKNOWN_NUMBER
     _note(op, reason)
     raise Unsupported(f"{library.name_of(op)} runs between two graphs")
 
 
-def _stopped(message: str) -> str:
-    return f"Dynamo stops at it: {headline(message)}"
+def _stopped(message: str) -> Reason:
+    return Reason(f"Dynamo stops at it: {headline(message)}", REMOVE_THE_BREAK)
 
 
-def _note(op: Any, reason: str) -> None:
+def _note(op: Any, reason: Reason) -> None:
     assert dynamo.converting.frame is not None
     dynamo.converting.frame.left_out[op] = reason
 

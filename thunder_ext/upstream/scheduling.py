@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ from .modes import DispatchMode
 from .proxies import TensorSpec
 
 T = TypeVar("T")
+# nvFuser's options are the process's. Whoever compiles holds this, so as not to get those of another thread.
+options_lock = threading.RLock()
 
 
 def heuristics(fd: Any, args: Sequence[Any], kinds: Sequence[str]) -> tuple[str, Any] | None:
@@ -69,7 +72,7 @@ def with_options(enable: Sequence[str], disable: Sequence[str], fn: Callable[[],
     square = torch.empty(2, 2, dtype=torch.float32, device="cuda")
     with nvfuser.defining() as fd:
         fd.add_output(fd.ops.permute(nvfuser.define_tensor(fd, TensorSpec.of(square), square.stride()), [1, 0]))
-    with Caller():
+    with options_lock, Caller():
         fd.execute([square], _enable_options=[*enable], _disable_options=[*disable])
     if not outcome:
         raise RuntimeError("nvFuser no longer transposes through torch, so its options cannot be set")

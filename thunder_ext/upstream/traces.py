@@ -207,7 +207,7 @@ def _nested(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
         yield from _nested(sub)
 
 
-def unfused(lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> Callable[..., Any]:
+def unfused(lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Any]) -> Callable[..., Any]:
     """A function from the inputs' values to a tuple of the outputs', which runs the lines one by one in torch."""
 
     def build() -> Callable[..., Any]:
@@ -264,20 +264,38 @@ def detached(tensor: TensorProxy) -> TensorProxy:
 detach = Symbol("detach", detached, id="thunder_ext.builtin.detach", _module=ltorch)
 
 
+def _joint(fn: Callable[[Any], Any], specs: Sequence[Any], wanted: Sequence[int]) -> list[BoundSymbol]:
+    """Inside `scratch`: the forward and the backward of `fn(inputs)`, which returns a list of tensors."""
+    trace = get_tracectx()
+    inputs = [TensorProxy(like=spec.proxy(), requires_grad=n in wanted) for n, spec in enumerate(specs)]
+    for proxy in inputs:
+        prims.unpack_trivial(proxy, name=proxy.name)
+    trace.args, trace.kwargs = tuple(inputs), {}
+    prims.python_return({"output": tuple(map(prims.shallow_copy, fn(inputs))), "flat_args": inputs})
+    return list(grad_transform_on_trace(trace).bound_symbols)
+
+
 def gradient_lines(fn: Callable[[Any], Any], specs: Sequence[Any], wanted: Sequence[int]) -> list[BoundSymbol]:
-    """What Thunder computes in the backward of `fn(inputs)`, which returns a list of tensors."""
+    """What Thunder computes in the backward of `fn(inputs)`."""
+    joint, _ = scratch(lambda: _joint(fn, specs, wanted))
+    return [line for line in joint if is_backward(line) and line.sym is not prims.get_grad]
 
-    def differentiate() -> list[BoundSymbol]:
-        trace = get_tracectx()
-        inputs = [TensorProxy(like=spec.proxy(), requires_grad=n in wanted) for n, spec in enumerate(specs)]
-        for proxy in inputs:
-            prims.unpack_trivial(proxy, name=proxy.name)
-        trace.args, trace.kwargs = tuple(inputs), {}
-        prims.python_return({"output": tuple(map(prims.shallow_copy, fn(inputs))), "flat_args": inputs})
-        joint = grad_transform_on_trace(trace).bound_symbols
-        return [line for line in joint if is_backward(line) and line.sym is not prims.get_grad]
 
-    return scratch(differentiate)[0]
+def with_gradient(
+    fn: Callable[[Any], Any], specs: Sequence[Any], wanted: Sequence[int], differentiable: Sequence[int]
+) -> tuple[list[BoundSymbol], list[Proxy], list[Proxy | None]]:
+    """Lines, their arguments and their results: from the inputs, the outputs and some cotangents to the gradients."""
+
+    def trace() -> tuple[list[BoundSymbol], list[Proxy], list[Proxy | None]]:
+        *lines, last = _joint(fn, specs, wanted)
+        outputs, grads = last.args[0]["fw_flat_out"], last.args[0]["output"]
+        cotangents = {line.args[0].name: line.output for line in lines if line.sym is prims.get_grad}
+        spare = [TensorProxy(f"unread{number}", like=y) for number, y in enumerate([*outputs, *outputs])]
+        given = [cotangents.get(outputs[n].name, spare[len(outputs) + n]) for n in differentiable]
+        body = [line for line in lines if line.sym is not prims.get_grad and not is_input(line)]
+        return body, [*get_tracectx().args, *spare[: len(outputs)], *given], [grads[n] for n in wanted]
+
+    return scratch(trace)[0]
 
 
 def with_values(tree: Any, values: dict[str, Any]) -> Any:

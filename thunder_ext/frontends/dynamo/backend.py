@@ -16,6 +16,7 @@ from ... import progress, treatments
 from ...errors import FallbackWarning, brief
 from ...ops.operator import look_up
 from ...planning.required import lost
+from ...reasons import REMOVE_THE_BREAK, Reason
 from ...upstream import checkpoints, dynamo, functions, graphs, library, op_calls
 from ...upstream.frames import Frame, headline
 from . import history, log
@@ -29,7 +30,7 @@ class Unseen:
     """Code that Dynamo left to eager PyTorch, and the custom ops that it names."""
 
     frame: Frame
-    reason: str
+    reason: Reason
     ops: Sequence[Any]
 
 
@@ -92,7 +93,8 @@ class Backend(dynamo.Backend):
             log.note_compilation(f"{frame}: {_why_again(frame)}" if is_again else None)
             self._counts[frame.function] += 1
         elif frame.breaks and (ops := _named_in(frame.code, variables())):
-            unseen = Unseen(frame, f"Dynamo runs {frame} eagerly: {headline(frame.breaks[0])}", ops)
+            why = f"Dynamo runs {frame} eagerly: {headline(frame.breaks[0])}"
+            unseen = Unseen(frame, Reason(why, REMOVE_THE_BREAK), ops)
             self._refuse(unseen)
             self._eager[frame.function] = unseen
         self.frames.append(frame)
@@ -111,7 +113,7 @@ class Backend(dynamo.Backend):
         if self.compiler.requirement:
             raise lost([reason], remedy)
         warnings.warn(f"{reason}. {remedy}", FallbackWarning, 2)
-        self._eager[frame.function] = Unseen(frame, reason, ())
+        self._eager[frame.function] = Unseen(frame, Reason(reason, remedy), ())
 
     def predictor(self, function: type) -> Callable[[Sequence[Any]], Any] | None:
         if not self.compiler.find.knows(function):
@@ -126,7 +128,7 @@ class Backend(dynamo.Backend):
     def on_unpredictable(self, function: type, error: Exception) -> None:
         reason = f"its result cannot be told from tensors without data: {brief(error)}"
         assert dynamo.converting.frame is not None
-        dynamo.converting.frame.left_out[function] = reason
+        dynamo.converting.frame.left_out[function] = Reason(reason, "Have its reference use only shapes and dtypes.")
         if self.compiler.find(function).lowering.has_author:
             warnings.warn(f"{function.__name__} does not fuse, because {reason}.", FallbackWarning, 2)
 

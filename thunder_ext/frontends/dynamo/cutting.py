@@ -16,13 +16,14 @@ import torch
 from torch.fx import Node
 
 from ...ops.layout import Layout
+from ...reasons import WRITE_TO_A_CLONE, Reason
 from ...upstream import fakes, graphs
 from .layers import in_layers
 from .ops import Op, Value, examples_in, storages_in
 from .traceable import PRODUCTS, VIEWS, is_view, unpacks
 
-_NO_GAIN = "it has no neighbour to fuse with"
-VIEW_OUTSIDE = "it is a view that is used elsewhere, and has to share its tensor's memory"
+_NO_GAIN = Reason("it has no neighbour to fuse with")
+VIEW_OUTSIDE = Reason("it is a view that is used elsewhere, and has to share its tensor's memory")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ def cut(ops: Sequence[Op], around: Surroundings) -> list[Op | Stretch]:
     return parts
 
 
-def with_reasons(ops: Sequence[Op], reasons: dict[Op, str]) -> list[Op]:
+def with_reasons(ops: Sequence[Op], reasons: dict[Op, Reason]) -> list[Op]:
     """An op that takes one of another's results goes where that one goes."""
     by_node = {op.node: reason for op, reason in reasons.items()}
     for op in filter(unpacks, reversed(ops)):
@@ -90,15 +91,21 @@ def _runs(ops: Sequence[Op]) -> list[Sequence[Op]]:
     return runs
 
 
-def _misfits(run: Sequence[Op], readers: dict[Value, list[Op | None]], is_alone: bool) -> Iterator[tuple[Op, str]]:
+def _misfits(run: Sequence[Op], readers: dict[Value, list[Op | None]], is_alone: bool) -> Iterator[tuple[Op, Reason]]:
     """The ops that cannot be traced as a part of this run, or gain nothing from it."""
     made = {op.node for op in run}
     outside = storages_in([value for op in run for value in op.reads if value not in made])
     for op in run:
         if op.modes.grad and op.writes & outside and any(x.requires_grad for x in examples_in(op.destinations)):
-            yield op, "it writes a tensor that was made elsewhere, and a gradient has to follow the write"
+            why = "it writes a tensor that was made elsewhere, and a gradient has to follow the write"
+            yield op, Reason(why, WRITE_TO_A_CLONE)
         elif op.node in readers and not isinstance(op.example, torch.Tensor):
-            yield op, "its result is no tensor, and is used elsewhere"
+            yield (
+                op,
+                Reason(
+                    "its result is no tensor, and is used elsewhere", "Use the parts of its result where it is called."
+                ),
+            )
     if not is_alone and not any(op.custom for op in run) and sum(map(_computes, run)) < 2:
         yield from ((op, _NO_GAIN) for op in run)
 

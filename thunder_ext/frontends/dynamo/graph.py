@@ -15,17 +15,23 @@ from torch.fx import GraphModule, Node
 from ... import progress, treatments
 from ...errors import FallbackWarning
 from ...ops.operator import is_function_class
+from ...reasons import Reason, called_inside
 from ...upstream import dynamo, fakes, graphs, sizes
 from . import attention, log
 from .compiler import Compiler
 from .cutting import VIEW_OUTSIDE, Stretch, Surroundings, cut, with_reasons
+from .first_run import first_run
 from .ops import Amount, Listing, Modes, Op, listing_of, storages_in
 from .piece import Piece, TooManyTraces, structure_of
 from .replay import Untraceable
 from .schedule import Schedule, Stage, values_in
 from .traceable import sorted_out
 
-_TOO_OFTEN = "it has been traced as often as the recompile limit allows"
+_TOO_OFTEN = Reason(
+    "it has been traced as often as the recompile limit allows",
+    "Keep the call's layouts and plain arguments from changing.",
+)
+_HAS_TANGENTS = Reason("it is under forward-mode differentiation", "Nothing can fuse there. Use backward mode.")
 
 
 class Graph:
@@ -102,8 +108,8 @@ class Graph:
 
     def _as_it_is(self, op: Op, entry: Modes) -> Stage:
         is_ours = op.custom is not None and self._treatment(op.custom) is not None
-        if is_ours and op.reason != VIEW_OUTSIDE:
-            self.compiler.requirement.refuse(op.custom, op.source, str(op.reason))
+        if is_ours and op.reason is not None and op.reason != VIEW_OUTSIDE:
+            self.compiler.requirement.refuse(op.custom, op.source, op.reason)
         run, args, kwargs = op.call, op.args, op.kwargs
         if op.func is graphs.CHECKPOINT:
             body = getattr(self.module, args[0].target)
@@ -113,7 +119,7 @@ class Graph:
         elif graphs.is_higher_order(op.func):
             for target, node in self.custom_ops_inside(op):
                 file, line = graphs.source_of(node)
-                self.compiler.requirement.refuse(target, f"{file}:{line}", f"it is called inside `{op.name}`")
+                self.compiler.requirement.refuse(target, f"{file}:{line}", called_inside(op.name))
         return Stage(run if op.modes == entry else in_modes(op.modes, run), args, kwargs, op.node, op)
 
     def custom_ops_inside(self, op: Op) -> list[tuple[Any, Node]]:
@@ -162,18 +168,23 @@ class Site:
         # What runs in its place for good, once some of its ops have turned out to be untraceable.
         self._parts: Schedule | None = None
         # What runs in its place for some arguments, by the reason.
-        self._eager: dict[str, Schedule] = {}
+        self._eager: dict[Reason, Schedule] = {}
 
     def __call__(self, *args: Any) -> Any:
         outcome, given = self.outcome_for(args)
         if (visit := log.current.visit) is not None:
             visit.outcomes[self] = outcome
-        return outcome.run(*given) if type(outcome) is Schedule else outcome(*given)
+        if type(outcome) is Schedule:
+            return outcome.run(*given)
+        if outcome.has_run:
+            return outcome(*given)
+        results = first_run(self.piece, self.stretch, outcome, given)
+        return self(*args) if results is None else results
 
     def outcome_for(self, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         """A compiled trace or a schedule, and its arguments."""
         if fakes.has_tangents():
-            return self.eagerly("it is under forward-mode differentiation"), args
+            return self.eagerly(_HAS_TANGENTS), args
         if self._parts is not None:
             return self._parts, args
         try:
@@ -187,14 +198,14 @@ class Site:
             if is_new:
                 warnings.warn(f"Some ops run eagerly, since {_TOO_OFTEN}: {error}.", FallbackWarning, 2)
             return schedule, args
-        return (self.eagerly(found), args) if isinstance(found, str) else (found, tensors)
+        return (self.eagerly(found), args) if isinstance(found, Reason) else (found, tensors)
 
-    def eagerly(self, reason: str) -> Schedule:
+    def eagerly(self, reason: Reason) -> Schedule:
         if reason not in self._eager:
             self._eager[reason] = self._with(dict.fromkeys(self.stretch.ops, reason))
         return self._eager[reason]
 
-    def _with(self, reasons: dict[Op, str]) -> Schedule:
+    def _with(self, reasons: dict[Op, Reason]) -> Schedule:
         stretch = self.stretch
         around = Surroundings(stretch.outputs, storages_in([*stretch.overwritten]))
         stages = self._graph.stages_of(with_reasons(stretch.ops, reasons), around, self._entry)

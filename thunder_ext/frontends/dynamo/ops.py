@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from ...lowering.builtins import name_of
 from ...ops.operator import Operator, is_function_class, overload_for
+from ...reasons import Reason
 from ...upstream import fakes, graphs, library
 from ...upstream.proxies import leaves
 
@@ -84,7 +85,7 @@ class Op:
     # The overload or the autograd.Function, for a custom op.
     custom: Any = None
     # Why it runs as it is, outside any trace.
-    reason: str | None = None
+    reason: Reason | None = None
 
     @functools.cached_property
     def name(self) -> str:
@@ -140,7 +141,7 @@ class Op:
         file, line = graphs.source_of(self.node)
         return f"{file}:{line}" if file and line else None
 
-    def as_it_is(self, reason: str) -> Op:
+    def as_it_is(self, reason: Reason) -> Op:
         return self if self.reason is not None else dataclasses.replace(self, reason=reason)
 
 

@@ -12,6 +12,7 @@ from torch.fx import Node
 from ... import progress
 from ...lowering.builtins import ARITHMETIC
 from ...ops.layout import Layout
+from ...reasons import IS_A_SUBCLASS, WRITE_TO_A_CLONE, Reason
 from ...runtime.compiled import Compiled
 from ...treatments import Finder
 from ...upstream import checkpoints, dynamo, fakes, graphs
@@ -75,7 +76,7 @@ class Piece:
         self._floats: dict[int, float] = {}
         self._lifted: list[int] = []
 
-    def compiled_for(self, args: Sequence[Any]) -> tuple[Compiled | str, Sequence[torch.Tensor]]:
+    def compiled_for(self, args: Sequence[Any]) -> tuple[Compiled | Reason, Sequence[torch.Tensor]]:
         """What runs these arguments, and the tensors that it takes; or else why they have to be run as they are."""
         tensors = args[: self._tensor_count] if self._has_numbers else args
         known, key = self._known_for(*tensors), ()
@@ -106,12 +107,13 @@ class Piece:
         ]
         return (*numbers, _sharing(args[: self._tensor_count])) if self._writes else tuple(numbers)
 
-    def _find(self, args: Sequence[Any]) -> Compiled | str:
+    def _find(self, args: Sequence[Any]) -> Compiled | Reason:
         tensors = args[: self._tensor_count]
         if not all(map(_is_ordinary, tensors)):
-            return "it takes a tensor subclass, such as a DTensor, or a tensor that is not dense"
+            return IS_A_SUBCLASS
         if self._writes and _sharing(tensors) is None:
-            return "it is near a write, and tensors share memory that torch does not know to be shared"
+            why = "it is near a write, and tensors share memory that torch does not know to be shared"
+            return Reason(why, WRITE_TO_A_CLONE)
         # Tracing switches torch's modes and Thunder's, some of which all threads share.
         with dynamo.compile_lock:
             if self._untraceable is not None:
@@ -146,9 +148,13 @@ class Piece:
                 readers = [op for op in self._stretch.ops if self._stretch.inputs[position] in op.reads]
                 if all(op.custom is None and op.name.removesuffix("_") in ARITHMETIC for op in readers):
                     self._lifted = sorted([*self._lifted, position])
-                    self._variants.clear()
-                    self._by_outlines.clear()
-                    self._known_for = fakes.remembering(self._table_for)
+                    self.forget()
+
+    def forget(self) -> None:
+        """Have the next call traced anew."""
+        self._variants.clear()
+        self._by_outlines.clear()
+        self._known_for = fakes.remembering(self._table_for)
 
     def _difference(self, signature: Sequence[Any]) -> str:
         """Why the newest trace does not serve."""

@@ -12,6 +12,7 @@ from ...errors import ThunderExtError, UnsupportedCallError, brief
 from ...lowering.builtins import trace_builtin
 from ...ops.operator import is_function_class
 from ...planning.tracing import trace_call
+from ...reasons import Reason
 from ...treatments import Finder
 from ...upstream import graphs, origins, passes, sizes, steps, traces
 from ...upstream.proxies import TensorProxy, TensorSpec, tensors, torch_dtype
@@ -28,7 +29,7 @@ _ROUNDED = steps.composite("rounded", traces.prims.shallow_copy, lambda grad, y,
 class Untraceable(Exception):
     """Some ops have to run as they are after all. `reasons` has them by their position in the stretch."""
 
-    def __init__(self, reasons: dict[int, str]) -> None:
+    def __init__(self, reasons: dict[int, Reason]) -> None:
         self.reasons = reasons
 
 
@@ -44,18 +45,29 @@ def replay(ops: Sequence[Op], values: dict[Value, Any], find: Finder) -> None:
         try:
             if unpacks(op):
                 values[op.node] = op.call(*args)
+            elif _returns_its_argument(op):
+                values[op.node] = args[0]
             elif op.custom is not None:
                 result = trace_call(find(op.custom), args, kwargs, dict(op.modes.autocast), memo)
                 values[op.node] = tuple(tensors(result)) if is_function_class(op.custom) else result
             else:
                 values[op.node] = _builtin(op, args, kwargs)
         except UnsupportedCallError as error:
-            raise Untraceable({number: f"a trace cannot hold it: {error}"}) from error
+            raise Untraceable(
+                {number: Reason(f"a trace cannot hold it: {error}", "Change the call as that says.")}
+            ) from error
         except ThunderExtError:
             raise
         except Exception as error:
-            raise Untraceable({number: f"Thunder cannot trace it ({brief(error)})"}) from error
+            raise Untraceable({number: Reason(f"Thunder cannot trace it ({brief(error)})")}) from error
     origins.end()
+
+
+def _returns_its_argument(op: Op) -> bool:
+    """As a cast to its own dtype does: history and all, also under `no_grad`. Layouts are the planner's matter."""
+    if op.custom is not None or op.destinations or op.name == "contiguous" or "memory_format" in op.kwargs:
+        return False
+    return bool(op.args) and isinstance(op.args[0], torch.fx.Node) and op.example is graphs.value_of(op.args[0])
 
 
 def _builtin(op: Op, args: Any, kwargs: Any) -> Any:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ... import reasons
 from ...ops.operator import is_function_class
+from ...reasons import Reason
 from ...treatments import Finder
 from ...upstream import fakes, graphs, traces
 from ...upstream.proxies import leaves
@@ -45,7 +47,7 @@ _FUSIBLE = _words(
 _WITHOUT_GRADIENT_ONLY = _words("atan2 celu elu glu hardsigmoid hardtanh mish relu6 selu")
 _REDUCTIONS = _words("sum mean amax amin max min var var_mean std softmax log_softmax logsumexp layer_norm rms_norm")
 _CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
-_NOT_FUSIBLE = "it is not among the built-in ops that fuse"
+_NOT_FUSIBLE = Reason("it is not among the built-in ops that fuse")
 
 
 @functools.cache
@@ -64,7 +66,7 @@ def sorted_out(ops: Sequence[Op], find: Finder, executors: Sequence[Any]) -> lis
     result: dict[Node, Op] = {}
     for index, op in enumerate(ops):
         if transformed and transformed[0] <= index <= transformed[-1]:
-            reason: str | None = "it is under one of torch.func's transforms"
+            reason: Reason | None = Reason("it is under one of torch.func's transforms", reasons.CALL_IT_OUTSIDE)
         elif unpacks(op):
             reason = result[op.args[0]].reason if op.args[0] in result else _NOT_FUSIBLE
         else:
@@ -80,50 +82,50 @@ def unpacks(op: Op) -> bool:
     return is_access and isinstance(op.args[0], Node) and isinstance(graphs.value_of(op.args[0]), (tuple, list))
 
 
-def _why_not_custom(op: Op, find: Finder) -> str | None:
+def _why_not_custom(op: Op, find: Finder) -> Reason | None:
     if is_function_class(op.custom):
-        return None if find.knows(op.custom) else "it is an autograd.Function that is not registered"
+        return None if find.knows(op.custom) else Reason("it is an autograd.Function that is not registered")
     known = find(op.custom).op
     if known.has_effect:
-        return "it has a side effect"
+        return reasons.HAS_AN_EFFECT
     if known.returns_view:
-        return "it returns a view of an argument"
+        return reasons.RETURNS_A_VIEW
     if any(isinstance(leaf, (float, torch.SymFloat)) for leaf in leaves(op.example)):
-        return "it takes or returns a number that depends on the data"
+        return reasons.HAS_AN_UNKNOWN_NUMBER
     return None
 
 
-def _why_not_builtin(op: Op, executors: Sequence[Any]) -> str | None:
+def _why_not_builtin(op: Op, executors: Sequence[Any]) -> Reason | None:
     if op.func is graphs.CHECKPOINT:
-        return "it is a checkpoint, whose ops are compiled apart"
+        return Reason("it is a checkpoint, whose ops are compiled apart")
     if op.name.startswith("triton_kernel_wrapper"):
-        return "it launches a Triton kernel that is not inside a registered op"
+        return Reason("it launches a Triton kernel that is not inside a registered op")
     if graphs.is_higher_order(op.func):
-        return "it runs a function of its own"
+        return Reason("it runs a function of its own")
     if op.func not in _functions():
         symbol = traces.thunder_function(op.func)
         is_asked_for = any(getattr(symbol, "id", None) in executor.implmap for executor in executors)
         return None if is_asked_for else _NOT_FUSIBLE
     if not (op.destinations or examples_in(op.node)):
-        return "it computes no tensor"
+        return Reason("it computes no tensor")
     if "out" in op.kwargs or op.kwargs.get("requires_grad") or op.kwargs.get("pin_memory"):
-        return "Thunder lacks one of its keywords"
+        return Reason("Thunder lacks one of its keywords")
     if op.name in ("getitem", "setitem") and not _is_plain_index(op.args[1]):
-        return "it indexes with tensors or lists"
+        return Reason("it indexes with tensors or lists")
     if any(example.requires_grad for example in examples_in(op.node)) and not _has_torchs_gradient(op):
-        return "Thunder's gradient of it is not torch's at some values"
+        return Reason("Thunder's gradient of it is not torch's at some values")
     if op.name in ("max", "min") and (len(op.args) > 1 or op.kwargs):
-        return "Thunder lacks this form of it"
+        return Reason("Thunder lacks this form of it")
     if op.name in _REDUCTIONS and not _is_a_plain_reduction(op):
-        return "Thunder lacks this form of it"
+        return Reason("Thunder lacks this form of it")
     if any(type(leaf) is float and leaf == 0 and math.copysign(1, leaf) < 0 for leaf in op.args):
-        return "Thunder takes -0.0 for 0.0"
+        return Reason("Thunder takes -0.0 for 0.0")
     if len({example.device for example in examples_in([op.node, *op.reads]) if example.ndim}) > 1 or _moves(op):
-        return "it moves a tensor to another device"
+        return Reason("it moves a tensor to another device")
     if op.name in ("var", "var_mean", "std") and not all(
         isinstance(n, int) for n in examples_in(op.reads)[0].shape[-1:]
     ):
-        return "Thunder's gradient of it is for one size"
+        return Reason("Thunder's gradient of it is for one size")
     return None
 
 
@@ -154,24 +156,24 @@ def _is_plain_index(key: Any) -> bool:
     return not examples_in(key) and not any(isinstance(part, (list, tuple, bool)) for part in parts)
 
 
-def _why_not_these_arguments(op: Op) -> str | None:
+def _why_not_these_arguments(op: Op) -> Reason | None:
     given, made = examples_in(op.reads), examples_in(op.node)
     if not all(map(graphs.is_plain, (*given, *made))):
-        return "it takes a tensor subclass, such as a DTensor, or a tensor that is not dense"
+        return reasons.IS_A_SUBCLASS
     numbers = [graphs.value_of(value) for value in op.reads if isinstance(value, Node)]
     if (unknown := graphs.data_symbols(op.example)) and unknown - graphs.data_symbols(
         [x for x in numbers if x is not None]
     ):
-        return "the shape of its result depends on the data" if made else "it returns a number that depends on the data"
+        return reasons.SHAPE_DEPENDS_ON_DATA if made else reasons.HAS_AN_UNKNOWN_NUMBER
     if op.custom is None:
         if any(example.is_complex() for example in (*given, *made)):
-            return "it computes with complex numbers"
+            return Reason("it computes with complex numbers")
         if not all(isinstance(leaf, (Node, Amount, *_CONSTANTS)) for leaf in arguments_in((op.args, op.kwargs))):
-            return "it takes an object that a trace cannot hold"
+            return Reason("it takes an object that a trace cannot hold")
         if op.name == "view" and made[0].dtype != given[0].dtype:
-            return "it reads memory as another dtype"
+            return Reason("it reads memory as another dtype")
     if op.destinations and op.modes.inference:
-        return "it writes in place inside a block of inference_mode"
+        return Reason("it writes in place inside a block of inference_mode", reasons.WRITE_TO_A_CLONE)
     return None
 
 

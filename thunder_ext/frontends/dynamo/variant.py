@@ -16,9 +16,11 @@ from ...errors import ThunderExtError, UnsupportedCallError, brief
 from ...ops.layout import Layout
 from ...planning import pipeline
 from ...planning.building import build
+from ...planning.habits import RunsAsItIs
 from ...planning.memory import Place
+from ...reasons import WRITE_TO_A_CLONE, Reason
 from ...runtime.compiled import Compiled
-from ...upstream import fakes, graphs, keeping_sizes, nvfuser, passes, sizes, traces
+from ...upstream import fakes, graphs, keeping_sizes, nvfuser, origins, passes, sizes, traces
 from ...upstream.proxies import TensorSpec, leaves
 from ...upstream.sizes import Size, Symbols
 from .compiler import Compiler
@@ -125,7 +127,7 @@ def _compiled(stretch: Stretch, pattern: Sequence[Any], places: Sequence[Place],
         compiled = build(trace, planned, compiler.transforms)
     fixing = getattr(sizes.being_traced(), "fixed_by", ())
     if culprits := [number for number in fixing if number is not None and stretch.ops[number].custom is None]:
-        raise Untraceable(dict.fromkeys(culprits, "Thunder's gradient or implementation of it is for one size"))
+        raise Untraceable(dict.fromkeys(culprits, Reason("Thunder's gradient or implementation of it is for one size")))
     tensors = [*stretch.inputs[: len(places)], *[None] * (len(arguments) - len(places)), *stretch.outputs]
     overwritten = [position for position, node in enumerate(tensors) if node in stretch.overwritten]
     return dataclasses.replace(compiled, orders=stretch.orders, overwritten=overwritten)
@@ -151,7 +153,7 @@ def _proxy(value: Value, own: Any, stretch: Stretch, trace: traces.TraceCtx) -> 
 
 
 @contextlib.contextmanager
-def _blaming(reasons_for: Callable[[Exception], dict[int, str]]) -> Iterator[None]:
+def _blaming(reasons_for: Callable[[Exception], dict[int, Reason]]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -161,14 +163,16 @@ def _blaming(reasons_for: Callable[[Exception], dict[int, str]]) -> Iterator[Non
         raise Untraceable(reasons) from error
 
 
-def _writes_in(stretch: Stretch, error: Exception) -> dict[int, str]:
-    why = f"a write near it cannot be traced: {error}"
+def _writes_in(stretch: Stretch, error: Exception) -> dict[int, Reason]:
+    if isinstance(error, RunsAsItIs) and (origin := origins.origin_of(error.line)) is not None:
+        return {origin.number: error.reason}
+    why = Reason(f"a write near it cannot be traced: {error}", WRITE_TO_A_CLONE)
     return {number: why for number, op in enumerate(stretch.ops) if op.destinations}
 
 
-def _culprits_in(stretch: Stretch, trace: traces.TraceCtx, error: Exception) -> dict[int, str]:
+def _culprits_in(stretch: Stretch, trace: traces.TraceCtx, error: Exception) -> dict[int, Reason]:
     """Thunder's passes do not say which op they have failed on. So each is tried alone."""
     builtins = {number for number, op in enumerate(stretch.ops) if op.custom is None}
     return dict.fromkeys(
-        builtins & passes.origins_that_fail(trace) or builtins, f"Thunder cannot compile it ({brief(error)})"
+        builtins & passes.origins_that_fail(trace) or builtins, Reason(f"Thunder cannot compile it ({brief(error)})")
     )

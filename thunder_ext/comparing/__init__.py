@@ -1,0 +1,1 @@
+"""Telling whether two computations are the same but for rounding."""
