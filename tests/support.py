@@ -108,11 +108,12 @@ def observe(fn, args, kwargs):
     result = fn(*args, **kwargs)
     memory = [t.detach().new_empty(0).set_(t.untyped_storage()).clone() for t in inputs]
     outputs = [(position, y) for position, y in enumerate(tensors_in(result)) if y.requires_grad]
-    grads = [torch.zeros_like(x) for x in wanted]
+    grads = [None] * len(wanted)
     if outputs and wanted:
         weights = [torch.randn(y.shape, generator=torch.Generator().manual_seed(i)).to(y) for i, y in outputs]
-        grads = torch.autograd.grad([y for _, y in outputs], wanted, weights, materialize_grads=True)
-    return {"result": result, "memory": memory, "gradients": list(grads)}
+        grads = torch.autograd.grad([y for _, y in outputs], wanted, weights, allow_unused=True)
+    differentiable = [position for position, _ in outputs]
+    return {"result": result, "memory": memory, "gradients": list(grads), "differentiable": differentiable}
 
 
 def assert_like_eager(jitted, fn, *args, **kwargs):

@@ -76,6 +76,8 @@ def test_torchs_samples(info):
         lambda x: x**0 + x**1 + x**2,
         lambda x: (1 / (x * 0.0), 1 / (x * -0.0)),
         lambda x: x - x.bfloat16().float(),
+        lambda x: (x.detach() * 2).to(torch.float8_e4m3fn).float() * 1,
+        lambda x: (x.detach() * 999).to(torch.float8_e5m2).float() * 1,
         lambda x: x.clamp(-9, 9).to(torch.float8_e4m3fn).float() * 1,
     ],
 )

@@ -520,3 +520,18 @@ def test_a_backward_that_has_nothing_to_do(way):
         return x + 0, torch.zeros_like(x.reshape(2, -1)) + 0
 
     assert_like_eager(jit(fn), fn, randn(4), randn(4), randn(4, grad=True))
+
+
+@pytest.mark.nvfuser
+def test_a_write_reaches_an_input_that_was_cast_there_and_back():
+    op = define("(Tensor(a!) x, Tensor(b!) y) -> ()", lambda x, y: (y.add_(x), x.mul_(2), None)[2])
+    thunder_ext.register(op)
+
+    def fn(x, w):
+        for _ in range(2):
+            w = w.sin()
+            op(copy := x.double().float(), x)
+            w = (w + copy.mean()) @ w
+        return w
+
+    assert_like_eager(jit(fn), fn, randn(4, 4), randn(4, 4, grad=True))

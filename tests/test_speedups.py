@@ -279,7 +279,9 @@ def test_a_region_that_returns_an_input_or_a_value_twice_is_left_to_nvfusers_own
     assert_like_eager(jitted := jit(fn), fn, *args)
     assert_fused(jitted, op)
     forward, backward = (made.stages[0].program for made in definitions)
-    assert backward.graph.inputs[0] in backward.graph.outputs
+    # The gradient of `x` is the region's input, which needs no kernel.
+    assert backward.graph.inputs[0] not in backward.graph.outputs
+    backward = dataclasses.replace(backward, graph=dataclasses.replace(backward.graph, outputs=backward.graph.inputs))
     twice = dataclasses.replace(forward, graph=dataclasses.replace(forward.graph, outputs=forward.graph.outputs * 2))
     assert [each.can_be_whole for each in (forward, backward, twice)] == [True, False, False]
 

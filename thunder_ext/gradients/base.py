@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,14 @@ class Gradient:
         return _Backward(self.problem, run).emit(*args)
 
 
+class _Absences(threading.local):
+    # While a backward listens: each line of it that has had None for a gradient, and the position of that.
+    found: list[tuple[Step, int]] | None = None
+
+
+absences = _Absences()
+
+
 class _Backward(Step):
     def __init__(self, problem: Problem, compute: Callable[..., Sequence[Any]]) -> None:
         super().__init__(helper_symbol(f"{problem.name}_backward"))
@@ -91,6 +100,8 @@ class _Backward(Step):
             fits = type(grad) is torch.Tensor and grad.dtype is spec.dtype and grad.shape == spec.shape
             # A scalar's gradient may also be on another device.
             if not fits or not spec.shape:
+                if absences.found is not None:
+                    absences.found += [(self, position) for position, own in enumerate(grads) if own is None]
                 found = zip(grads, self._specs, self._labels)
                 return [zeros(own) if grad is None else fit_to(own, grad, label) for grad, own, label in found]
         return grads

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import copy
+import dis
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ..lowering.lowering import Lowering
 from ..lowering.mirror import Blocked
 from ..ops.operator import FunctionOperator
+from ..ops.schema import code_of
 from ..reasons import Reason
 from .base import Gradient, Problem, Refused
 from .formula import Direct
@@ -40,6 +44,15 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
         found = probe(problem)
     if not found.differentiable:
         return Choice(None)
+    if _keeps_state(
+        op.target.backward if isinstance(op, FunctionOperator) else found.formula and found.formula.backward
+    ):
+        state = Reason(
+            "a gradient is needed, and its backward stores on its context", "Have the backward keep no state."
+        )
+        if fuses and found.calls_kernel:
+            return Choice(Replayed(problem, found.differentiable, found.used), state.text if fuse_backward else None)
+        return Choice(Recorded(problem, found.differentiable), None, state if fuses else None)
     reason = None
     if fuse_backward:
         fused = _fused(problem, lowering, found) if fuses else "the forward is not fused"
@@ -70,6 +83,14 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
     )
     remedy = 'Register it with backward="fused", or run it under torch.no_grad().'
     return Choice(Recorded(problem, found.differentiable), reason, Reason(why, remedy))
+
+
+def _keeps_state(backward: Any) -> bool:
+    """Whether it sets an attribute of its context, which only autograd's own would still have in a second pass."""
+    if backward is None or (code := code_of(backward)) is None or not code.co_argcount:
+        return False
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(store.opname == "STORE_ATTR" and load.argval == code.co_varnames[0] for load, store in pairs)
 
 
 def _fused(problem: Problem, lowering: Lowering, found: Probe) -> Gradient | str:

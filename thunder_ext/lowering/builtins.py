@@ -112,6 +112,13 @@ def _clamp(x: TensorProxy, min: Any = None, max: Any = None) -> TensorProxy:
     return (_CLAMP if is_between_numbers else ltorch.clamp)(x, min, max)
 
 
+def _in_steps(name: str) -> Callable[..., TensorProxy]:
+    """Its gradient is zeros. Thunder has none, and an optimizer treats a weight with none differently."""
+    stock = getattr(ltorch, name)
+    symbol = steps.composite(name, stock, lambda grad, y, x: ltorch.where(y > math.inf, grad, 0.0))
+    return lambda x, **options: symbol(x) if torch_dtype(x).is_floating_point and not options else stock(x, **options)
+
+
 def _mean(x: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorProxy:
     shape = TensorSpec.of(x).shape
     count = math.prod(shape if dim in (None, (), []) or not shape else (shape[d] for d in _listed(dim)))
@@ -152,6 +159,7 @@ _REPAIRED: dict[str, Callable[..., Any]] = {
     "clamp_min": _clamp,
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "detach": traces.detach,
+    **{name: _in_steps(name) for name in ("ceil", "floor", "round", "sign", "trunc")},
 }
 _CASTS = frozenset({"half", "bfloat16", "float", "double", "long", "int", "short", "char", "byte", "bool"})
 

@@ -21,7 +21,7 @@ from .call import Call, pack
 from .sides import Sides
 
 _NO_BACKWARD = "its results agree, but it has no backward of its own to compare the fused one with"
-_NOT_YET = "it has not run outside a CUDA graph capture, or with enough free memory to be compared"
+_NOT_YET = "it has not been compared, for lack of memory or because it ran inside a CUDA graph capture"
 
 
 class CallAudit:
@@ -44,12 +44,18 @@ class CallAudit:
         return _NOT_YET if self._is_pending else self._doubt
 
     @property
-    def covers_backward(self) -> bool:
+    def _covers_backward(self) -> bool:
         return self._call.gradient is not None and self._call.gradient.kind == "fused"
+
+    @property
+    def _is_built_on(self) -> bool:
+        """A destination that the definition does not read is not passed at all."""
+        call = self._call
+        return self._covers_backward or not all(map(call.lowered_now.reads, call.invocation.mutated))
 
     def _wanted(self) -> tuple[int, ...]:
         gradient = self._call.gradient
-        return gradient.problem.wanted if gradient and self.covers_backward and gradient.has_original else ()
+        return gradient.problem.wanted if gradient and self._covers_backward and gradient.has_original else ()
 
     def _entry(self) -> tuple[Hashable, tuple[int, ...]]:
         """What is compared, and its sizes. A reference may read a global, and a translator branch on a size."""
@@ -96,7 +102,7 @@ class CallAudit:
                 for others, subject in sides.other_inputs(inputs):
                     with contextlib.suppress(_Refused):
                         self._judge(sides, others, _tried(sides.by_original, others), subject)
-            doubt = _NO_BACKWARD if self.covers_backward and not self._wanted() else sides.backward_doubt
+            doubt = _NO_BACKWARD if self._covers_backward and not self._wanted() else sides.backward_doubt
         self._ledger.note(*self._entry(), doubt)
         self._is_pending, self._doubt = False, doubt
         return expected
@@ -122,7 +128,7 @@ class CallAudit:
             ledger.has_constant_results |= sides.has_constant_results
             what = "overwrites an input" if overwritten else "marks a result as not differentiable"
             reason = Reason(f"{self._call.description} {what}", "Have it return new, differentiable tensors.")
-            raise Distrusted(self, reason, spoils_backward=self.covers_backward)
+            raise Distrusted(self, reason, is_built_on=self._is_built_on)
 
     def _mismatch(self, problem: str, wanted: tuple[int, ...]) -> Exception:
         call = self._call
@@ -141,7 +147,7 @@ class CallAudit:
         if self._is_strict:
             return CompilationError(f"{call.subject} cannot fuse, because {reason}. {reason.remedy}")
         self._ledger.warn_once(call.subject, reason)
-        return Distrusted(self, reason, spoils_backward=self.covers_backward)
+        return Distrusted(self, reason, is_built_on=self._is_built_on)
 
 
 class _Refused(Exception):

@@ -6,22 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..runtime.compiled import Compiled
+from ..runtime.pruning import Backward, results_that_feed_others
 from ..upstream import passes, traces
-from ..upstream.proxies import TensorSpec
 from ..upstream.traces import TraceCtx
 from .pipeline import Planned, finish
 
 
 def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Any] = ()) -> Compiled:
     """While compiling. `transforms` are the user's."""
-    forwards, backwards, sources = [trace, planned.trace], [], []
+    forwards, backwards = [trace, planned.trace], []
     results = traces.returned(planned.trace.bound_symbols[-1])
     constant = [position for position, result in enumerate(results) if not planned.flow.needs(result)]
     for transform in transforms:
         _append_if_new(forwards, passes.before_autodiff(forwards[-1], transform))
     if len(constant) < len(results):
         forwards.append(passes.differentiated(forwards[-1]))
-        sources = passes.gradient_sources(forwards[-1])
         forward, backward = passes.split(passes.fused(forwards[-1]))
         backwards += [] if backward is None else [backward]
     else:
@@ -33,9 +32,15 @@ def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Any] = ()) -> 
     for transform in transforms:
         for series in both:
             _append_if_new(series, passes.after_fusion(series[-1], transform))
-    functions = passes.functions_of(forwards[-1], backwards[-1] if backwards else None)
-    specs = [*map(TensorSpec.of, results)]
-    return Compiled(forwards, backwards, functions, specs, constant, sources, orders=[None] * len(results))
+    return Compiled(
+        forwards,
+        backwards,
+        passes.forward_function(forwards[-1], has_backward=bool(backwards)),
+        Backward(backwards[-1]) if backwards else None,
+        constant,
+        results_that_feed_others(planned.trace, constant) if backwards else {},
+        orders=[None] * len(results),
+    )
 
 
 def _append_if_new(series: list[TraceCtx], trace: TraceCtx) -> None:

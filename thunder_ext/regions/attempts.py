@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..errors import CompilationError
@@ -29,42 +28,35 @@ class Audit(Protocol):
 class Distrusted(Exception):
     """What is now known of an op changes the plan."""
 
-    def __init__(self, audit: Audit, reason: Reason, *, spoils_backward: bool) -> None:
-        self.audit, self.reason, self.spoils_backward = audit, reason, spoils_backward
-
-
-@dataclass
-class Attempt:
-    # If one of these distrusts its op, the caller plans anew and starts again.
-    restarts_for: Collection[Audit] = ()
-    # The run was finished without the fusion, and the next one needs a new plan.
-    is_stale: bool = False
+    def __init__(self, audit: Audit, reason: Reason, *, is_built_on: bool) -> None:
+        self.audit, self.reason = audit, reason
+        # Whether the rest of the trace relies on the fusion, so that running the region unfused would not help.
+        self.is_built_on = is_built_on
 
 
 class _Current(threading.local):
-    attempt: Attempt | None = None
+    audits: Collection[Audit] = ()
 
 
-_current = _Current()
+_restarting = _Current()
 
 
 @contextlib.contextmanager
-def attempting(restarts_for: Collection[Audit]) -> Iterator[Attempt]:
-    outer, _current.attempt = _current.attempt, Attempt(restarts_for)
+def restarting_for(audits: Collection[Audit]) -> Iterator[None]:
+    """If one of these distrusts its op, the caller will plan anew and start again."""
+    outer, _restarting.audits = _restarting.audits, audits
     try:
-        yield _current.attempt
+        yield
     finally:
-        _current.attempt = outer
+        _restarting.audits = outer
 
 
 def go_on_unfused(distrusted: Distrusted) -> None:
     """Raises if the run is to start again, or cannot be put right."""
-    attempt = _current.attempt or Attempt()
-    if distrusted.audit in attempt.restarts_for:
+    if distrusted.audit in _restarting.audits:
         raise distrusted
-    if distrusted.spoils_backward:
+    if distrusted.is_built_on:
         raise CompilationError(
-            f"A fused backward cannot be trusted, because {distrusted.reason}. {distrusted.reason.remedy} Until then, "
-            'pass backward="original".'
+            f"This call cannot go on, since its backward or a write relies on a fused op, and {distrusted.reason}. "
+            f"{distrusted.reason.remedy}"
         ) from None
-    attempt.is_stale = True

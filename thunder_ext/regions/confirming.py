@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,14 +13,16 @@ import torch
 from ..comparing.jitter import jittered
 from ..comparing.judging import Outcome, coarsest, difference, is_small, numbered, tolerance_of
 from ..comparing.perturbing import perturbed
+from ..errors import ThunderExtError, brief
 from ..lowering.evaluate import NotEvaluable, evaluate
 from ..lowering.graph import MATRIX_PRODUCTS, RANDOM, Graph
 from ..ops.layout import copied
 from ..upstream import fakes, nvfuser, steps, traces
 from ..upstream.steps import BoundSymbol, Opaque
-from .attempts import Audit
+from .attempts import Audit, Distrusted
 from .definition import Body, Runner, as_written
 
+_log = logging.getLogger("thunder_ext.launch")
 # Follows what returns all of a region's results with the region's writes.
 Finishing = Callable[[Runner], Runner]
 
@@ -59,9 +62,15 @@ class Examination:
                 return line
             return Opaque("rehearsal", audit.rehearse, line.output).bind(*line.args, output=line.output)
 
-        run = traces.unfused([*map(audited, self._body.lines)], self._body.inputs, self._body.results)
-        with fakes.keeping_random_state(self._body.device):
-            self._by_originals = outcome(self._finishing(lambda args: [*run(*args)]), self._args, self._written)
+        try:
+            run = traces.unfused([*map(audited, self._body.lines)], self._body.inputs, self._body.results)
+            with fakes.keeping_random_state(self._body.device):
+                self._by_originals = outcome(self._finishing(lambda args: [*run(*args)]), self._args, self._written)
+        except (Distrusted, ThunderExtError, torch.OutOfMemoryError, Warning):
+            raise
+        except Exception as error:
+            # If the arguments are at fault, the call itself raises that, after the writes that come first.
+            _log.debug("A region's ops cannot be run one by one: %s", brief(error))
 
     @functools.cached_property
     def _graph(self) -> Graph:

@@ -38,7 +38,7 @@ class Region:
     """Runs `body`, returns its first `returned` results, and writes each (result, input) of `stores`."""
 
     def __init__(self, body: Body, returned: int, stores: Sequence[tuple[int, int]], settings: Settings) -> None:
-        self.body, self._stores, self._settings = body, stores, settings
+        self.body, self._stores, self.settings = body, stores, settings
         self._maker = Maker(body, returned, stores, settings)
         # In a function that is Thunder's own, its copies are inside the region.
         has_copies = any(traces.is_copy(leaf) for line in body.lines for leaf in traces.primitives(line))
@@ -121,7 +121,7 @@ class Region:
         try:
             self._make_room()
             # Whoever asks for tuning wants the best for the first size at least.
-            wants_its_own = self._general_calls.pop(key, None) is not None or (self._settings.tune and not self._ways)
+            wants_its_own = self._general_calls.pop(key, None) is not None or (self.settings.tune and not self._ways)
             in_place = bool(self._stores) and key[-1]
             found = self._finder.find(args, self._maker.candidates(args, in_place=in_place, general=not wants_its_own))
         except attempts.Distrusted as distrusted:
@@ -164,7 +164,7 @@ class Region:
         what = "gave other results than torch for" if failure.is_wrong else "failed to compile"
         where = next(filter(None, map(traces.location, self.body.lines)), None)
         subject = f"{self._subject} at {where}" if where else self._subject
-        if self._settings.strict:
+        if self.settings.strict:
             raise CompilationError(
                 f"nvFuser {what} {subject}: {failure}. Have a checker decline the call, or turn the strict setting "
                 "off to run the region unfused."
@@ -227,3 +227,13 @@ def with_stores(line: BoundSymbol, stores: Sequence[BoundSymbol], outputs: Seque
     body = dataclasses.replace(region.body, inputs=inputs, lines=line.subsymbols, results=results)
     merged = Region(body, len(outputs), pairs, Settings.current())
     return nvfuser.region_line(line, merged, inputs, outputs, [*line.subsymbols, *stores])
+
+
+def with_lines(line: BoundSymbol, lines: Sequence[BoundSymbol], outputs: Sequence[Proxy]) -> BoundSymbol:
+    """A region that writes nothing, with only some of its lines."""
+    region = region_of(line)
+    assert region is not None
+    made = {proxy.name for own in lines for proxy in own.flat_proxy_outs}
+    inputs = traces.unique([proxy for own in lines for proxy in own.flat_proxy_args if proxy.name not in made])
+    body = dataclasses.replace(region.body, inputs=inputs, lines=lines, results=outputs)
+    return nvfuser.region_line(line, Region(body, len(outputs), (), region.settings), inputs, outputs, lines)

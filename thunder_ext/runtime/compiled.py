@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..errors import UnsupportedCallError
+from ..gradients.base import absences
 from ..ops.layout import in_order
 from ..upstream import dynamo, fakes, library
-from ..upstream.passes import Functions
-from ..upstream.proxies import TensorSpec, with_torch_sizes
 from ..upstream.sizes import Binding
 from ..upstream.traces import TraceCtx
+from .pruning import Backward
+
+_UNSEEN_GRADIENT = (
+    "A result of a compiled function has retain_grad() or a hook, and another result was computed from it. Inside "
+    "compiled code that gradient cannot be seen. Ask for it inside the function, before the tensor is used there."
+)
 
 
 @dataclass(eq=False)
 class Compiled:
     forward_traces: list[TraceCtx]
     backward_traces: list[TraceCtx]
-    functions: Functions
-    results: Sequence[TensorSpec]
+    # Both have to run with autograd and autocast off.
+    forward: Callable[..., Any]
+    backward: Backward | None
     # The positions of the results that need no gradient.
     constant: Sequence[int]
-    # For each argument, the results whose gradients go into its own.
-    gradient_sources: Sequence[frozenset[int]]
+    # For a result that others are computed from, their positions.
+    fed: Mapping[int, set[int]]
     # For each result, the order of its dimensions in memory, if that matters.
     orders: Sequence[tuple[int, ...] | None]
     # Among the arguments and then the results, the positions of those that are written later.
@@ -40,15 +47,15 @@ class Compiled:
         return dataclasses.replace(self, binding=binding)
 
     def __call__(self, *args: torch.Tensor) -> Sequence[torch.Tensor]:
-        if self.functions.backward is not None:
+        if self.backward is not None:
             if torch.is_grad_enabled():
                 return _Differentiable.apply(self, *args)
             with torch.enable_grad():
                 return _Differentiable.apply(self, *args)
         if not torch.is_grad_enabled():
-            return self.settled(self.run(self.functions.forward, *args), args)
+            return self.settled(self.run(self.forward, *args), args)
         with torch.no_grad():
-            return self.settled(self.run(self.functions.forward, *args), args)
+            return self.settled(self.run(self.forward, *args), args)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         # The trace has the casts.
@@ -72,15 +79,11 @@ class Compiled:
             settled.append(result)
         return tuple(settled)
 
-    def zeros(self, position: int) -> torch.Tensor:
-        spec = self.run(with_torch_sizes, self.results[position])
-        return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
-
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compiled: Compiled, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results, saved, ctx.others = compiled.run(compiled.functions.forward, *args)
+        results, saved, ctx.others = compiled.run(compiled.forward, *args)
         results = compiled.settled(results, args)
         if compiled.overwritten:
             doomed = {fakes.storage_id((*args, *results)[position]) for position in compiled.overwritten}
@@ -91,6 +94,7 @@ class _Differentiable(torch.autograd.Function):
             ctx.mark_non_differentiable(*[results[position] for position in compiled.constant])
         ctx.set_materialize_grads(False)
         ctx.compiled = compiled
+        ctx.feeding = [weakref.ref(results[position]) for position in compiled.fed]
         return results
 
     @staticmethod
@@ -98,6 +102,9 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         compiled: Compiled = ctx.compiled
+        for result, fed in zip(ctx.feeding, compiled.fed.values()):
+            if library.watches_gradient(result()) and any(given[position] is not None for position in fed):
+                raise UnsupportedCallError(_UNSEEN_GRADIENT)
         saved = [[*ctx.saved_tensors], ctx.others]
         if ctx.others is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")
@@ -105,15 +112,17 @@ class _Differentiable(torch.autograd.Function):
             # So that each tensor is freed after its last use.
             ctx.maybe_clear_saved_tensors()
             ctx.others = ctx.others and None
-        cotangents = [*given]
-        missing = {position for position in compiled.functions.taken if given[position] is None}
-        for position in missing:
-            cotangents[position] = compiled.zeros(position)
-        assert compiled.functions.backward is not None
-        grads = compiled.run(compiled.functions.backward, saved, cotangents)
-        if missing:
-            # An optimizer leaves a weight alone only if it has no gradient at all.
-            grads = [None if sources <= missing else grad for grad, sources in zip(grads, compiled.gradient_sources)]
+        backward = compiled.backward
+        assert backward is not None
+        missing = frozenset([position for position in backward.taken if given[position] is None])
+        outer, absences.found = absences.found, []
+        try:
+            grads = compiled.run(backward.without(missing), saved, [*given])
+        finally:
+            absent, absences.found = absences.found, outer
+        if missing or absent:
+            unreached = backward.unreached(missing, frozenset(absent))
+            grads = [None if position in unreached else grad for position, grad in enumerate(grads)]
         return None, *grads
 
 

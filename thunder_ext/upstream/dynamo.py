@@ -20,6 +20,8 @@ from torch._dynamo import config, eval_frame, trace_rules, utils
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import BackendCompilerFailed as BackendFailed
 from torch._dynamo.exc import Unsupported, UserError
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables import VariableTracker, builder
@@ -114,8 +116,16 @@ def frame_of_graph() -> Frame | None:
                 frame.returned.append(name() if callable(name) else name)
 
         frame.has_graph = True
+        _guard_global_hooks()
         VariableTracker.visit(note, InstructionTranslator.current_tx().stack)
     return frame
+
+
+def _guard_global_hooks() -> None:
+    """Dynamo would not notice the first hook that is added for all modules."""
+    module = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+        install_guard(AttrSource(module, f"_global_{kind}_hooks").make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def _configured() -> Any:

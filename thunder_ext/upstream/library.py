@@ -180,3 +180,11 @@ def has_attention_kernel(*args: Any, **kwargs: Any) -> bool:
         # The user has chosen the kernels, and torch would raise if none of the rest fits.
         return False
     return bool(torch._fused_sdp_choice(*args, **kwargs) != torch.nn.attention.SDPBackend.MATH.value)
+
+
+def watches_gradient(tensor: torch.Tensor | None) -> bool:
+    """Whether the user wants to see its gradient. Torch's own hooks, such as FSDP's, only wait for a backward."""
+    if tensor is None or not (tensor.retains_grad or tensor._backward_hooks):
+        return False
+    hooks = (getattr(hook, "func", hook) for hook in (tensor._backward_hooks or {}).values())
+    return tensor.retains_grad or any(not str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import thunder
@@ -110,39 +109,14 @@ def origins_that_fail(trace: TraceCtx) -> set[int]:
     return failing
 
 
-def gradient_sources(joint: TraceCtx) -> list[frozenset[int]]:
-    """For each argument, the positions of the results whose gradients go into its own."""
-    returned = joint.bound_symbols[-1].args[0]
-    sources: dict[str, frozenset[int]] = {}
-    for line in joint.bound_symbols[:-1]:
-        if line.sym is prims.get_grad:
-            found = frozenset(n for n, y in enumerate(returned["fw_flat_out"]) if y.name == line.args[0].name)
-        else:
-            found = frozenset().union(*(sources.get(proxy.name, ()) for proxy in line.flat_proxy_args))
-        sources.update((proxy.name, found) for proxy in line.flat_proxy_outs)
-    return [frozenset() if grad is None else sources.get(grad.name, frozenset()) for grad in returned["output"]]
-
-
-@dataclass(frozen=True, eq=False)
-class Functions:
-    """Both have to run with autograd and autocast off."""
-
-    # From the arguments to the results; with a backward, to (results, saved tensors, other saved values).
-    forward: Callable[..., Any]
-    # From ([saved tensors, other saved values], the results' gradients) to the arguments'. It empties the lists.
-    backward: Callable[..., Any] | None
-    # The positions of the results whose gradients it reads.
-    taken: frozenset[int] = frozenset()
-
-
-def functions_of(forward: TraceCtx, backward: TraceCtx | None) -> Functions:
-    if backward is None:
-        return Functions(callable_of(unwrap_return_value(forward)), None)
+def forward_function(forward: TraceCtx, *, has_backward: bool) -> Callable[..., Any]:
+    """From the arguments to the results; with a backward, to (results, saved tensors, other saved values)."""
+    if not has_backward:
+        return callable_of(unwrap_return_value(forward))
     stock = callable_of(forward)
 
     def run(*args: Any) -> Any:
         returned, saved = stock(*args)
         return returned["output"], *saved
 
-    taken = frozenset(n for n, grad in enumerate(backward.args[1]) if grad is not None)
-    return Functions(run, callable_of(backward), taken)
+    return run

@@ -148,9 +148,9 @@ class Segment:
         if isinstance(outcome, Schedule):
             if any(_needs_python(op) for stage in outcome.stages for op in _ops_of(stage)):
                 self._replayed.give_up("one of its ops needs Python on every call.")
-        elif isinstance(outcome, Compiled) and outcome.functions not in self._watched:
+        elif isinstance(outcome, Compiled) and outcome.forward not in self._watched:
             found = [*_steps_of(outcome)]
-            self._watched[outcome.functions] = [step.run for step in found if step.reads_state]
+            self._watched[outcome.forward] = [step.run for step in found if step.reads_state]
             if blocking := [step for step in found if step.needs_python]:
                 self._replayed.give_up(f"`{blocking[0].description}` needs Python on every call.")
 

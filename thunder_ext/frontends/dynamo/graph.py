@@ -20,7 +20,7 @@ from ...upstream import dynamo, fakes, graphs, sizes
 from . import attention, log
 from .compiler import Compiler
 from .cutting import VIEW_OUTSIDE, Stretch, Surroundings, cut, with_reasons
-from .first_run import first_run
+from .first_run import FirstRun
 from .ops import Amount, Listing, Modes, Op, listing_of, storages_in
 from .piece import Piece, TooManyTraces, structure_of
 from .replay import Untraceable
@@ -176,10 +176,18 @@ class Site:
             visit.outcomes[self] = outcome
         if type(outcome) is Schedule:
             return outcome.run(*given)
-        if outcome.has_run:
-            return outcome(*given)
-        results = first_run(self.piece, self.stretch, outcome, given)
-        return self(*args) if results is None else results
+        return outcome(*given) if outcome.has_run else self._first_run(outcome, given, args)
+
+    def _first_run(self, outcome: Any, given: Sequence[Any], args: Sequence[Any]) -> Any:
+        first_run = FirstRun(self.stretch)
+        while (results := first_run.attempt(outcome, given)) is None:
+            self.piece.forget()
+            outcome, given = self.outcome_for(args)
+            if (visit := log.current.visit) is not None:
+                visit.outcomes[self] = outcome
+            if type(outcome) is Schedule:
+                return outcome.run(*given)
+        return results
 
     def outcome_for(self, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         """A compiled trace or a schedule, and its arguments."""

@@ -118,6 +118,8 @@ def _why_not_builtin(op: Op, executors: Sequence[Any]) -> Reason | None:
         return Reason("Thunder lacks this form of it")
     if op.name in _REDUCTIONS and not _is_a_plain_reduction(op):
         return Reason("Thunder lacks this form of it")
+    if _may_overflow_fp8(op):
+        return Reason("a fused cast to fp8 saturates, and torch's overflows; it fuses directly after a clamp")
     if any(type(leaf) is float and leaf == 0 and math.copysign(1, leaf) < 0 for leaf in op.args):
         return Reason("Thunder takes -0.0 for 0.0")
     if len({example.device for example in examples_in([op.node, *op.reads]) if example.ndim}) > 1 or _moves(op):
@@ -135,7 +137,23 @@ def _has_torchs_gradient(op: Op) -> bool:
         return (isinstance(exponent, (int, float)) and exponent != 0) or (isinstance(base, (int, float)) and base > 0)
     if name.startswith(("clamp", "clip")):
         return name == op.name and len(examples_in([*op.args, *op.kwargs.values()])) == 1
+    if name in ("ceil", "floor", "round", "sign", "trunc") and name != op.name:
+        return False
     return name not in _WITHOUT_GRADIENT_ONLY and op.kwargs.get("rounding_mode") is None
+
+
+def _may_overflow_fp8(op: Op) -> bool:
+    dtypes = {x.dtype for x in examples_in([op.node, *op.destinations])}
+    narrow = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize == 1]
+    if not narrow or all(x.dtype in narrow for x in examples_in(op.reads)):
+        return False
+    source = op.args[0]
+    if not isinstance(source, Node) or str(getattr(source.target, "__name__", source.target)) not in ("clamp", "clip"):
+        return True
+    bounds = [*source.args[1:], *source.kwargs.values()]
+    return len(bounds) != 2 or not all(
+        isinstance(x, (int, float)) and abs(x) <= torch.finfo(narrow[0]).max for x in bounds
+    )
 
 
 def _is_a_plain_reduction(op: Op) -> bool:
