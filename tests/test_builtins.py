@@ -1,14 +1,18 @@
-"""Each built-in that is traced gives eager's values and gradients, on torch's own samples and at extreme values."""
+"""Each built-in that is traced gives eager's values and gradients, on torch's own samples and at extreme values.
+
+THUNDER_EXT_SAMPLES sets how many of each op's samples run, beside its first empty one and its first with no dimensions.
+"""
 
 import itertools
+import os
 import warnings
 
 import pytest
 import torch
 from torch.nn import functional
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from tests.support import DEVICE, assert_like_eager, compiled
+from tests.support import DEVICE, assert_like_eager, compiled, tensors_in
 from thunder_ext.frontends.dynamo import traceable
 
 pytest.importorskip("expecttest")
@@ -25,6 +29,7 @@ INFOS = [
     for info in op_db
     if info.name.removeprefix("nn.functional.") in NAMES and "complex" not in info.variant_test_name
 ]
+SAMPLES = int(os.environ.get("THUNDER_EXT_SAMPLES", "3"))
 EXTREMES = [0.0, -0.0, 1.0, -1.0, 3.0, -3.0, 6.0, 0.5, 89.0, -89.0, 1e4, -1e4, 1e-30, torch.inf, -torch.inf, torch.nan]
 
 
@@ -42,6 +47,18 @@ def check(info, given):
     assert_like_eager(compiled(fn), fn, *(leaves[place] for place in places))
 
 
+def size_of(sample):
+    return min([*map(torch.numel, tensors_in(sample)), 200])
+
+
+def poisoned(tensor):
+    if not tensor.is_floating_point() or tensor.numel() < 4:
+        return tensor
+    values = tensor.detach().flatten().clone()
+    values[[0, len(values) // 2, -1]] = torch.tensor([torch.nan, torch.inf, -torch.inf]).to(values)
+    return values.view(tensor.shape).requires_grad_(tensor.requires_grad)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("info", INFOS, ids=lambda info: info.formatted_name)
 def test_torchs_samples(info):
@@ -50,8 +67,14 @@ def test_torchs_samples(info):
     samples = [
         *itertools.islice(info.sample_inputs(DEVICE, dtype, info.supports_autograd and dtype.is_floating_point), 99)
     ]
-    for sample in samples[:: -(-len(samples) // 3)]:
-        check(info, (sample.input, sample.args, sample.kwargs))
+    given = [(sample.input, sample.args, sample.kwargs) for sample in samples]
+    chosen = {*range(0, len(given), -(-len(given) // SAMPLES))}
+    for is_odd in (lambda x: not x.numel(), lambda x: not x.ndim):
+        chosen.update([n for n, sample in enumerate(given) if any(map(is_odd, tensors_in(sample)))][:1])
+    for number in sorted(chosen):
+        check(info, given[number])
+    if dtype.is_floating_point:
+        check(info, tree_map_only(torch.Tensor, poisoned, max(given, key=size_of)))
     if type(info).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo") and dtype.is_floating_point:
         count = 1 + (type(info).__name__ == "BinaryUfuncInfo")
         values = torch.tensor(EXTREMES, device=DEVICE)

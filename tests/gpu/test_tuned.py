@@ -174,13 +174,14 @@ def test_a_large_kernel_that_is_wrong_when_scheduled_whole_gives_way(monkeypatch
     assert "gave other results" in thunder_ext.explain(jitted).backward_regions[-1].choice
 
 
-def test_a_large_kernel_is_confirmed_once_and_on_copies_of_what_it_writes(monkeypatch):
+def test_a_large_kernel_is_confirmed_once_a_region_and_on_copies_of_what_it_writes(monkeypatch):
     verdicts = []
-    monkeypatch.setattr(confirming, "agree", lambda *args: verdicts.append(timing.agree(*args)) or verdicts[-1])
+    judge = confirming.Examination.problem_with
+    monkeypatch.setattr(confirming.Examination, "problem_with", lambda *a: verdicts.append(judge(*a)) or verdicts[-1])
     op, fn = test_mutation.add_norm_, test_mutation.on_inputs
     thunder_ext.register(op, reference=test_mutation.REFERENCES[op])
     functions, args = [thunder.jit(fn), thunder.jit(fn)], (randn(2048, 4096), randn(2048, 4096), randn(4096))
-    for jitted in functions:
+    for jitted in functions * 2:
         assert_like_eager(jitted, fn, *args)
         assert choices_of(jitted) == [None]
-    assert verdicts == [True]
+    assert verdicts == [None, None]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import thunder_ext
-from tests.support import is_being_compared, DEVICE, jit, randn, unique_name
+from tests.support import DEVICE, is_being_compared, jit, randn, unique_name
 from tests.translators.bound_ops import (
     BY_NAME,
     RUNS_TRITON,

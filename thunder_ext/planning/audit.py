@@ -21,7 +21,7 @@ from .call import Call, pack
 from .sides import Sides
 
 _NO_BACKWARD = "its results agree, but it has no backward of its own to compare the fused one with"
-_NOT_YET = "it has not been compared, for lack of memory or because it ran inside a CUDA graph capture"
+_NOT_YET = "it could not be compared, for lack of memory or since its region does not run in torch"
 
 
 class CallAudit:
@@ -128,7 +128,7 @@ class CallAudit:
             ledger.has_constant_results |= sides.has_constant_results
             what = "overwrites an input" if overwritten else "marks a result as not differentiable"
             reason = Reason(f"{self._call.description} {what}", "Have it return new, differentiable tensors.")
-            raise Distrusted(self, reason, is_built_on=self._is_built_on)
+            raise self.distrusted_for(reason)
 
     def _mismatch(self, problem: str, wanted: tuple[int, ...]) -> Exception:
         call = self._call
@@ -147,6 +147,9 @@ class CallAudit:
         if self._is_strict:
             return CompilationError(f"{call.subject} cannot fuse, because {reason}. {reason.remedy}")
         self._ledger.warn_once(call.subject, reason)
+        return self.distrusted_for(reason)
+
+    def distrusted_for(self, reason: Reason) -> Distrusted:
         return Distrusted(self, reason, is_built_on=self._is_built_on)
 
 

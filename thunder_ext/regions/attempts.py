@@ -21,6 +21,8 @@ class Audit(Protocol):
     def doubt(self) -> str | None:
         """Why the call has not been compared."""
 
+    def distrusted_for(self, reason: Reason) -> Distrusted: ...
+
     def rehearse(self, *args: Any) -> Any:
         """What the call's line returns, by the original if that can run. Nothing is changed. Raises Distrusted."""
 
@@ -57,6 +59,6 @@ def go_on_unfused(distrusted: Distrusted) -> None:
         raise distrusted
     if distrusted.is_built_on:
         raise CompilationError(
-            f"This call cannot go on, since its backward or a write relies on a fused op, and {distrusted.reason}. "
+            f"An op cannot fuse, because {distrusted.reason}; and its backward or a write relies on that. "
             f"{distrusted.reason.remedy}"
         ) from None

@@ -11,13 +11,19 @@ import torch
 
 from ..config import Settings
 from ..errors import ThunderExtError, brief
+from ..reasons import Reason
 from ..upstream import fakes
+from .attempts import go_on_unfused
 from .confirming import Examination, audit_of, outcome
 from .making import Maker
 from .ways import Way
 
 _log = logging.getLogger("thunder_ext.launch")
 CAPTURED = "it has run only inside a CUDA graph capture"
+_UNTRIED = Reason(
+    "its first call is inside a CUDA graph capture, where it cannot be compared with its original",
+    "Call the function once before capturing it.",
+)
 _NO_MEMORY = "there was too little memory to compare it"
 
 
@@ -53,6 +59,10 @@ class Finder:
         )
         is_capturing = self._body.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         doubt, is_audited = CAPTURED if is_capturing else None, False
+        if is_capturing and (due := [audit for audit in self._audits if audit.is_due]):
+            # Comparing waits for the GPU, and the graph would keep whatever is recorded now.
+            go_on_unfused(due[0].distrusted_for(_UNTRIED))
+            return Found(Way(self._maker.unfused, failure=_UNTRIED, doubt=CAPTURED))
         if not is_capturing and any([not self._has_rehearsed, *(audit.is_due for audit in self._audits)]):
             doubt, is_audited = _within_memory(examination.rehearse), True
             self._has_rehearsed = True
