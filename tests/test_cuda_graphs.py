@@ -367,6 +367,14 @@ def test_an_op_with_a_side_effect_runs_once_a_call():
     assert_fused(jitted, product)
 
 
+def test_an_op_that_is_tagged_as_unsafe_reads_its_state_on_every_call():
+    state = {}
+    op = define("(Tensor x) -> Tensor", lambda x: x * state["by"], tags=[torch.Tag.cudagraph_unsafe])
+    jitted = graphed(fn := lambda x: product(op(product(x, x) @ x), x) @ x)
+    for state["by"] in range(4):
+        assert_like_eager(jitted, fn, randn(4, 4))
+
+
 def test_a_number_that_an_op_returns_is_not_frozen():
     op = define("(Tensor x) -> float", lambda x: x.sum().item(), fake=lambda x: 0.0)
     thunder_ext.register(op)

@@ -165,3 +165,13 @@ def test_a_hook_for_all_modules_is_noticed():
     with torch.nn.modules.module.register_module_forward_hook(lambda module, args, result: result + 1):
         torch.testing.assert_close(runner(x), fn(x))
     torch.testing.assert_close(runner(x), fn(x))
+
+
+@pytest.mark.parametrize("overwrite", [torch.Tensor.copy_, lambda h, y: h.zero_(), lambda h, y: h.fill_(2.0)])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_what_is_overwritten_gets_a_gradient_of_zeros(overwrite, is_trained):
+    def fn(x, y):
+        overwrite(h := (x * 2).sin(), y)
+        return h * 3
+
+    assert_like_eager(compiled(fn), fn, randn(4, grad=True), randn(4, grad=is_trained))

@@ -41,6 +41,11 @@ class Operator:
         self._entry: Callable[..., Any] = target
 
     @property
+    def needs_python(self) -> bool:
+        """Whether a replay of its launches would not do its job."""
+        return self.has_effect or torch.Tag.cudagraph_unsafe in getattr(self.target, "tags", ())
+
+    @property
     def full_name(self) -> str:
         return self.name if self.overload == "default" else f"{self.name}.{self.overload}"
 

@@ -51,7 +51,7 @@ class Call(Step):
         self.lowered: Lowered | None = None
         # Only a translation says that an op is pure.
         self.effect = True
-        self.needs_python = invocation.op.has_effect or invocation.has_unknown_number
+        self.needs_python = invocation.op.needs_python or invocation.has_unknown_number
         self.reason: Reason | None = Reason("it has not been planned")
         self.source: str | None = None
         # The mutated tensor inputs that the line returns new values for, and leaves as they are.

@@ -150,7 +150,17 @@ class Rewriter:
         if not self._is_real(destination):
             # The destination must not become another name for the source.
             value = ltorch.clone(value)
+            storage = self._storage(destination)
+            is_updated = _among(destination, traces.tensor_inputs(maker)) and self._needs_gradient(value)
+            if storage and storage.differentiated and not is_updated and is_tracked(line, destination, self._memory):
+                value = self._overwriting(self._read(destination), value)
         self._write(line, destination, value)
+
+    def _overwriting(self, old: Proxy, value: Proxy) -> Proxy:
+        """In eager a tensor keeps its history through `copy_` or `zero_`, and that gets zeros, not None."""
+        if not self._needs_gradient(old):
+            return value
+        return ltorch.where(ltorch.full_like(old, False, dtype=torch.bool), old, value)
 
     def _sets_item(self, maker: BoundSymbol, destination: TensorProxy) -> bool:
         """`x[key] = value` writes only that part. Thunder has it as a changed copy of all of x, which is now dead."""

@@ -56,10 +56,10 @@ def _device_of(stage: Stage) -> torch.device | None:
 
 
 def _needs_python(op: Op) -> bool:
+    if op.custom is not None and not is_function_class(op.custom) and Operator(op.custom).needs_python:
+        return True
     if op.reason is None:
         return False
-    if op.custom is not None and not is_function_class(op.custom) and Operator(op.custom).has_effect:
-        return True
     if graphs.is_higher_order(op.func):
         return not op.name.startswith("triton_kernel_wrapper")
     results = [leaf for leaf in leaves(op.example) if leaf is not None]

@@ -145,7 +145,8 @@ def _has_torchs_gradient(op: Op) -> bool:
 def _may_overflow_fp8(op: Op) -> bool:
     dtypes = {x.dtype for x in examples_in([op.node, *op.destinations])}
     narrow = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize == 1]
-    if not narrow or all(x.dtype in narrow for x in examples_in(op.reads)):
+    is_blank = op.name.removeprefix("new_").removesuffix("_like") in ("empty", "zeros", "ones")
+    if not narrow or is_blank or all(x.dtype in narrow for x in examples_in(op.reads)):
         return False
     source = op.args[0]
     if not isinstance(source, Node) or str(getattr(source.target, "__name__", source.target)) not in ("clamp", "clip"):
