@@ -535,3 +535,13 @@ def test_a_write_reaches_an_input_that_was_cast_there_and_back():
         return w
 
     assert_like_eager(jit(fn), fn, randn(4, 4), randn(4, 4, grad=True))
+
+
+@pytest.mark.nvfuser
+def test_a_copy_keeps_its_value_when_its_source_is_written():
+    def fn(x, y):
+        x.copy_(h := square(y))
+        return h.mul_(0.5) - x
+
+    thunder_ext.register(square, reference=REFERENCES[square])
+    assert_like_eager(jit(fn), fn, randn(4), randn(4))

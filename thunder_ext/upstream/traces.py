@@ -97,7 +97,13 @@ def thunder_function(torch_function: Any) -> Callable[..., Any] | None:
 def swap_inputs(bsym: BoundSymbol, replacements: dict[str, Proxy]) -> BoundSymbol:
     """The line reading `replacements[name]` wherever it read the proxy of that name."""
     swaps = {variableify(p): replacements[p.name] for p in bsym.flat_proxy_args if p.name in replacements}
-    return bsym.from_bsym_swap_proxies({k: v for k, v in swaps.items() if k.proxy.name != v.name}, skip_output=True)
+    swaps = {old: new for old, new in swaps.items() if old.proxy.name != new.name}
+    if any(variableify(new) in swaps for new in swaps.values()):
+        # Thunder would go on to swap what it has swapped in.
+        between = {old: old.proxy.replace_name(None) for old in swaps}
+        bsym = bsym.from_bsym_swap_proxies(between, skip_output=True)
+        swaps = {variableify(between[old]): new for old, new in swaps.items()}
+    return bsym.from_bsym_swap_proxies(swaps, skip_output=True)
 
 
 def tensor_inputs(bsym: BoundSymbol) -> list[TensorProxy]:
