@@ -18,6 +18,7 @@ lint: .venv/.ready
 
 benchmark: .venv/.ready
 	$(PYTHON) -m benchmarks
+	$(PYTHON) -m benchmarks.models
 
 # After a change to the dependencies in pyproject.toml.
 lock: .venv/.ready

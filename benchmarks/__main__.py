@@ -17,7 +17,6 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from . import layers
 from .arguments import output_file
 from .chains import CHAINS
 from .run import Shared, run_chain
@@ -41,9 +40,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument(
         "--chains",
         nargs="+",
-        choices=[*CHAINS, *layers.LAYERS],
+        choices=list(CHAINS),
+        default=list(CHAINS),
         metavar="CHAIN",
-        help="of %(choices)s (default: all; the whole layers only with the default sizes and ways)",
+        help="of %(choices)s (default: all)",
     )
     parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=list(WAYS), help="the floor is always given")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
@@ -52,10 +52,6 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.tokens < 4 or options.hidden < 4 or (options.jobs is not None and options.jobs < 1):
         parser.error("--tokens and --hidden must be at least 4, and --jobs at least 1")
-    # The whole layers have sizes and ways of their own.
-    is_plain = all(getattr(options, name) == parser.get_default(name) for name in ("tokens", "hidden", "dtype", "ways"))
-    named = options.chains or [*CHAINS, *(layers.LAYERS if is_plain else ())]
-    options.chains, options.layers = ([name for name in named if name in known] for known in (CHAINS, layers.LAYERS))
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA GPU; `make demo` shows fusion without one")
     return options
@@ -99,19 +95,14 @@ def run_all(options: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str
 def main() -> int:
     options = parse()
     rows, failures = run_all(options)
-    modes = [mode for mode in options.modes if mode in layers.MODES]
-    layer_rows, layer_failures = layers.run(options.layers, modes, jobs=options.jobs or _jobs(options))
-    failures += layer_failures
     if options.json is not None:
-        options.json.write_text(json.dumps(rows + layer_rows, indent=1))
+        options.json.write_text(json.dumps(rows, indent=1))
     sizes = f"{options.dtype}, {options.tokens} tokens, hidden size {options.hidden}"
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {sizes}")
     print("µs ±spread (kernels); ~ marks approximate math")
     for mode in (mode for mode in MODES[:2] if any(row["mode"].startswith(mode) for row in rows)):
         print(f"\n{table(rows, mode)}")
     print(f"\n{summary(rows)}")
-    if layer_rows:
-        print(f"\n{layers.table(layer_rows)}")
     for failure in failures:
         print(f"FAILED: {failure}", file=sys.stderr)
     return int(bool(failures))

@@ -14,3 +14,13 @@ def output_file(given: str) -> Path:
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
     return path
+
+
+def output_folder(given: str) -> Path:
+    """It is made if it is missing."""
+    path = Path(given).absolute()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"{path} cannot be a folder: {error.strerror}") from None
+    return path

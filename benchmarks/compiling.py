@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,25 +24,15 @@ import thunder_ext
 from examples import model_ops
 
 from .arguments import output_file
-from .measuring import relative_error
+from .measuring import cache_variables, relative_error, synchronize
+from .models.definitions import build
 
-QWEN3 = {
-    "vocab_size": 151936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
-SMALL = QWEN3 | {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 48, "head_dim": 4}
 LENGTHS = (1024, 896, 768, 1000, 333, 512, 97, 640, 64)
 JOBS = ("train", "decode")
 # `dynamo` only captures. `custom` is `ours` on the model with its norms, ropes and activations as custom ops.
 WAYS = ("compile", "ours", "custom", "dynamo")
 # Against eager in the same dtype. In bfloat16, eager itself is this far from float32 after 28 layers.
 LIMITS = {torch.bfloat16: 6e-2, torch.float32: 1e-4}
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "THUNDER_EXT_CACHE")
 
 
 @dataclass(frozen=True)
@@ -91,11 +82,10 @@ def _decoding(model: Any) -> Callable[[Any], list[torch.Tensor]]:
 
 def _timed(step: Callable[[Any], list[torch.Tensor]], runner: Any, model: Any) -> float:
     """Seconds. Eager comes second, so that it warms nothing up for this size."""
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
+    synchronize()
     start = time.perf_counter()
     got = step(runner)
-    wait()
+    synchronize()
     seconds = time.perf_counter() - start
     if not (error := relative_error(got, step(model))) <= LIMITS[model.dtype]:
         raise RuntimeError(f"the relative error is {error:.2g}, above {LIMITS[model.dtype]}")
@@ -104,11 +94,7 @@ def _timed(step: Callable[[Any], list[torch.Tensor]], runner: Any, model: Any) -
 
 @contextlib.contextmanager
 def _model(case: Case) -> Iterator[Any]:
-    on_gpu = torch.cuda.is_available()
-    torch.manual_seed(0)
-    config = transformers.Qwen3Config(**SMALL if case.small else QWEN3, num_hidden_layers=case.layers)
-    with torch.device("cuda" if on_gpu else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    model = build("qwen3-0.6b", tiny=case.small, num_hidden_layers=case.layers)
     with contextlib.ExitStack() as stack:
         if case.way == "custom":
             stack.enter_context(model_ops.patched(model))
@@ -117,7 +103,7 @@ def _model(case: Case) -> Iterator[Any]:
 
 
 def _in_this_process(case: Case, caches: str, lengths: Sequence[int]) -> dict[str, Any]:
-    os.environ.update({name: os.path.join(caches, name) for name in _CACHES})
+    os.environ.update(cache_variables(Path(caches)))
     with _model(case) as model:
         steps = [_training(model, length) for length in lengths] if case.job == "train" else [_decoding(model)]
         # CUDA's own libraries start up for any way alike.

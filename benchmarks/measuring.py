@@ -6,9 +6,12 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "THUNDER_EXT_CACHE")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,30 @@ class Timing:
     kernels: tuple[str, ...]
     # The most that the call itself holds at once, its results included.
     peak_bytes: int
+
+
+def cache_variables(folder: Path) -> dict[str, str]:
+    """The environment that puts every compiler's cache in the folder."""
+    return {name: str(folder / name) for name in _CACHES}
+
+
+def synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def kernel_launches(call: Callable[[], Any]) -> list[tuple[str, float]]:
+    """The name and the µs of each kernel and copy that the call runs on the GPU."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    # For a whole model, `profile.events()` would take seconds to build its tree.
+    return [
+        (event.name(), event.duration_ns() / 1e3)
+        for event in profile.profiler.kineto_results.events()
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation()
+    ]
 
 
 def measure(call: Callable[[], Any], repeats: int = 20) -> Timing:
@@ -53,15 +80,14 @@ def wall_us(calls: Sequence[Callable[[], Any]], repeats: int = 100, rounds: int 
 
     The calls take turns, and each goes first in turn, so that a busy host or a hot GPU costs them alike.
     """
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     times: list[list[float]] = [[] for _ in calls]
     for number in range(rounds + 1):
         for index in ((number + place) % len(calls) for place in range(len(calls))):
-            wait()
+            synchronize()
             start = time.perf_counter()
             for _ in range(repeats):
                 calls[index]()
-            wait()
+            synchronize()
             times[index].append((time.perf_counter() - start) / repeats * 1e6)
     return [_median_and_spread(found[1:]) for found in times]
 

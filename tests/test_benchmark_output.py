@@ -5,7 +5,8 @@ import json
 import pytest
 
 from benchmarks import __main__ as chains
-from benchmarks import chart, host, layers, tables
+from benchmarks import chart, host, tables
+from benchmarks.models import __main__ as models
 
 ROW = {"chain": "a", "mode": "forward", "way": "fused", "us": 1}
 
@@ -44,7 +45,7 @@ def test_the_chart_refuses_what_it_cannot_draw(text, picture, said, tmp_path, mo
     assert not (tmp_path / picture).exists()
 
 
-@pytest.mark.parametrize("command", [chains, host, layers])
+@pytest.mark.parametrize("command", [chains, host, models])
 @pytest.mark.parametrize(("path", "said"), [(".", "is a folder"), ("missing/rows.json", "there is no folder")])
 def test_a_bad_output_path_is_refused_before_the_run(command, path, said, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["benchmarks", "--json", str(tmp_path / path)])

@@ -1,0 +1,1 @@
+"""Whole Hugging Face models, fused and beside their peers: `python -m benchmarks.models`."""
