@@ -189,7 +189,9 @@ def test_the_page_draws_the_backward():
 
 
 def test_a_product_is_not_drawn_in_the_region_that_holds_only_its_reshape():
-    report = explain(Net(1), *arguments())
+    report = explain(
+        lambda x, weight: (x.sin() @ weight).tanh(), *(torch.randn(8, 8, requires_grad=True) for _ in "xw")
+    )
     assert report.ops[1].backward[0].startswith("nvFusion")
     assert [node.place for node in draw(report, Folded(report), "backward").nodes if node.twins[0].id == 1] == ["torch"]
 

@@ -16,6 +16,7 @@ from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
 from thunder_ext import translators
 from thunder_ext.ops import layout
 from thunder_ext.regions import columns, making, program
+from thunder_ext.regions.definition import as_written
 from thunder_ext.regions.keeping import kept_bytes
 from thunder_ext.regions.schedules import Rows
 from thunder_ext.testing import assert_backward, assert_fused
@@ -361,8 +362,7 @@ def test_a_reshape_that_copies_keeps_every_bit(view, shape, is_wide, dtype, monk
 
 
 def test_outputs_taken_apart_are_the_same(monkeypatch):
-    real = making.define
-    monkeypatch.setattr(making, "define", lambda *args: real(*args).apart())
+    monkeypatch.setattr(making, "define", lambda body, args, *rest: as_written(body, args).apart())
     op = define("(Tensor x) -> Tensor", torch.sin)
     thunder_ext.register(op, reference=lambda x: x.sin())
     fn = lambda x, y: (op(x[:, :2]) + 1, y * 2, op(x).sum(0))

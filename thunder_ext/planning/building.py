@@ -10,6 +10,7 @@ from ..runtime.pruning import Backward, results_that_feed_others
 from ..upstream import passes, traces
 from ..upstream.traces import TraceCtx
 from .pipeline import Planned, finish
+from .products import summed_by_products
 
 
 def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Any] = ()) -> Compiled:
@@ -20,7 +21,7 @@ def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Any] = ()) -> 
     for transform in transforms:
         _append_if_new(forwards, passes.before_autodiff(forwards[-1], transform))
     if len(constant) < len(results):
-        forwards.append(passes.differentiated(forwards[-1]))
+        forwards.append(summed_by_products(passes.differentiated(forwards[-1])))
         forward, backward = passes.split(passes.fused(forwards[-1]))
         backwards += [] if backward is None else [backward]
     else:

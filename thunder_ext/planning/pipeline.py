@@ -21,6 +21,7 @@ from .backward import attach_gradients
 from .call import Call, call_of
 from .flow import Flow
 from .memory import Memory, Place, without_idle_copies
+from .products import side_by_side
 from .required import Requirement
 from .rewrite import Rewriter
 from .verdicts import judge
@@ -72,6 +73,7 @@ def plan(trace: TraceCtx, inputs: Mapping[str, Place]) -> Planned:
         for call in filter(None, (call_of(inner) for line in planned for inner in traces.primitives(line))):
             call.audit = CallAudit(call, is_strict=settings.strict) if call.fuses else None
     _protect(planned, trace, trains)
+    planned = side_by_side(planned)
     return Planned(traces.with_lines(trace, planned, "Planned by thunder_ext"), flow, has_writes)
 
 
@@ -88,7 +90,8 @@ def finish(trace: TraceCtx) -> TraceCtx:
     for executor in compilation.executors():
         if isinstance(requirement := getattr(executor, "requirement", None), Requirement):
             requirement.check(lines)
-    lines = [line for line in lines if not traces.is_delete(line) and not steps.is_keep_in_forward(line)]
+    served = (traces.is_delete, steps.is_keep_in_forward, segments.is_a_boundary)
+    lines = [line for line in lines if not any(has_served(line) for has_served in served)]
     lines = stores.merge_stores(lines) if any(map(region_of, lines)) else lines
     return traces.with_deletes(traces.with_lines(trace, lines, "Regions run by thunder_ext"))
 

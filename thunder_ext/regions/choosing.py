@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +14,49 @@ from .terms import Term, align, rebuilt, reshape
 
 # Each element reads all the parts.
 _MOST_PARTS = 4
+_AT_MOST_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def with_choices(outputs: Sequence[Term]) -> list[Term]:
+def with_choices(outputs: Sequence[Term], *, only_of_slices: bool = False) -> list[Term]:
+    counter = functools.cache(_counter)
+
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
         term = term if operands == term.operands else term.but(operands=operands)
         parts = _parts(term) if term.kind == "result" else ()
-        return _chosen(term, parts) if 1 < len(parts) <= _MOST_PARTS else term
+        if not 1 < len(parts) <= _MOST_PARTS or (only_of_slices and not all(map(_is_a_slice, _tensors(parts)))):
+            return term
+        return _chosen(term, parts, counter(len(parts)))
 
     return rebuilt(outputs, rule)
+
+
+def _tensors(parts: Sequence[Term | int]) -> list[Term]:
+    return [part for part in parts if isinstance(part, Term) and part.dtype]
+
+
+def _is_a_slice(term: Term) -> bool:
+    """Or a function of one, such as its negative."""
+    while term.kind == "elementwise" and len(term.operands) == 1:
+        term = term.operands[0]
+    return term.kind == "slice"
+
+
+def _counter(count: int) -> Term:
+    counting = Term("call", (), None, (), Node("iota", (count, 0, 1, nvfuser.lcdtype_to_nvdtype(torch.int64)), {}))
+    return Term("result", (count,), torch.int64, (counting,), 0)
+
+
+def _without_sign(part: Term | int) -> tuple[Term | int, float]:
+    """`-x` as x and -1. Widening and narrowing again changes nothing."""
+    term, sign = part, 1.0
+    while isinstance(term, Term) and term.kind == "elementwise" and term.detail.op in ("cast", "neg", "set"):
+        assert isinstance(part, Term)
+        if term.dtype not in (part.dtype, torch.float32) or part.dtype not in _AT_MOST_FLOAT32:
+            break
+        term, sign = term.operands[0], -sign if term.detail.op == "neg" else sign
+        if sign < 0 and term.dtype == part.dtype:
+            return term, sign
+    return part, 1.0
 
 
 def _parts(term: Term) -> Sequence[Term | int]:
@@ -49,16 +84,29 @@ def _elementwise(op: str, shape: tuple[int, ...], dtype: torch.dtype | None, *ar
     return Term("elementwise", shape, dtype, tuple(arg for arg in args if isinstance(arg, Term)), node)
 
 
-def _chosen(term: Term, parts: Sequence[Term | int]) -> Term:
+def _chosen(term: Term, parts: Sequence[Term | int], counter: Term) -> Term:
     count, outer = len(parts), [*range(len(term.shape) - 1)]
     shape = (*term.shape[:-1], count, term.shape[-1] // count)
-    counting = Term("call", (), None, (), Node("iota", (count, 0, 1, nvfuser.lcdtype_to_nvdtype(torch.int64)), {}))
-    index = align(Term("result", (count,), torch.int64, (counting,), 0), [*[None] * len(outer), 0, None])
-    spread = [align(x, [*outer, None, len(outer)]) if isinstance(x, Term) and x.dtype else x for x in parts]
+    index = align(counter, [*[None] * len(outer), 0, None])
+    are_here = [_elementwise("eq", index.shape, torch.bool, index, number) for number in range(count - 1)]
+    # With the sign left out of the choice, whatever computed the parts is done once for them all.
+    bare, signs = zip(*map(_without_sign, parts))
+    spread = [align(x, [*outer, None, len(outer)]) if isinstance(x, Term) and x.dtype else x for x in bare]
     result: Any = spread[-1]
     for number in reversed(range(count - 1)):
-        is_here = _elementwise("eq", index.shape, torch.bool, index, number)
-        own_shape = shape if any(isinstance(x, Term) and x.dtype for x in spread[number:]) else index.shape
-        result = _elementwise("where", own_shape, term.dtype, is_here, spread[number], result)
+        own_shape = shape if _tensors(spread[number:]) else index.shape
+        result = _elementwise("where", own_shape, term.dtype, are_here[number], spread[number], result)
+    if min(signs) < 0:
+        wide = _cast(result, torch.float32)
+        negative = _elementwise("neg", shape, torch.float32, wide)
+        result = negative if signs[-1] < 0 else wide
+        for number in reversed(range(count - 1)):
+            result = _elementwise(
+                "where", shape, torch.float32, are_here[number], negative if signs[number] < 0 else wide, result
+            )
     # nvFuser chooses in a wider type.
-    return reshape(_elementwise("cast", shape, term.dtype, result, nvfuser.lcdtype_to_nvdtype(term.dtype)), term.shape)
+    return reshape(_cast(result, term.dtype), term.shape)
+
+
+def _cast(term: Term, dtype: torch.dtype | None) -> Term:
+    return _elementwise("cast", term.shape, dtype, term, nvfuser.lcdtype_to_nvdtype(dtype))

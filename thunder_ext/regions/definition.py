@@ -16,13 +16,16 @@ from ..upstream import nvfuser, steps
 from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.steps import BoundSymbol
 from . import terms
+from .choosing import with_choices
 from .columns import in_stages
+from .components import components_of
 from .hoisting import hoist
 from .ordering import in_one_order
-from .program import Input, Program, TensorInput, define_inputs
+from .program import LARGE, Input, Program, TensorInput, define_inputs
+from .results import Results
 from .separating import in_kernels
 from .unrolling import Unrolled, unrolled
-from .viewing import Viewing, viewed, without_views
+from .viewing import Viewing, viewed
 
 Runner = Callable[[Sequence[Any]], list[torch.Tensor]]
 
@@ -118,13 +121,19 @@ class Definition:
         first = self.stages[0].program
         if len(first.inputs) == argument_count and self == Definition.of(first) and not first.graph.writes:
             return runs[0]
-        *earlier, (last, run_last) = zip(self.stages, runs)
+        # A stage is compiled for contiguous results of the earlier ones.
+        handed_on = sorted(
+            {position for stage in self.stages for position, _ in stage.picks if position >= argument_count}
+        )
 
         def run(args: Sequence[Any]) -> list[torch.Tensor]:
             values = [*args]
-            for stage, run_stage in earlier:
-                values += [output.contiguous() for output in stage.run(run_stage, values)]
-            values += last.run(run_last, values)
+            for stage, run_stage in zip(self.stages, runs):
+                count = len(values)
+                values += stage.run(run_stage, values)
+                for position in handed_on:
+                    if count <= position < len(values):
+                        values[position] = values[position].contiguous()
             return [viewed(values[i], steps) if steps else values[i] for i, steps in self.results]
 
         return run
@@ -159,7 +168,8 @@ def define(body: Body, args: Sequence[Any], may_unroll: bool = False) -> Definit
     """
     plain = as_written(body, args)
     program = plain.stages[0].program
-    return _rearranged(body, args, program, may_unroll and program.is_large) or plain
+    unrolls = may_unroll and program.is_large
+    return _in_components(body, args, program, unrolls) or _rearranged(body, args, program, unrolls) or plain
 
 
 def as_written(body: Body, args: Sequence[Any]) -> Definition:
@@ -174,6 +184,33 @@ def as_written(body: Body, args: Sequence[Any]) -> Definition:
 def _can_rearrange(graph: Graph) -> bool:
     is_plain = all(0 < value.numel < math.inf and (value.node or value in graph.inputs) for value in graph.values())
     return is_plain and not graph.uses(RANDOM | MATRIX_PRODUCTS)
+
+
+def _in_components(body: Body, args: Sequence[Any], program: Program, unrolls: bool) -> Definition | None:
+    """None for a region that is of one piece, and has no rope that is written out or comes after a transpose."""
+    graph = program.graph
+    may_be_a_rope = graph.uses(["slice"]) and graph.uses(["cat", "pad", "permute"])
+    if not (len(graph.outputs) > 1 or may_be_a_rope) or not _can_rearrange(graph):
+        return None
+    results = Results(terms.from_graph(graph, args))
+    components = components_of(results.computed)
+    parts: list[list[terms.Term]] = []
+    is_changed = len(components) > 1
+    for component in components:
+        chosen = with_choices(component, only_of_slices=True)
+        outputs = results.in_eagers_order(component, hoist(chosen))
+        is_changed |= chosen != component or results.is_turned
+        count = len(args) + sum(map(len, parts))
+        own, places = in_stages(in_one_order(outputs), count)
+        parts += own
+        results.place(component, [count + place for place in places])
+    pieces = [(unrolls and _is_large(part) and _in_slices(part)) or part for part in parts]
+    return Definition(_stages(body, program, parts, pieces), results.sources()) if is_changed else None
+
+
+def _is_large(outputs: Sequence[terms.Term]) -> bool:
+    ends = [*outputs, *(term for term in terms.in_order(outputs) if term.kind == "input")]
+    return any(math.prod(term.shape) >= LARGE for term in ends)
 
 
 def _rearranged(body: Body, args: Sequence[Any], program: Program, unrolls: bool) -> Definition | None:
@@ -199,14 +236,14 @@ def define_for_any_size(body: Body, args: Sequence[Any]) -> Definition:
     program = plain.stages[0].program
     if not _can_rearrange(program.graph):
         return plain
-    bare, views = zip(*map(without_views, terms.from_graph(program.graph, args)))
-    # An argument's view is no kernel's work.
-    computed = [*dict.fromkeys(term for term in bare if term.kind != "input")]
-    parts, places, outputs = in_kernels(computed, len(args))
-    found = {old: (len(args) + n, Viewing.between(new, old)) for old, new, n in zip(computed, outputs, places)}
-    sources = [found.get(term) or (term.detail[0], ()) for term in bare]
-    results = [(position, (*first, *later)) for (position, first), later in zip(sources, views)]
-    return Definition(_stages(body, program, parts, parts) if computed else [], results)
+    results = Results(terms.from_graph(program.graph, args))
+    computed = given = results.computed
+    if program.graph.uses(["permute"]):
+        given = results.in_eagers_order(computed, hoist(with_choices(computed)))
+    parts, places, outputs = in_kernels(given, len(args))
+    results.made_as(computed, given, outputs)
+    results.place(computed, [len(args) + place for place in places])
+    return Definition(_stages(body, program, parts, parts) if computed else [], results.sources())
 
 
 def _stages(

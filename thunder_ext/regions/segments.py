@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from ..upstream import compilation, nvfuser, steps, traces
-from ..upstream.proxies import Proxy
+from ..upstream.proxies import Proxy, opaque_value
 from ..upstream.steps import BoundSymbol, Opaque
+
+_BOUNDARY = "boundary"
 
 
 def respect_barriers() -> None:
@@ -26,6 +28,16 @@ def respect_barriers() -> None:
             for executor in compilation.executors()
         ]
     )
+
+
+def boundary() -> BoundSymbol:
+    """A line that only ends a region. It is to be removed once the trace is fused."""
+    token = opaque_value()
+    return steps.mark_effect(Opaque(_BOUNDARY, tuple, token, barrier=True).bind(output=token))
+
+
+def is_a_boundary(line: BoundSymbol) -> bool:
+    return line.sym is steps.helper_symbol(_BOUNDARY)
 
 
 def _is_barrier(line: BoundSymbol) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..lowering.graph import Node, Value
 from ..ops.layout import Layout
+from ..upstream import nvfuser
 from .terms import Term, align, in_order
 
 _MOST_PIECES = 4
@@ -43,6 +44,11 @@ def unrolled(outputs: Sequence[Term]) -> list[Unrolled] | None:
 
 def _made_by(term: Term, op: str) -> bool:
     return term.kind == "result" and term.operands[0].detail.op == op
+
+
+def _constant(number: float, like: Term) -> Term:
+    filling = Node("full", ([1], number, nvfuser.lcdtype_to_nvdtype(like.dtype)), {})
+    return Term("result", (1,), like.dtype, (Term("call", (), None, (), filling),), 0)
 
 
 def _dims_along(counter: Term, ordered: Sequence[Term]) -> dict[Term, int]:
@@ -125,6 +131,8 @@ class _Unroller:
                 chosen = others[0] if first else others[1]
                 if isinstance(chosen, Term) and chosen.dtype == term.dtype:
                     return self._once(align(chosen, range(len(shape)), shape))
+                if isinstance(chosen, (int, float)):
+                    return align(_constant(chosen, term), [*[None] * (len(shape) - 1), 0], shape)
         raise _CannotUnroll
 
     def _reduced(self, term: Term) -> Term:

@@ -34,11 +34,3 @@ def viewed(tensor: torch.Tensor, steps: Sequence[Viewing]) -> torch.Tensor:
             ]
             tensor = tensor.as_strided(step.shape, kept)
     return tensor
-
-
-def without_views(term: Term) -> tuple[Term, tuple[Viewing, ...]]:
-    """What `term` is a view of, and the steps from there."""
-    steps: tuple[Viewing, ...] = ()
-    while term.kind in ("align", "reshape"):
-        term, steps = term.operands[0], (Viewing(term.shape, term.detail), *steps)
-    return term, steps

@@ -152,3 +152,25 @@ def as_written(spelling: str, roots: Sequence[tuple[str, str]] = ()) -> str:
     spelling = re.sub(r"^L\['args'\]\[0\](?=\._(?:modules|parameters|buffers)\[)", "", spelling)
     spelling = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", spelling)
     return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", spelling).removeprefix(".")
+
+
+def node_beside(node: Node, target: Callable[..., Any], example: Any) -> Node:
+    """One that is in no graph of Dynamo's, and seems to come from the same line of source."""
+    made = torch.fx.Graph().call_function(target)
+    made.meta = {**node.meta, "example_value": example}
+    return made
+
+
+def graph_of(fn: Callable[..., Any], like: Node, inputs: Sequence[tuple[Sequence[Any], torch.dtype]]) -> GraphModule:
+    """What Dynamo would make of `fn`, on tensors of these shapes and dtypes. Sizes may be those of `like`'s graph."""
+    graph, example = torch.fx.Graph(), value_of(like)
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    results = fn(*(tracer.proxy(graph.placeholder(f"x{number}")) for number in range(len(inputs))))
+    graph.output(tuple(result.node for result in results))
+    module = GraphModule(torch.nn.Module(), graph)
+    interpreter, sizes = torch.fx.Interpreter(module, garbage_collect_values=False), example.fake_mode.shape_env
+    with example.fake_mode, sizes.suppress_guards(), torch.no_grad():
+        interpreter.run(*(example.new_empty(shape, dtype=dtype) for shape, dtype in inputs))
+    for node, value in interpreter.env.items():
+        node.meta = {"stack_trace": like.meta.get("stack_trace"), "example_value": value}
+    return module

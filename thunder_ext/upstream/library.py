@@ -142,6 +142,11 @@ def graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def computes_all_gradients() -> bool:
+    """Inside a backward: whether it is a plain `backward()`, and not asked for the gradients of chosen tensors."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
 def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """In one launch, where their dtypes and layouts allow it."""
     if len(destinations) == 1:

@@ -17,6 +17,7 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.trace import TraceCtx, tracectx
 from thunder.core.transform_common import dce, unwrap_return_value
 from thunder.executors import passes
+from thunder.extend import OperatorExecutor
 from thunder.transforms.autodiff import grad_transform_on_trace, split_into_forward_and_backward
 
 from . import origins
@@ -40,6 +41,20 @@ def compiling(executors: Sequence[Any], options: dict[str, Any], fn: Callable[[]
             return fn()
 
     return contextvars.Context().run(run)
+
+
+class GradientRule(OperatorExecutor):
+    """In the list of executors, it differentiates one symbol, and leaves running it to the others."""
+
+    def __init__(self, name: str, symbol: Any, checker: Callable[..., bool], rule: Callable[..., Any]) -> None:
+        super().__init__(name)
+        self.register_implementation(symbol, symbol, checker=checker, grad_transform=rule)
+
+    def can_execute(self, line: Any) -> bool:
+        return False
+
+    def can_execute_or_fuse(self, line: Any) -> bool:
+        return bool(super().can_execute(line))
 
 
 def set_grad_enabled(enabled: bool) -> None:

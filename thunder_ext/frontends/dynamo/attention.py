@@ -1,48 +1,128 @@
-"""Attention at sizes that vary. cuDNN's kernel is the fastest, but is slow to set itself up for each size."""
+"""Undoing what a model does for attention only because it is being compiled: repeating keys, and building a mask."""
 
 from __future__ import annotations
 
-import collections
-import threading
-from collections.abc import Callable
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Node
+from torch.nn.functional import scaled_dot_product_attention
 
-from ...upstream import capturing, library
-from .ops import Op, examples_in
+from ...reasons import Reason
+from ...runtime.attention import Attention, Masking, masking_of, without_setup
+from ...upstream import graphs
+from .cutting import order_of
+from .ops import Listing, Op, examples_in
+from .wiring import Wiring, arguments_of, is_plain_call, left_out, replaced
 
-# A size gets cuDNN once it has come so often.
-_CALLS_TO_SPECIALIZE = 128
-_REMEMBERED_SIZES = 4096
-
-# The switch is the process's.
-_switching = threading.Lock()
-
-
-def has_varying_sizes(op: Op) -> bool:
-    given = examples_in(op.reads) if op.func is torch.nn.functional.scaled_dot_product_attention else ()
-    return any(example.is_cuda and not isinstance(size, int) for example in given for size in example.shape)
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+# With fewer scores than this in all, a mask costs less than waiting for the GPU to look at it.
+_WORTH_LOOKING = 2**22
+_UNREPEATED = Reason("it is left out, and attention reads what it would repeat")
+_LOOKS = Reason("it finds out whether attention needs its mask")
 
 
-def without_setup(attend: Callable[..., Any]) -> Callable[..., Any]:
-    counts: collections.Counter[Any] = collections.Counter()
+@dataclass(frozen=True)
+class _Repetition:
+    """Of each head of `source`."""
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if len(counts) > _REMEMBERED_SIZES:
-            counts.clear()
-        sizes = tuple([given.shape for given in (*args, *kwargs.values()) if isinstance(given, torch.Tensor)])
-        counts[sizes] += 1
-        # A checkpoint has to meet the same kernel when it runs the call again.
-        if counts[sizes] <= _CALLS_TO_SPECIALIZE or capturing.hooks_saved_tensors():
-            with _switching:
-                was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-                torch.backends.cuda.enable_cudnn_sdp(False)
-                try:
-                    if library.has_attention_kernel(*args, **kwargs):
-                        return attend(*args, **kwargs)
-                finally:
-                    torch.backends.cuda.enable_cudnn_sdp(was_enabled)
-        return attend(*args, **kwargs)
+    source: Node
+    count: int
+    ops: Sequence[Op]
 
-    return run
+
+def with_plain_attention(ops: Sequence[Op], listing: Listing) -> list[Op]:
+    if not (calls := [op for op in ops if is_plain_call(op, scaled_dot_product_attention)]):
+        return [*ops]
+    wiring, maskings, replacements = Wiring(ops, listing), dict[Node, Node](), dict[Op, list[Op]]()
+    for op in calls:
+        given, before = arguments_of(op, _PARAMETERS), []
+        query, key, value = (given.pop(name) for name in _PARAMETERS[:3])
+        masking: Node | Masking = Masking.SOME_KEYS
+        mask: Any = given.get("attn_mask")
+        if not given.get("is_causal") and _is_worth_looking_at(mask, op, key, wiring):
+            if mask not in maskings:
+                maskings[mask] = graphs.node_beside(op.node, masking_of, 0)
+                before.append(Op(maskings[mask], masking_of, masking_of, (mask,), {}, op.modes, reason=_LOOKS))
+            masking = maskings[mask]
+        repeats, (keys, values) = 1, (_repetition(node, op, wiring) for node in (key, value))
+        if keys and values and keys.count == values.count and _has_all_heads(query, key, value):
+            repeats, key, value = keys.count, keys.source, values.source
+            for repeating in dict.fromkeys([*keys.ops, *values.ops]):
+                replacements[repeating] = []
+                before.append(left_out(repeating, _UNREPEATED))
+        varies = any(x.is_cuda and not isinstance(size, int) for x in examples_in(op.reads) for size in x.shape)
+        attend = without_setup() if varies else op.call
+        if repeats > 1 or isinstance(masking, Node):
+            call = Attention(attend, repeats, order_of(op.example), varies)
+            replacements[op] = [
+                *before,
+                dataclasses.replace(op, call=call, args=(query, key, value, masking), kwargs=given),
+            ]
+        elif varies:
+            replacements[op] = [dataclasses.replace(op, call=attend)]
+    return replaced(ops, replacements)
+
+
+def _is_worth_looking_at(mask: Any, attention: Op, key: Node, wiring: Wiring) -> bool:
+    """A mask that is passed in was built by eager code, which has looked already."""
+    if wiring.builtin(mask) is None or graphs.value_of(mask).dtype is not torch.bool or graphs.value_of(mask).ndim < 2:
+        return False
+    sizes = [*attention.example.shape[:-1], graphs.value_of(key).shape[-2]]
+    if wiring.is_written(mask, after=attention) or graphs.expression_of(sizes[-2]) == 1:
+        return False
+    return not all(isinstance(size, int) for size in sizes) or math.prod(sizes) >= _WORTH_LOOKING
+
+
+def _sizes(numbers: Sequence[Any]) -> list[Any]:
+    return [*map(graphs.expression_of, numbers)]
+
+
+def _has_all_heads(*nodes: Node) -> bool:
+    """None is broadcast over the others' batch or heads."""
+    return len({(*_sizes(x.shape[:2]), x.ndim) for x in map(graphs.value_of, nodes)}) == 1
+
+
+def _repetition(node: Node, attention: Op, wiring: Wiring) -> _Repetition | None:
+    if (last := wiring.builtin(node)) is None or last.example.ndim != 4:
+        return None
+    found = _interleaved(last) if last.name == "repeat_interleave" else _expanded(last, wiring)
+    if found is None or not all(wiring.has_one_reader(op.node) and op.modes == attention.modes for op in found.ops):
+        return None
+    if attention.example.requires_grad:
+        # The backward would read the source, where eager's reads the copy.
+        is_safe = not (wiring.is_the_callers(found.source) or wiring.is_written(found.source, after=last))
+    else:
+        is_safe = not wiring.is_written(found.source, after=last, before=attention)
+    return found if is_safe else None
+
+
+def _interleaved(op: Op) -> _Repetition | None:
+    given = arguments_of(op, ("input", "repeats", "dim"))
+    count, dim = given.get("repeats"), given.get("dim")
+    return _Repetition(given["input"], count, [op]) if type(count) is int and count > 1 and dim in (1, -3) else None
+
+
+def _expanded(last: Op, wiring: Wiring) -> _Repetition | None:
+    """As in `x[:, :, None].expand(batch, heads, count, length, width).reshape(batch, -1, length, width)`."""
+    spread = wiring.builtin(last.args[0]) if last.name in ("reshape", "flatten") and last.args else None
+    lifted = wiring.builtin(spread.args[0]) if spread and spread.name == "expand" else None
+    if spread is None or lifted is None or lifted.name not in ("getitem", "unsqueeze") or not lifted.args:
+        return None
+    source = graphs.value_of(lifted.args[0])
+    if (
+        not isinstance(source, torch.Tensor)
+        or (source.ndim, spread.example.ndim) != (4, 5)
+        or examples_in(lifted.args[1:])
+    ):
+        return None
+    batch, heads, *rest = _sizes(source.shape)
+    count = graphs.expression_of(spread.example.shape[2])
+    shapes = [[batch, heads, 1, *rest], [batch, heads, count, *rest], [batch, heads * count, *rest]]
+    ops = [lifted, spread, last]
+    fits = isinstance(count, int) and count > 1 and [_sizes(op.example.shape) for op in ops] == shapes
+    return _Repetition(lifted.args[0], count, ops) if fits else None

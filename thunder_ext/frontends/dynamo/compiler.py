@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import thunder
+import torch
 
 from ...planning.required import Requirement
 from ...treatments import Finder, registered
+from ...upstream import nvfuser
 
 
 @dataclass(eq=False)
@@ -40,6 +42,15 @@ class Compiler:
         """Those that the user has added to Thunder's."""
         stock = {executor.name for executor in thunder.get_default_executors()} | {"nvfuser", "torch", "python"}
         return [executor for executor in self.executors if executor.name not in stock]
+
+    @property
+    def has_own_rules(self) -> bool:
+        """Whether an executor or a transform of the user's may be looking for the lines that Thunder would make."""
+        return bool(self.transforms) or any(executor.implmap for executor in self.own_executors)
+
+    def fuses_on(self, device: torch.device) -> bool:
+        fusing = filter(nvfuser.is_nvfuser, self.executors)
+        return any(device.type == "cuda" or nvfuser.is_simulated(executor) for executor in fusing)
 
     def keeps(self, target: Any) -> bool:
         return self.keeps_traces and registered(target) is not None

@@ -128,10 +128,10 @@ def _with_guessed_layouts(ops: Sequence[Op]) -> set[Node]:
 
 
 def _is_plain(example: torch.Tensor) -> bool:
-    return _order_of(example) == tuple(range(example.ndim))
+    return order_of(example) == tuple(range(example.ndim))
 
 
-def _order_of(example: torch.Tensor) -> tuple[int, ...] | None:
+def order_of(example: torch.Tensor) -> tuple[int, ...] | None:
     if not graphs.is_plain(example):
         return None
     sizes, strides = ([*map(graphs.hint_of, numbers)] for numbers in (example.shape, example.stride()))
@@ -180,7 +180,7 @@ def _with_views_outside(
 
     def order(node: Node) -> tuple[int, ...] | None:
         takes_any = all(op is not None and op.name == "scaled_dot_product_attention" for op in readers.get(node, ()))
-        return None if node in guessed or (takes_any and node not in under_views) else _order_of(graphs.value_of(node))
+        return None if node in guessed or (takes_any and node not in under_views) else order_of(graphs.value_of(node))
 
     inputs = sorted(read, key=lambda value: not examples_in(value))
     overwritten = frozenset(

@@ -17,10 +17,12 @@ from ...errors import FallbackWarning
 from ...ops.operator import is_function_class
 from ...reasons import Reason, called_inside
 from ...upstream import dynamo, fakes, graphs, sizes
-from . import attention, log
+from . import log
+from .attention import with_plain_attention
 from .compiler import Compiler
 from .cutting import VIEW_OUTSIDE, Stretch, Surroundings, cut, with_reasons
 from .first_run import FirstRun
+from .loss import with_lean_losses
 from .ops import Amount, Listing, Modes, Op, listing_of, storages_in
 from .piece import Piece, TooManyTraces, structure_of
 from .replay import Untraceable
@@ -88,11 +90,17 @@ class Graph:
         followed = (op.custom for op in listing.ops if op.custom is not None and not self.compiler.keeps(op.custom))
         self._treatments = {target: self._treatment(target) for target in followed}
         ops = sorted_out(listing.ops, self.compiler.find, self.compiler.own_executors)
+        ops = with_lean_losses(with_plain_attention(ops, listing), listing, self.compiler, self._runner_of)
         stages = self.stages_of(ops, Surroundings(values_in(listing.outputs)), entry)
         stages = [*_givens(listing, stages), *stages]
         if listing.grad_at_end != entry.grad:
             stages.append(Stage(torch.set_grad_enabled, [listing.grad_at_end], {}, self.module.graph.output_node()))
         return self.arranged(listing, stages)
+
+    def _runner_of(self, module: GraphModule) -> Callable[..., Any]:
+        """For a graph of thunder_ext's own making, which is no part of the call's log."""
+        graph = Graph(module, self.compiler, None, self._pieces)
+        return lambda *args: graph.run(graph.visit(args), args)
 
     def arranged(self, listing: Listing, stages: Sequence[Stage]) -> Schedule:
         return Schedule(listing.inputs, stages, listing.outputs)
@@ -114,8 +122,6 @@ class Graph:
         if op.func is graphs.CHECKPOINT:
             body = getattr(self.module, args[0].target)
             run, args, kwargs = Checkpoint(Graph(body, self.compiler, self.frame, self._pieces), op), args[1:], {}
-        elif attention.has_varying_sizes(op):
-            run = attention.without_setup(run)
         elif graphs.is_higher_order(op.func):
             for target, node in self.custom_ops_inside(op):
                 file, line = graphs.source_of(node)

@@ -47,7 +47,7 @@ _FUSIBLE = _words(
 _WITHOUT_GRADIENT_ONLY = _words("atan2 celu elu glu hardsigmoid hardtanh mish relu6 selu")
 _REDUCTIONS = _words("sum mean amax amin max min var var_mean std softmax log_softmax logsumexp layer_norm rms_norm")
 _CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
-_NOT_FUSIBLE = Reason("it is not among the built-in ops that fuse")
+NOT_FUSIBLE = Reason("it is not among the built-in ops that fuse")
 
 
 @functools.cache
@@ -68,7 +68,7 @@ def sorted_out(ops: Sequence[Op], find: Finder, executors: Sequence[Any]) -> lis
         if transformed and transformed[0] <= index <= transformed[-1]:
             reason: Reason | None = Reason("it is under one of torch.func's transforms", reasons.CALL_IT_OUTSIDE)
         elif unpacks(op):
-            reason = result[op.args[0]].reason if op.args[0] in result else _NOT_FUSIBLE
+            reason = result[op.args[0]].reason if op.args[0] in result else NOT_FUSIBLE
         else:
             reason = _why_not_custom(op, find) if op.custom else _why_not_builtin(op, executors)
             reason = reason or _why_not_these_arguments(op)
@@ -78,7 +78,7 @@ def sorted_out(ops: Sequence[Op], find: Finder, executors: Sequence[Any]) -> lis
 
 def unpacks(op: Op) -> bool:
     """Whether it only takes one of an op's several results."""
-    is_access = op.func is operator.getitem or op.func is getattr
+    is_access = bool(op.args) and (op.func is operator.getitem or op.func is getattr)
     return is_access and isinstance(op.args[0], Node) and isinstance(graphs.value_of(op.args[0]), (tuple, list))
 
 
@@ -105,7 +105,7 @@ def _why_not_builtin(op: Op, executors: Sequence[Any]) -> Reason | None:
     if op.func not in _functions():
         symbol = traces.thunder_function(op.func)
         is_asked_for = any(getattr(symbol, "id", None) in executor.implmap for executor in executors)
-        return None if is_asked_for else _NOT_FUSIBLE
+        return None if is_asked_for else NOT_FUSIBLE
     if not (op.destinations or examples_in(op.node)):
         return Reason("it computes no tensor")
     if "out" in op.kwargs or op.kwargs.get("requires_grad") or op.kwargs.get("pin_memory"):

@@ -16,8 +16,10 @@ from ...errors import ThunderExtError, UnsupportedCallError, brief
 from ...ops.layout import Layout
 from ...planning import pipeline
 from ...planning.building import build
+from ...planning.few_rows import with_sums
 from ...planning.habits import RunsAsItIs
 from ...planning.memory import Place
+from ...planning.products import LINEAR_GRADIENTS
 from ...reasons import WRITE_TO_A_CLONE, Reason
 from ...runtime.compiled import Compiled
 from ...upstream import fakes, graphs, keeping_sizes, nvfuser, origins, passes, sizes, traces
@@ -74,9 +76,8 @@ def compile_variant(stretch: Stretch, args: Sequence[Any], signature: Sequence[A
         with symbols.tracing() if varies else contextlib.nullcontext(), nvfuser.no_host_scalars():
             return _compiled(stretch, pattern, places, compiler)
 
-    return Variant(
-        passes.compiling(compiler.executors, compiler.options, compile_it), pattern, symbols if varies else None
-    )
+    executors = compiler.executors if compiler.has_own_rules else [LINEAR_GRADIENTS, *compiler.executors]
+    return Variant(passes.compiling(executors, compiler.options, compile_it), pattern, symbols if varies else None)
 
 
 def _with_symbols(
@@ -122,7 +123,10 @@ def _compiled(stretch: Stretch, pattern: Sequence[Any], places: Sequence[Place],
         passes.give_results(trace, [values[node] for node in stretch.outputs])
     passes.set_grad_enabled(True)
     with _blaming(lambda error: _writes_in(stretch, error)):
-        planned = pipeline.plan(trace, {proxy.name: place for proxy, place in zip(arguments, places)})
+        planned = pipeline.plan(trace, inputs := {proxy.name: place for proxy, place in zip(arguments, places)})
+    if not (compiler.has_own_rules or any(map(planned.flow.needs, arguments))):
+        with traces.recording(trace, []):
+            planned = dataclasses.replace(planned, trace=with_sums(planned.trace, inputs))
     with _blaming(lambda error: _culprits_in(stretch, planned.trace, error)):
         compiled = build(trace, planned, compiler.transforms)
     fixing = getattr(sizes.being_traced(), "fixed_by", ())

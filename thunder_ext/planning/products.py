@@ -1,0 +1,90 @@
+"""Keeping matrix products from cutting regions that could be one."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+import torch
+
+from ..upstream import passes, steps, traces
+from ..upstream.proxies import TensorProxy
+from ..upstream.steps import BoundSymbol, Opaque
+from ..upstream.traces import TraceCtx, ltorch
+
+_INPUT_GRADIENT = "linear_input_gradient"
+
+
+def side_by_side(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """Linears that share their input come in a row, so that what follows them can fuse. So do their gradients."""
+    result: list[BoundSymbol] = []
+    for line in lines:
+        result.insert(_place_of(line, result) if line.sym is ltorch.linear else len(result), line)
+    return result
+
+
+def stays_in_order(line: BoundSymbol) -> bool:
+    """Whether no line may be moved across it."""
+    return any(step.barrier or step.effect for step in filter(None, map(steps.step_of, traces.primitives(line))))
+
+
+def _place_of(linear: BoundSymbol, earlier: Sequence[BoundSymbol]) -> int:
+    operands = {proxy.name for proxy in linear.flat_proxy_args}
+    for place in reversed(range(len(earlier))):
+        line = earlier[place]
+        if stays_in_order(line) or any(proxy.name in operands for proxy in line.flat_proxy_outs):
+            break
+        if line.sym is ltorch.linear and line.flat_proxy_args[0].name == linear.flat_proxy_args[0].name:
+            return place + 1
+    return len(earlier)
+
+
+def _input_gradient(grad: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return grad.contiguous().matmul(weight)
+
+
+def _added_to(grad: torch.Tensor, weight: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+    rows = grad.flatten(0, -2)
+    total.view(rows.shape[0], weight.shape[1]).addmm_(rows, weight)
+    return total
+
+
+def summed_by_products(joint: TraceCtx) -> TraceCtx:
+    """Where linears share their input, each adds its part of that one's gradient to the parts before it."""
+    readers = collections.Counter(proxy.name for line in joint.bound_symbols for proxy in line.flat_proxy_args)
+    parts: dict[str, BoundSymbol] = {}
+    lines: list[BoundSymbol] = []
+    for line in joint.bound_symbols:
+        if line.sym is ltorch.add and all(getattr(arg, "name", None) in parts for arg in line.args):
+            total, last = line.args[0], parts[line.args[1].name]
+            if len(last.args) == 2 and line.kwargs.get("alpha") in (None, 1):
+                lines = [other for other in lines if other is not last]
+                step = Opaque(_INPUT_GRADIENT, _added_to, line.output)
+                line = last.from_bsym(args=(*last.args, total), kwargs={"step": step}, output=line.output)
+        if line.sym.name == _INPUT_GRADIENT and readers[line.output.name] == 1:
+            parts[line.output.name] = line
+        lines.append(line)
+    is_changed = len(lines) < len(joint.bound_symbols)
+    return traces.with_lines(joint, lines, "Gradients summed by their products") if is_changed else joint
+
+
+def _weight_gradient(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return grad.flatten(0, -2).t().mm(x.flatten(0, -2))
+
+
+def _differentiate(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None = None) -> TensorProxy:
+    """Thunder's own rule flattens the gradient once for each product, and a region then writes both copies."""
+    result = ltorch.linear(x, weight, bias)
+    grad = steps.get_grad(result)
+    if bias is not None:
+        steps.put_grad(bias, ltorch.sum(grad, tuple(range(grad.ndim - 1))))
+    steps.put_grad(x, Opaque(_INPUT_GRADIENT, _input_gradient, x).emit(grad, weight))
+    steps.put_grad(weight, Opaque("linear_weight_gradient", _weight_gradient, weight).emit(grad, x))
+    return result
+
+
+def _is_of_matrices(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None = None) -> bool:
+    return x.ndim >= 2 and weight.ndim == 2 and (bias is None or tuple(bias.shape) == tuple(weight.shape[:1]))
+
+
+LINEAR_GRADIENTS = passes.GradientRule("thunder_ext.linear", ltorch.linear, _is_of_matrices, _differentiate)
