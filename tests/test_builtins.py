@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from tests.support import DEVICE, assert_like_eager, compiled, tensors_in
 from thunder_ext.frontends.dynamo import traceable
 
-pytest.importorskip("expecttest")
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     from torch.testing._internal.common_methods_invocations import op_db
@@ -31,6 +30,13 @@ INFOS = [
 ]
 SAMPLES = int(os.environ.get("THUNDER_EXT_SAMPLES", "3"))
 EXTREMES = [0.0, -0.0, 1.0, -1.0, 3.0, -3.0, 6.0, 0.5, 89.0, -89.0, 1e4, -1e4, 1e-30, torch.inf, -torch.inf, torch.nan]
+
+
+@pytest.fixture(autouse=True)
+def _torchs_own_kernels():
+    """oneDNN's GELU of infinity is NaN, and torch's is infinite."""
+    with torch.backends.mkldnn.flags(enabled=False):
+        yield
 
 
 def check(info, given):
@@ -107,3 +113,9 @@ def test_torchs_samples(info):
 def test_an_edge(fn):
     x = torch.tensor([0.0, 1.07, -100.0, 100.0, 300.3], device=DEVICE, requires_grad=True)
     assert_like_eager(compiled(fn), fn, x)
+
+
+@pytest.mark.parametrize("row", [[-1e30] * 3, [1e8, 1e8, 0.0], [torch.inf, 1.0, 2.0]], ids=str)
+def test_log_softmax_far_from_zero(row):
+    fn = lambda x: functional.log_softmax(x * 1, dim=-1) * 2
+    assert_like_eager(compiled(fn), fn, torch.tensor([row], device=DEVICE, requires_grad=True))

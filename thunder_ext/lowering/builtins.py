@@ -112,6 +112,24 @@ def _clamp(x: TensorProxy, min: Any = None, max: Any = None) -> TensorProxy:
     return (_CLAMP if is_between_numbers else ltorch.clamp)(x, min, max)
 
 
+def _log_shares(x: TensorProxy, dim: int) -> TensorProxy:
+    shifted = x - ltorch.amax(x, dim, True)
+    return shifted - ltorch.log(ltorch.sum(ltorch.exp(shifted), dim, True))
+
+
+# Thunder subtracts `logsumexp`, which is rounded away beside large values, and gives no NaN beside an infinity.
+_LOG_SOFTMAX = steps.composite(
+    "log_softmax",
+    _in_float32(_log_shares),
+    _in_float32(lambda grad, y, x, dim: grad - ltorch.exp(y) * ltorch.sum(grad, dim, True)),
+)
+
+
+def _log_softmax(x: TensorProxy, dim: int, *more: Any, dtype: Any = None, **options: Any) -> TensorProxy:
+    dtype = dtype or next((given for given in more if isinstance(given, torch.dtype)), None)
+    return _LOG_SOFTMAX(x if dtype is None else ltorch.to(x, dtype), operator.index(dim))
+
+
 def _in_steps(name: str) -> Callable[..., TensorProxy]:
     """Its gradient is zeros. Thunder has none, and an optimizer treats a weight with none differently."""
     stock = getattr(ltorch, name)
@@ -151,6 +169,7 @@ _REPAIRED: dict[str, Callable[..., Any]] = {
     "sigmoid": _SIGMOID,
     "sigmoid_": lambda x: ltorch.copy_(x, _SIGMOID(x)),
     "silu": _silu,
+    "log_softmax": _log_softmax,
     "mean": _mean,
     "cat": _cat,
     "concat": _cat,
