@@ -102,7 +102,7 @@ def test_a_backward_that_could_not_fuse_says_why(run):
 
 def test_a_region_that_fell_back_passes_no_assertion(run, monkeypatch):
     report_models.register(backward="fused")
-    monkeypatch.setattr(Maker, "own_way", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(Maker, "candidates", lambda *args, **kwargs: [lambda: 1 / 0])
     monkeypatch.delenv("THUNDER_EXT_STRICT")
     with pytest.raises(thunder_ext.CompilationError):
         run(lambda x: double(x.sin()))

@@ -69,7 +69,13 @@ def test_a_mask_is_kept_only_for_the_batches_that_are_padded(repeat, dtype, kern
 @DTYPES
 def test_one_token_attends_to_its_groups_keys_as_they_are(dtype, kernel_calls):
     assert_like_eager(compiled(fn := layer(expanded)), fn, *arguments(1, 24, dtype, padding=5))
-    assert kernel_calls == [((2, 3), (2, 24), True)]
+    assert [(keys, has_mask) for _, keys, has_mask in kernel_calls] == [((2, 24), True)]
+
+
+@DTYPES
+def test_a_token_that_sees_no_key(dtype):
+    assert_like_eager(runner := compiled(fn := layer(expanded)), fn, *arguments(1, 64, dtype, padding=64))
+    assert "as_a_bias" in [op.name for op in explain(runner).ops]
 
 
 @DTYPES

@@ -119,3 +119,9 @@ def test_an_edge(fn):
 def test_log_softmax_far_from_zero(row):
     fn = lambda x: functional.log_softmax(x * 1, dim=-1) * 2
     assert_like_eager(compiled(fn), fn, torch.tensor([row], device=DEVICE, requires_grad=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_magnitude_of_zero_is_positive(dtype):
+    fn = lambda x: x.abs().reciprocal()
+    assert_like_eager(compiled(fn), fn, torch.tensor([0.0, -0.0, -2.0], dtype=dtype, device=DEVICE))

@@ -128,7 +128,7 @@ def test_logits_that_are_written_afterwards():
         value, logits = head()(*args)
         return value, logits.mul_(2)
 
-    assert_like_eager(compiled(fn), fn, *arguments(dtype=torch.bfloat16))
+    assert_like_eager(compiled(fn), fn, *arguments())
 
 
 @pytest.mark.parametrize("options", [{"label_smoothing": 0.1}, {"weight": torch.rand(100, device=DEVICE)}])

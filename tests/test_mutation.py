@@ -545,3 +545,30 @@ def test_a_copy_keeps_its_value_when_its_source_is_written():
 
     thunder_ext.register(square, reference=REFERENCES[square])
     assert_like_eager(jit(fn), fn, randn(4), randn(4))
+
+
+@pytest.mark.nvfuser
+def test_a_cast_made_without_a_gradient_gets_one_by_a_write():
+    def fn(x, w):
+        with torch.no_grad():
+            h = x.double().float()
+        h[0] = square(w.detach())[1] * w[1]
+        return h
+
+    thunder_ext.register(square, reference=REFERENCES[square])
+    assert_like_eager(jit(fn), fn, randn(4, 4), randn(4, 4, grad=True))
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("is_contiguous", [False, True])
+def test_a_write_shows_whether_contiguous_has_copied_an_ops_result(is_contiguous):
+    kernel = lambda x: x.sin().contiguous() if is_contiguous else x.sin()
+    op = define("(Tensor x) -> Tensor", kernel, fake=torch.empty_like)
+    thunder_ext.register(op, reference=lambda x: x.sin())
+
+    def fn(x):
+        h = op(x.t())
+        h.contiguous().mul_(2)
+        return h + 1
+
+    assert_like_eager(jit(fn), fn, randn(4, 4))

@@ -308,7 +308,7 @@ def test_kernels_and_their_source_after_a_gpu_run():
 
 
 def test_a_region_that_failed_saves_nothing(jit, monkeypatch):
-    monkeypatch.setattr(Maker, "own_way", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(Maker, "candidates", lambda *args, **kwargs: [lambda: 1 / 0])
     jitted = jit(lambda x: double(x.sin()), thunder_ext_strict=False)
     with pytest.warns(thunder_ext.FallbackWarning):
         jitted(randn(8))

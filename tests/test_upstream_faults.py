@@ -187,6 +187,12 @@ def test_nvfusers_narrow_integers_have_no_python_names(dtype, printed):
 
 
 @pytest.mark.gpu
+def test_the_magnitude_of_zero_is_negative():
+    """magnitude in upstream/nvfuser.py"""
+    assert thunder.jit(lambda x: x.abs() * 2)(torch.zeros_like(randn(8))).signbit().all()
+
+
+@pytest.mark.gpu
 def test_a_division_is_a_product_with_the_reciprocal():
     """_divides_float_tensors in upstream/nvfuser.py"""
     x = torch.full_like(randn(8), 41.0)

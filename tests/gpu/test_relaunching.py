@@ -92,7 +92,8 @@ def test_learning_a_launch_runs_nothing_and_draws_nothing(in_place, launched):
     for _ in range(3):
         assert_like_eager(jitted, fn, *args)
     assert torch.equal(torch.cuda.get_rng_state(), torch.Generator("cuda").manual_seed(1).get_state())
-    assert [by_driver for _, _, by_driver in launched] == [False, True, True]
+    # The first call also runs it twice, to compare it.
+    assert [by_driver for _, _, by_driver in launched] == [False, True, True, True, True]
     assert len(kernel_names(functools.partial(jitted, *args))) == 1
 
 
@@ -113,9 +114,11 @@ def test_inside_a_capture(in_place, launched, is_first_call):
     total = torch.zeros_like(x)
     if not is_first_call:
         jitted(total.clone(), x)
+        launched.clear()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
         jitted(total, x)
-    assert launched[-1][2] != is_first_call
+    # At a first call the op cannot be compared, so its original is recorded.
+    assert [by_driver for _, _, by_driver in launched] == [True] * (not is_first_call)
     # Its addresses must not reach the graph.
     jitted(total.clone(), x + 1)
     graph.replay(), graph.replay()
@@ -143,7 +146,7 @@ def test_nvfuser_launches_it_if_it_cannot_be_recorded(in_place, launched, monkey
     monkeypatch.setattr(driver, "_parameters", refuse)
     for _ in range(2):
         assert_like_eager(*in_place, randn(8, 56), randn(8, 56))
-    assert [by_driver for _, _, by_driver in launched] == [False, False]
+    assert [by_driver for _, _, by_driver in launched] == [False] * 4
 
 
 def test_a_region_of_several_kernels_that_hand_on_buffers(launched):

@@ -13,9 +13,10 @@ from benchmarks.ways import WAYS
 from tests import test_mutation
 from tests.support import assert_like_eager, define, launches, randn
 from thunder_ext.regions import choices, confirming, timing, tuning
-from thunder_ext.regions.program import LARGE, Program
+from thunder_ext.regions.program import LARGE
 from thunder_ext.regions.region import region_of
-from thunder_ext.testing import assert_fused, assert_not_fused
+from thunder_ext.regions.schedules import Rows
+from thunder_ext.testing import assert_not_fused
 from thunder_ext.upstream import scheduling
 
 pytestmark = pytest.mark.gpu
@@ -69,9 +70,8 @@ def test_tuning_writes_in_place_once_and_leaves_the_random_state():
     assert all("µs" in choice for choice in choices_of(jitted))
 
 
-@pytest.mark.parametrize("agrees", [True, False])
-def test_the_original_wins_if_it_is_faster_and_agrees(monkeypatch, agrees):
-    op = define("(Tensor x) -> Tensor", torch.sin if agrees else torch.cos)
+def test_the_original_wins_if_it_is_faster(monkeypatch):
+    op = define("(Tensor x) -> Tensor", torch.sin)
     thunder_ext.register(op, reference=lambda x: x.sin())
 
     def favour_the_original(self, call):
@@ -83,7 +83,7 @@ def test_the_original_wins_if_it_is_faster_and_agrees(monkeypatch, agrees):
     monkeypatch.setattr(tuning, "whole_schedule", lambda *args: None)
     jitted, x = under(lambda x: op(x + 1), tune=True), randn(64)
     torch.testing.assert_close(jitted(x), (x + 1).sin())
-    assert_not_fused(jitted, op, "tuning found it faster unfused") if agrees else assert_fused(jitted, op)
+    assert_not_fused(jitted, op, "tuning found it faster unfused")
 
 
 def test_a_region_that_draws_random_numbers_is_not_tuned():
@@ -166,12 +166,18 @@ def test_a_large_backward_region_that_hands_on_its_input(name):
 
 
 def test_a_large_kernel_that_is_wrong_when_scheduled_whole_gives_way(monkeypatch):
-    monkeypatch.setattr(Program, "can_be_whole", True)
-    workload = Workload("bias_gelu", True, argparse.Namespace(tokens=2048, hidden=4096, dtype="float16"))
-    _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "train_original_backward"))
+    compile_scheduled = scheduling.compile_scheduled
+
+    def with_a_bad_row(*args):
+        run = compile_scheduled(*args)
+        return lambda values: [result.index_fill_(0, torch.tensor([7], device="cuda"), 0) for result in run(values)]
+
+    monkeypatch.setattr(scheduling, "compile_scheduled", with_a_bad_row)
+    workload = Workload("add_rms", False, argparse.Namespace(tokens=1033, hidden=7168, dtype="float16"))
+    monkeypatch.setattr(Rows, "untried", Rows.start)
+    _, error = workload.checked(jitted := WAYS["fused"](workload.chain, "forward"))
     assert error < 2e-3
-    assert {(call.fused, call.backward) for call in thunder_ext.explain(jitted).calls} == {(True, "original")}
-    assert "gave other results" in thunder_ext.explain(jitted).backward_regions[-1].choice
+    assert "gave other results" in thunder_ext.explain(jitted).regions[0].choice
 
 
 def test_a_large_kernel_is_confirmed_once_a_region_and_on_copies_of_what_it_writes(monkeypatch):

@@ -63,7 +63,9 @@ def test_fused_backward_agrees_with_ligers(short):
     args, _ = samples_of(NAMES[short], torch.float32)[-1]
     testing.check(function, *args)
     jitted = under_plugin(call_of(function))
-    jitted(*copies(args, grad=True))
+    # Liger's rope has no gradient for its angles.
+    trained = 2 if short == "rope" else len(args)
+    jitted(*copies(args[:trained], grad=True), *args[trained:])
     assert [(call.fused, call.backward) for call in explain(jitted).calls] == [(True, "fused")]
 
 

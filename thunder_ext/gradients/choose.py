@@ -35,7 +35,8 @@ class Choice:
         return Choice(copy.copy(self.gradient), self.backward_reason, self.forward_reason)
 
 
-def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: bool) -> Choice:
+def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: bool, is_bound: bool) -> Choice:
+    """A bound op's backward is known to keep no state but for its own scratch memory."""
     op = problem.invocation.op
     if isinstance(op, FunctionOperator):
         # Its forward may launch kernels, so it cannot be tried on fake tensors.
@@ -44,7 +45,7 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
         found = probe(problem)
     if not found.differentiable:
         return Choice(None)
-    if _keeps_state(
+    if not is_bound and _keeps_state(
         op.target.backward if isinstance(op, FunctionOperator) else found.formula and found.formula.backward
     ):
         state = Reason(

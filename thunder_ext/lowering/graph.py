@@ -5,6 +5,7 @@ nvFuser's Python API cannot walk its own IR, and its printed form rounds constan
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -193,7 +194,9 @@ class Recorder:
         fd.add_output = add_recorded_output
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
-        return self._recorded(op, getattr(self._ops, op))
+        return self._recorded(
+            op, functools.partial(nvfuser.magnitude, self._ops) if op == "abs" else getattr(self._ops, op)
+        )
 
     def add_number_input(self, kind: type) -> Any:
         return self.add_input(self._define_scalar(nvfuser.lcdtype_to_nvdtype(kind)))

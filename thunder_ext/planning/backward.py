@@ -57,7 +57,13 @@ def _attach(
     mismatch = known_mismatch(call, wanted) if treatment.fuse_backward else None
     if (key := (problem, call.fuses)) not in memo:
         fuse_backward = treatment.fuse_backward and mismatch is None
-        memo[key] = choose(problem, treatment.lowering, fuses=call.fuses, fuse_backward=fuse_backward)
+        memo[key] = choose(
+            problem,
+            treatment.lowering,
+            fuses=call.fuses,
+            fuse_backward=fuse_backward,
+            is_bound=treatment.gate is not None,
+        )
     choice = memo[key].for_one_call()
     gradient = call.gradient = choice.gradient
     call.backward_reason = choice.backward_reason if mismatch is None else mismatch.text

@@ -22,8 +22,8 @@ from .products import stays_in_order
 
 _NAME = "linear_as_a_sum"
 _MOST_ROWS = 1
-# A smaller weight is no part of a step that is long enough to pay for compiling it.
-_LEAST_WEIGHT = 2**18
+# A smaller weight does not pay for compiling a kernel, and on a larger one cuBLAS's is as fast.
+_WEIGHTS = range(2**18, 2**26 + 1)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # nvFuser's names, and Thunder's.
 _KEEPING_PLACES = ELEMENTWISE | {"set", "define_scalar", "broadcast_in_dim", "convert_element_type", "shallow_copy"}
@@ -58,7 +58,7 @@ def _as_a_sum(line: BoundSymbol, inputs: Mapping[str, Place], executor: Any) -> 
     if len(weight.shape) != 2 or not all(type(size) is int for size in (*x.shape, *weight.shape)):
         return None
     is_plain = x.dtype in _FLOATS and all(spec.shape == weight.shape[:1] for spec in bias)
-    is_worth_it = 0 < math.prod(x.shape[:-1]) <= _MOST_ROWS and math.prod(weight.shape) >= _LEAST_WEIGHT
+    is_worth_it = 0 < math.prod(x.shape[:-1]) <= _MOST_ROWS and math.prod(weight.shape) in _WEIGHTS
     if not (is_plain and is_worth_it and inputs[given[1].name].layout.is_contiguous):
         return None
     _claim()
@@ -83,7 +83,11 @@ def _translate(x: TensorProxy, weight: TensorProxy, *bias: TensorProxy, step: An
         return fd.ops.broadcast_in_dim(wide, [*shape], [*dims])
 
     whole = [*spec.shape[:-1], count, width]
-    total = fd.ops.sum(fd.ops.mul(spread(x, whole, [*outer, last]), spread(weight, whole, [last - 1, last])), [last])
+    # nvFuser schedules two sums together only if they read the very same tensor, over all their dimensions.
+    shared = vars(fd).setdefault("inputs_of_sums", {})
+    if (x.name, count) not in shared:
+        shared[x.name, count] = spread(x, whole, [*outer, last])
+    total = fd.ops.sum(fd.ops.mul(shared[x.name, count], spread(weight, whole, [last - 1, last])), [last])
     for vector in bias:
         total = fd.ops.add(total, spread(vector, whole[:-1], [last - 1]))
     return fd.ops.cast(total, nvfuser.lcdtype_to_nvdtype(spec.dtype))

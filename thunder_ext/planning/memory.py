@@ -5,6 +5,7 @@ Thunder's proxies know neither, so each line is run on fake tensors.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -73,6 +74,10 @@ class Memory:
 
     def _add(self, line: BoundSymbol) -> None:
         inputs, outputs, call = traces.unique(traces.tensor_inputs(line)), traces.tensor_outputs(line), call_of(line)
+        if line.sym.name == "rounded":
+            # It stands for the cast before it, whose result is no view.
+            self._places[outputs[0].name] = dataclasses.replace(self[inputs[0]], storage=next(self._new_storage))
+            return
         keeps_order = call is None and line.sym.name in _KEEPING_ORDER
         if keeps_order and all(self[tensor].layout.is_contiguous for tensor in inputs):
             self._places.update((output.name, self._guess(output, known=True)) for output in outputs)

@@ -91,7 +91,7 @@ def _chosen(term: Term, parts: Sequence[Term | int], counter: Term) -> Term:
     are_here = [_elementwise("eq", index.shape, torch.bool, index, number) for number in range(count - 1)]
     # With the sign left out of the choice, whatever computed the parts is done once for them all.
     bare, signs = zip(*map(_without_sign, parts))
-    spread = [align(x, [*outer, None, len(outer)]) if isinstance(x, Term) and x.dtype else x for x in bare]
+    spread = [_as_one_of_many(x) if isinstance(x, Term) and x.dtype else x for x in bare]
     result: Any = spread[-1]
     for number in reversed(range(count - 1)):
         own_shape = shape if _tensors(spread[number:]) else index.shape
@@ -106,6 +106,17 @@ def _chosen(term: Term, parts: Sequence[Term | int], counter: Term) -> Term:
             )
     # nvFuser chooses in a wider type.
     return reshape(_cast(result, term.dtype), term.shape)
+
+
+def _as_one_of_many(part: Term) -> Term:
+    """With a dimension of size one before its last. A slice of a row becomes a slice in that dimension."""
+    *outer, length = part.shape
+    if part.kind == "slice" and part.detail[0] == len(outer):
+        (whole,) = part.operands
+        if part.detail[1] % length == whole.shape[-1] % length == 0:
+            pieces = reshape(whole, (*outer, whole.shape[-1] // length, length))
+            return Term("slice", (*outer, 1, length), part.dtype, (pieces,), (len(outer), part.detail[1] // length))
+    return align(part, [*range(len(outer)), None, len(outer)])
 
 
 def _cast(term: Term, dtype: torch.dtype | None) -> Term:

@@ -24,6 +24,7 @@ from .ordering import in_one_order
 from .program import LARGE, Input, Program, TensorInput, define_inputs
 from .results import Results
 from .separating import in_kernels
+from .squeezing import squeezed
 from .unrolling import Unrolled, unrolled
 from .viewing import Viewing, viewed
 
@@ -114,6 +115,11 @@ class Definition:
         """The positions of the region's arguments that it writes in place."""
         return [] if self.stages[0].assembled else self.stages[0].program.written
 
+    @property
+    def has_work_between_launches(self) -> bool:
+        has_views = any(view for stage in self.stages for _, view in stage.picks) or any(own for _, own in self.results)
+        return len(self.stages) > 1 or has_views
+
     def runner(self, runs: Sequence[Runner], argument_count: int) -> Runner:
         """The whole, given what runs each stage."""
         if not self.stages:
@@ -194,18 +200,35 @@ def _in_components(body: Body, args: Sequence[Any], program: Program, unrolls: b
         return None
     results = Results(terms.from_graph(graph, args))
     components = components_of(results.computed)
-    parts: list[list[terms.Term]] = []
+    plans: list[tuple[list[terms.Term], list[terms.Term]]] = []
     is_changed = len(components) > 1
     for component in components:
         chosen = with_choices(component, only_of_slices=True)
         outputs = results.in_eagers_order(component, hoist(chosen))
+        simple = hoist(in_one_order(outputs))
+        simple = squeezed(simple) if may_be_a_rope else simple
+        results.made_as(component, outputs, simple)
         is_changed |= chosen != component or results.is_turned
+        # With terms of its own, no kernel has to hand anything to another.
+        plans.append((component, terms.rebuilt(simple, lambda term, operands: term.but(operands=operands))))
+    if not is_changed:
+        return None
+    parts: list[list[terms.Term]] = []
+    # nvFuser compiles the kernels of one stage side by side.
+    together = [plan for plan in plans if not _needs_stages(plan[1])]
+    for group in filter(None, [*([plan] for plan in plans if plan not in together), together]):
+        computed, outputs = ([term for plan in group for term in plan[side]] for side in (0, 1))
         count = len(args) + sum(map(len, parts))
-        own, places = in_stages(in_one_order(outputs), count)
+        own, places = ([outputs], range(len(outputs))) if group is together else in_stages(outputs, count)
         parts += own
-        results.place(component, [count + place for place in places])
+        results.place(computed, [count + place for place in places])
     pieces = [(unrolls and _is_large(part) and _in_slices(part)) or part for part in parts]
-    return Definition(_stages(body, program, parts, pieces), results.sources()) if is_changed else None
+    return Definition(_stages(body, program, parts, pieces), results.sources())
+
+
+def _needs_stages(outputs: Sequence[terms.Term]) -> bool:
+    """Whether it gains from being cut, or from a schedule of thunder_ext's choosing."""
+    return any(math.prod(output.shape) >= LARGE for output in outputs) or len(in_stages(outputs, 0)[0]) > 1
 
 
 def _is_large(outputs: Sequence[terms.Term]) -> bool:

@@ -43,6 +43,8 @@ class Kernel:
     program: Program
     fd: Any
     is_whole = False
+    # Whether the driver launches it, or is to.
+    is_repeated = False
     # Once its results have been found right.
     is_confirmed = False
     # What compiling it has left in nvFuser's kernel database, if it was compiled with that.
@@ -116,6 +118,8 @@ class Whole(Kernel):
 
 
 class _Repeated(Kernel):
+    is_repeated = True
+
     def __init__(self, inner: Kernel, plan: Plan, key: dict[str, Any] | None) -> None:
         def cubin_of(launch: Any) -> Cubin | None:
             has_fast_math = "fast_math" in plan.enable
@@ -130,7 +134,7 @@ class _Repeated(Kernel):
 
 
 class _Stored(Kernel):
-    is_confirmed = True
+    is_confirmed = is_repeated = True
 
     def __init__(self, program: Program, run: Runner, sources: list[str]) -> None:
         self.program, self.fd, self.run, self.sources = program, program.fd, run, sources.copy

@@ -37,6 +37,12 @@ def masking_of(mask: Tensor) -> Masking:
     return Masking.NO_KEYS if is_full else Masking.LATER_KEYS if is_causal else Masking.SOME_KEYS
 
 
+def as_a_bias(mask: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """What torch makes of a mask at each call. The others are those of a call that takes it."""
+    hidden = library.hidden_score(query, key, value, attn_mask=mask, enable_gqa=True)
+    return query.new_full(mask.shape, hidden).masked_fill_(mask, 0.0)
+
+
 @dataclass(frozen=True)
 class Attention:
     """One call in a graph. It gets keys and values that are yet to be repeated `repeats` times."""
@@ -62,15 +68,15 @@ class Attention:
         if self.repeats == 1:
             return self.attend(query, key, value, **options)
         mask = options.get("attn_mask")
+        # Only cuDNN takes both groups and a mask.
+        grouped = options | {"enable_gqa": True}
+        if (mask is None or not self.has_varying_sizes) and library.has_attention_kernel(query, key, value, **grouped):
+            return self.attend(query, key, value, **grouped)
         batch, heads, rows, _ = query.shape
         if rows == 1 and not options.get("is_causal") and (mask is None or mask.shape[-3:-2] in ((), (1,))):
             # The heads that share their keys are taken for queries of one head.
             folded = query.unflatten(1, (-1, self.repeats)).squeeze(3)
             return self.attend(folded, key, value, **options).reshape(batch, heads, 1, -1)
-        # Only cuDNN takes both groups and a mask.
-        grouped = options | {"enable_gqa": True}
-        if (mask is None or not self.has_varying_sizes) and library.has_attention_kernel(query, key, value, **grouped):
-            return self.attend(query, key, value, **grouped)
         key, value = (x.unsqueeze(2).expand(-1, -1, self.repeats, -1, -1).flatten(1, 2) for x in (key, value))
         return self.attend(query, key, value, **options)
 

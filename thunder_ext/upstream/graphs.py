@@ -20,6 +20,8 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
+# Dynamo leaves this in its graph wherever a module is made, as by slicing a `ModuleList`.
+COUNT_USAGE = torch._C._log_api_usage_once
 CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 TRACED_FUNCTION = torch.ops.higher_order.autograd_function_apply
 # Where Dynamo finds the functions that `torch.nn.functional` only names.
@@ -159,6 +161,12 @@ def node_beside(node: Node, target: Callable[..., Any], example: Any) -> Node:
     made = torch.fx.Graph().call_function(target)
     made.meta = {**node.meta, "example_value": example}
     return made
+
+
+def blank_like(node: Node, dtype: torch.dtype) -> torch.Tensor:
+    """An example of its shape."""
+    with (example := value_of(node)).fake_mode:
+        return example.new_empty(example.shape, dtype=dtype)
 
 
 def graph_of(fn: Callable[..., Any], like: Node, inputs: Sequence[tuple[Sequence[Any], torch.dtype]]) -> GraphModule:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -185,6 +187,14 @@ def has_attention_kernel(*args: Any, **kwargs: Any) -> bool:
         # The user has chosen the kernels, and torch would raise if none of the rest fits.
         return False
     return bool(torch._fused_sdp_choice(*args, **kwargs) != torch.nn.attention.SDPBackend.MATH.value)
+
+
+def hidden_score(*args: Any, **kwargs: Any) -> float:
+    """What this call of attention adds to a score that its mask hides. It shows where a query sees no key at all."""
+    with contextlib.suppress(RuntimeError):
+        if torch._fused_sdp_choice(*args, **kwargs) == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value:
+            return -65504.0
+    return -math.inf
 
 
 def watches_gradient(tensor: torch.Tensor | None) -> bool:

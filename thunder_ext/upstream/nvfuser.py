@@ -155,6 +155,15 @@ def _divides_float_tensors(bsym: BoundSymbol) -> bool:
     return is_of_tensors and bool(proxies.to_torch(bsym.output.dtype).is_floating_point)
 
 
+def magnitude(ops: Any, arg: Any) -> Any:
+    """`ops.abs(arg)`, which on its own turns 0.0 into -0.0."""
+    result = ops.abs(arg)
+    if not (result.is_tensor() and torch_dtype(result.dtype()).is_floating_point):
+        return result
+    unsigned = ops.add(result, 0.0)
+    return unsigned if unsigned.dtype() == result.dtype() else ops.cast(unsigned, result.dtype())
+
+
 def translate(bsym: BoundSymbol, fd: Any, values: Any) -> None:
     """Add one line to the definition with the translator that Thunder has for it."""
     if bsym.sym is prims.convert_element_type and _has_unnamed_type(bsym):

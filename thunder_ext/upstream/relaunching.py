@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda
 from torch.utils._pytree import tree_leaves
 
 from . import driver
@@ -104,7 +106,8 @@ class Replay:
         shape, strides, dtype, device = form.shape, form.strides, getattr(torch, form.dtype), self._device
         if is_zeroed:
             return lambda: torch.zeros(shape, dtype=dtype, device=device)
-        return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        # It skips the dispatcher, and takes the current device.
+        return functools.partial(_empty_strided_cuda, tuple(shape), tuple(strides), dtype)
 
     def __call__(self, args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if driver.current_device() != self._device.index:

@@ -209,8 +209,7 @@ def _rope_backward(
 ) -> Gradients:
     rotation = _rotation(q, cos, sin, rotary_dim)
     # Liger passes no gradient to the angles.
-    found = {"cos": torch.zeros_like(cos), "sin": torch.zeros_like(sin)}
-    return {**found, **{name: rotate_gradients(g, x, **rotation)[0] for name, g, x in zip("qk", grads, (q, k))}}
+    return {name: rotate_gradients(g, x, **rotation)[0] for name, g, x in zip("qk", grads, (q, k))}
 
 
 def _rope_samples(dtype: torch.dtype, device: torch.device) -> Samples:

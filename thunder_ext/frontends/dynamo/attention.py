@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...reasons import Reason
-from ...runtime.attention import Attention, Masking, masking_of, without_setup
+from ...runtime.attention import Attention, Masking, as_a_bias, masking_of, without_setup
 from ...upstream import graphs
 from .cutting import order_of
 from .ops import Listing, Op, examples_in
@@ -23,6 +23,7 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "
 # With fewer scores than this in all, a mask costs less than waiting for the GPU to look at it.
 _WORTH_LOOKING = 2**22
 _UNREPEATED = Reason("it is left out, and attention reads what it would repeat")
+_CONVERTS = Reason("it converts a mask once, for all the layers")
 _LOOKS = Reason("it finds out whether attention needs its mask")
 
 
@@ -38,42 +39,74 @@ class _Repetition:
 def with_plain_attention(ops: Sequence[Op], listing: Listing) -> list[Op]:
     if not (calls := [op for op in ops if is_plain_call(op, scaled_dot_product_attention)]):
         return [*ops]
-    wiring, maskings, replacements = Wiring(ops, listing), dict[Node, Node](), dict[Op, list[Op]]()
+    rewriter = _Rewriter(Wiring(ops, listing))
     for op in calls:
-        given, before = arguments_of(op, _PARAMETERS), []
+        rewriter.rewrite(op)
+    return replaced(ops, rewriter.replacements)
+
+
+class _Rewriter:
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+        self.replacements: dict[Op, list[Op]] = {}
+        # What has been worked out from a mask, for all the calls that take it.
+        self._shared: dict[Hashable, Node] = {}
+
+    def rewrite(self, op: Op) -> None:
+        given, self._before = arguments_of(op, _PARAMETERS), list[Op]()
         query, key, value = (given.pop(name) for name in _PARAMETERS[:3])
-        masking: Node | Masking = Masking.SOME_KEYS
-        mask: Any = given.get("attn_mask")
-        if not given.get("is_causal") and _is_worth_looking_at(mask, op, key, wiring):
-            if mask not in maskings:
-                maskings[mask] = graphs.node_beside(op.node, masking_of, 0)
-                before.append(Op(maskings[mask], masking_of, masking_of, (mask,), {}, op.modes, reason=_LOOKS))
-            masking = maskings[mask]
-        repeats, (keys, values) = 1, (_repetition(node, op, wiring) for node in (key, value))
-        if keys and values and keys.count == values.count and _has_all_heads(query, key, value):
-            repeats, key, value = keys.count, keys.source, values.source
-            for repeating in dict.fromkeys([*keys.ops, *values.ops]):
-                replacements[repeating] = []
-                before.append(left_out(repeating, _UNREPEATED))
+        repeats, key, value = self._unrepeated(op, query, key, value)
         varies = any(x.is_cuda and not isinstance(size, int) for x in examples_in(op.reads) for size in x.shape)
+        mask: Any = given.get("attn_mask")
+        masking: Node | Masking = Masking.SOME_KEYS
+        is_boolean = isinstance(mask, Node) and graphs.value_of(mask).dtype is torch.bool
+        if is_boolean and not given.get("is_causal") and not self._wiring.is_written(mask, after=op):
+            if _is_worth_looking_at(mask, op, key, self._wiring):
+                masking = self._once(mask, op, masking_of, (mask,), 0, _LOOKS)
+            elif _is_for_one_token(op, varies):
+                like = mask, *((x.shape, x.stride(), x.dtype) for x in examples_in([query, key, value]))
+                example = graphs.blank_like(mask, op.example.dtype)
+                given["attn_mask"] = self._once(like, op, as_a_bias, (mask, query, key, value), example, _CONVERTS)
         attend = without_setup() if varies else op.call
+        args: tuple[Any, ...] = query, key, value
         if repeats > 1 or isinstance(masking, Node):
-            call = Attention(attend, repeats, order_of(op.example), varies)
-            replacements[op] = [
-                *before,
-                dataclasses.replace(op, call=call, args=(query, key, value, masking), kwargs=given),
-            ]
-        elif varies:
-            replacements[op] = [dataclasses.replace(op, call=attend)]
-    return replaced(ops, replacements)
+            attend, args = Attention(attend, repeats, order_of(op.example), varies), (*args, masking)
+        self.replacements[op] = [*self._before, dataclasses.replace(op, call=attend, args=args, kwargs=given)]
+
+    def _unrepeated(self, op: Op, query: Node, key: Node, value: Node) -> tuple[int, Node, Node]:
+        keys, values = (_repetition(node, op, self._wiring) for node in (key, value))
+        if not (keys and values and keys.count == values.count and _has_all_heads(query, key, value)):
+            return 1, key, value
+        for repeating in dict.fromkeys([*keys.ops, *values.ops]):
+            self.replacements[repeating] = []
+            self._before.append(left_out(repeating, _UNREPEATED))
+        return keys.count, keys.source, values.source
+
+    def _once(
+        self, key: Hashable, op: Op, fn: Callable[..., Any], args: tuple[Node, ...], example: Any, reason: Reason
+    ) -> Node:
+        if key not in self._shared:
+            self._shared[key] = graphs.node_beside(op.node, fn, example)
+            self._before.append(Op(self._shared[key], fn, fn, args, {}, op.modes, reason=reason))
+        return self._shared[key]
+
+
+def _is_for_one_token(attention: Op, varies: bool) -> bool:
+    """Then converting the mask takes half as long as attending."""
+    is_plain = (
+        not (varies or attention.modes.autocast or attention.example.requires_grad) and attention.example.ndim == 4
+    )
+    return (
+        is_plain
+        and all(isinstance(size, int) for x in examples_in(attention.reads) for size in (*x.shape, *x.stride()))
+        and attention.example.shape[2] == 1
+    )
 
 
 def _is_worth_looking_at(mask: Any, attention: Op, key: Node, wiring: Wiring) -> bool:
     """A mask that is passed in was built by eager code, which has looked already."""
-    if wiring.builtin(mask) is None or graphs.value_of(mask).dtype is not torch.bool or graphs.value_of(mask).ndim < 2:
-        return False
     sizes = [*attention.example.shape[:-1], graphs.value_of(key).shape[-2]]
-    if wiring.is_written(mask, after=attention) or graphs.expression_of(sizes[-2]) == 1:
+    if wiring.builtin(mask) is None or graphs.value_of(mask).ndim < 2 or graphs.expression_of(sizes[-2]) == 1:
         return False
     return not all(isinstance(size, int) for size in sizes) or math.prod(sizes) >= _WORTH_LOOKING
 

@@ -26,6 +26,7 @@ from .traceable import is_view, unpacks
 
 class ReplayedGraph(Graph):
     def arranged(self, listing: Listing, stages: Sequence[Stage]) -> Schedule:
+        stages = sorted(stages, key=lambda stage: getattr(stage.part, "func", None) is not graphs.COUNT_USAGE)
         groups = [(device, [*group]) for device, group in itertools.groupby(stages, _device_of)]
         needed = set(values_in(listing.outputs))
         arranged: list[Stage] = []

@@ -23,6 +23,11 @@ from .ops import Op, Value, examples_in, storages_in
 from .traceable import PRODUCTS, VIEWS, is_view, unpacks
 
 _NO_GAIN = Reason("it has no neighbour to fuse with")
+_UNKNOWN_SHARING = Reason(
+    "a write depends on the layout of a custom op's result, which its fake kernel only guesses",
+    "Have the fake kernel return a contiguous tensor if the real one does, or write to a clone.",
+)
+_COPYING_BY_LAYOUT = ("contiguous", "reshape", "reshape_as", "flatten")
 VIEW_OUTSIDE = Reason("it is a view that is used elsewhere, and has to share its tensor's memory")
 
 
@@ -48,6 +53,7 @@ class Surroundings:
 
 
 def cut(ops: Sequence[Op], around: Surroundings) -> list[Op | Stretch]:
+    ops = with_reasons(ops, dict.fromkeys(_of_unknown_sharing(ops, around.written), _UNKNOWN_SHARING))
     while True:
         runs = _runs(ops)
         readers: dict[Value, list[Op | None]] = collections.defaultdict(list)
@@ -125,6 +131,18 @@ def _with_guessed_layouts(ops: Sequence[Op]) -> set[Node]:
         ):
             guessed.add(op.node)
     return guessed
+
+
+def _of_unknown_sharing(ops: Sequence[Op], written: frozenset[int]) -> set[Op]:
+    """`contiguous` copies or not, by the layout. Where a write shows which, that has to be the real one."""
+    guessed, needed, found = _with_guessed_layouts(ops), set[Value](), set()
+    for op in reversed(ops if guessed else ()):
+        may_copy = op.custom is None and op.name in _COPYING_BY_LAYOUT and not guessed.isdisjoint(op.reads)
+        if op.node in needed or (may_copy and storages_in([op.node, *op.reads]) & written):
+            found.add(op)
+            needed.update(guessed.intersection(op.reads))
+        written |= op.writes
+    return found
 
 
 def _is_plain(example: torch.Tensor) -> bool:

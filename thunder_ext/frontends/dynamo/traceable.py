@@ -44,7 +44,7 @@ _FUSIBLE = _words(
     arange empty empty_like full full_like ones ones_like zeros zeros_like new_empty new_full new_ones new_zeros"""
 )
 # Thunder's gradients of these differ from torch's at a kink, or are NaN where an unused branch overflows.
-_WITHOUT_GRADIENT_ONLY = _words("atan2 celu elu glu hardsigmoid hardtanh max min mish relu6 selu")
+_WITHOUT_GRADIENT_ONLY = _words("atan2 celu elu glu hardsigmoid hardswish hardtanh max min mish relu6 selu")
 _REDUCTIONS = _words("sum mean amax amin max min var var_mean std softmax log_softmax logsumexp layer_norm rms_norm")
 _CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 NOT_FUSIBLE = Reason("it is not among the built-in ops that fuse")
