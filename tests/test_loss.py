@@ -17,13 +17,13 @@ def chunks(monkeypatch):
     """The width of each gradient of the logits that has been made."""
     monkeypatch.setattr(finding, "_WORTH_IT", 1)
     monkeypatch.setattr(loss, "_LEAST_CHUNK_BYTES", 1)
-    widths, run = [], loss.CrossEntropy.run
+    widths, gradients = [], loss.Rows.gradients
 
-    def spy(self, is_gradient, logits, *columns):
-        widths.extend([logits.shape[1]] * is_gradient)
-        return run(self, is_gradient, logits, *columns)
+    def spy(*args):
+        gradient = gradients(*args)
+        return lambda *classes: (made := gradient(*classes), widths.append(made.shape[1]))[0]
 
-    monkeypatch.setattr(loss.CrossEntropy, "run", spy)
+    monkeypatch.setattr(loss.Rows, "gradients", spy)
     return widths
 
 

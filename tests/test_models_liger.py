@@ -42,7 +42,8 @@ def test_under_tritons_interpreter(case):
 
 @runs_triton
 @pytest.mark.parametrize("case", CASES)
-def test_model(case):
+def test_model(case, monkeypatch):
+    monkeypatch.setattr("thunder_ext.frontends.dynamo.loss._WORTH_IT", 1)
     name, front, backward, ligers_loss = CASES[case]
     installed("liger_kernel.ops.rms_norm::LigerRMSNormFunction")
     from liger_kernel import transformers as liger
@@ -63,6 +64,8 @@ def test_model(case):
     kind = "fused" if backward == "fused" else "recomputed"
     activation = "LigerGELUMulFunction" if name == "gemma" else "LigerSiLUMulFunction"
     assert found.pop(("LigerRMSNormFunction", True, kind)) == NORMS[name]
-    assert found.pop((LOSS, False, "original"), 0) == ligers_loss
+    assert (
+        found.pop((LOSS, False, "original"), 0) == ligers_loss == any("large chunks" in (c.reason or "") for c in calls)
+    )
     assert found == {("LigerRopeFunction", True, kind): 1, (activation, True, kind): 1}
     assert report.notes == []

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import thunder_ext
-from tests.support import DEVICE, ON_GPU, compiled, randn
+from tests.support import DEVICE, ON_GPU, assert_like_eager, compiled, randn
 from tests.translators.bound_ops import (
     BY_NAME,
     INTERPRETS_TRITON,
@@ -22,6 +23,7 @@ from tests.translators.bound_ops import (
     under_plugin,
 )
 from thunder_ext import explain, testing
+from thunder_ext.upstream.liger import LINEAR_CROSS_ENTROPY
 
 NAMES = {name.split("::")[0].rpartition(".")[2]: name for name in BY_NAME if is_liger(name)}
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -216,3 +218,27 @@ def test_the_users_choice_of_implementation_is_followed(monkeypatch, front, how)
     finally:
         choose("")
         dispatch.clear_available_cache()
+
+
+@runs_triton
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, BF16][: 1 + ON_GPU], ids=str)
+def test_the_linear_cross_entropy_runs_in_large_chunks(reduction, has_bias, dtype, monkeypatch):
+    monkeypatch.setattr("thunder_ext.frontends.dynamo.loss._WORTH_IT", 1)
+    monkeypatch.setattr("thunder_ext.runtime.linear_loss._LEAST_ROWS", 3)
+    monkeypatch.setattr("thunder_ext.runtime.linear_loss._MOST_BYTES", 1)
+    function = installed(LINEAR_CROSS_ENTROPY)
+
+    def fn(x, weight, labels, bias):
+        return function.apply(x.tanh() / 4, weight, labels, bias, None, -100, 0.0, 0.0, reduction)[0] / 4
+
+    runner = compiled(fn)
+    for count, is_ignored in ((7, False), (10, False), (8, False), (8, True)):
+        labels = torch.randint(48, (count,), device=DEVICE)
+        labels[: count if is_ignored else 2] = -100
+        x, weight, bias = (randn(*shape, dtype=dtype, grad=True) for shape in ((count, 16), (48, 16), (48,)))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", thunder_ext.FallbackWarning)
+            assert_like_eager(runner, fn, x, weight, labels, bias if has_bias else None)
+        assert "large chunks" in explain(runner).calls[0].reason

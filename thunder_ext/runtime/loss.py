@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from torch.nn import functional
 from ..upstream import dynamo, fakes, library
 from .compiled import refuse_second_derivative
 
-# From a formula, and the number of columns and the dtype of each of its matrices, to its kernels.
-Compile = Callable[[Callable[..., Any], Sequence[tuple[int, torch.dtype]]], Callable[..., Sequence[Tensor]]]
+# Runs a formula on matrices that have equally many rows, by kernels that it compiles once.
+Fusing = Callable[..., Sequence[Tensor]]
 
 # More chunks would save little more memory, and slow the matrix products.
 _CHUNKS, _LEAST_CHUNK_BYTES = 4, 2**24
@@ -29,33 +29,53 @@ def _row_statistics(logits: Tensor) -> tuple[Tensor, Tensor]:
     return top, (wide - top).exp().sum(-1, keepdim=True).log()
 
 
-def _logit_gradient(
-    dtype: torch.dtype,
-    device: torch.device,
-    logits: Tensor,
-    top: Tensor,
-    log_total: Tensor,
-    target: Tensor,
-    scale: Tensor,
-) -> tuple[Tensor]:
-    classes = torch.arange(logits.size(-1), dtype=torch.int32, device=device)
-    shares = (logits.float() - top - log_total).exp()
-    return ((torch.where(classes == target, shares - 1, shares) * scale).to(dtype),)
+@functools.cache
+def _logit_gradient(dtype: torch.dtype, device: torch.device) -> Callable[..., tuple[Tensor]]:
+    def formula(logits: Tensor, top: Tensor, log_total: Tensor, target: Tensor, scale: Tensor) -> tuple[Tensor]:
+        classes = torch.arange(logits.size(-1), dtype=torch.int32, device=device)
+        shares = (logits.float() - top - log_total).exp()
+        return ((torch.where(classes == target, shares - 1, shares) * scale).to(dtype),)
+
+    return formula
 
 
-@dataclass(eq=False)
+class Rows(NamedTuple):
+    """What is known of each row of logits, as columns."""
+
+    top: Tensor
+    log_total: Tensor
+    classes: Tensor
+    counts: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, target: Tensor, ignore_index: int, fusing: Fusing) -> Rows:
+        top, log_total = fusing(_row_statistics, logits)
+        counts = (target != ignore_index).unsqueeze(1)
+        return cls(top, log_total, target.unsqueeze(1) * counts, counts)
+
+    def losses(self, logits: Tensor) -> Tensor:
+        """Like eager, it raises for a target that is no class."""
+        return torch.where(self.counts, self.log_total - (logits.gather(1, self.classes) - self.top), 0.0)
+
+    def gradients(self, logits: Tensor, grad: Tensor, fusing: Fusing) -> Callable[[int, int], Tensor]:
+        """Given that of each row's loss: from a range of classes to the gradient of their logits."""
+        formula, classes = _logit_gradient(logits.dtype, logits.device), self.classes.int()
+        scale = torch.where(self.counts, grad.float().reshape(-1, 1), 0.0)
+        return lambda start, end: fusing(
+            formula, logits[:, start:end], self.top, self.log_total, classes - start, scale
+        )[0]
+
+
+@dataclass(frozen=True)
 class CrossEntropy:
     """One call in a graph. `linear` is the input, weight and bias that the logits come from, if it is known."""
 
-    compile: Compile
+    fusing: Fusing
     ignore_index: int
     reduction: str
     dtype: torch.dtype
     # Whether anything else gets the logits, and so might ask for their gradient.
     are_logits_seen: bool
-
-    def __post_init__(self) -> None:
-        self._kernels = functools.cache(self._kernels_for)
 
     def __call__(self, logits: Tensor, target: Tensor, *linear: Tensor | None) -> Tensor:
         if fakes.has_tangents() or not (fakes.is_plain_tensor(logits) and logits.numel()):
@@ -63,56 +83,31 @@ class CrossEntropy:
             return functional.cross_entropy(rows, target, ignore_index=self.ignore_index, reduction=self.reduction)
         return _Differentiable.apply(self, logits, target, *linear)
 
-    def _kernels_for(
-        self, is_gradient: bool, width: int, dtype: torch.dtype, device: torch.device
-    ) -> Callable[..., Any]:
-        if not is_gradient:
-            return self.compile(_row_statistics, [(width, dtype)])
-        columns = [(1, each) for each in (torch.float32, torch.float32, torch.int32, torch.float32)]
-        return self.compile(functools.partial(_logit_gradient, dtype, device), [(width, dtype), *columns])
-
-    def run(self, is_gradient: bool, logits: Tensor, *columns: Tensor) -> Sequence[Tensor]:
-        return self._kernels(is_gradient, logits.shape[1], logits.dtype, logits.device)(logits, *columns)
-
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: CrossEntropy, logits: Tensor, target: Tensor, *linear: Tensor | None) -> Tensor:
-        rows, counts = logits.detach().flatten(0, -2), (target != loss.ignore_index).unsqueeze(1)
-        top, log_total = loss.run(False, rows)
-        # Like eager, `gather` raises for a target that is no class.
-        classes = target.unsqueeze(1) * counts
-        losses = torch.where(counts, log_total - (rows.gather(1, classes) - top), 0.0)
-        ctx.loss, weights = loss, counts
+        matrix = logits.detach().flatten(0, -2)
+        rows = Rows.of(matrix, target, loss.ignore_index, loss.fusing)
+        ctx.loss, losses = loss, rows.losses(matrix)
+        ctx.save_for_backward(logits, *rows, *linear)
         if loss.reduction == "none":
-            result = losses.flatten().clone()
-        elif loss.reduction == "sum":
-            result = losses.sum()
-        else:
-            result = losses.sum() / (count := counts.sum())
-            weights = counts / count
-        ctx.save_for_backward(logits, top, log_total, classes, counts, weights, *linear)
-        return result.to(loss.dtype)
+            return losses.flatten().to(loss.dtype, copy=True)
+        return (losses.sum() / rows.counts.sum() if loss.reduction == "mean" else losses.sum()).to(loss.dtype)
 
     @staticmethod
     @dynamo.uncompiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        logits, top, log_total, classes, counts, weights, *linear = ctx.saved_tensors
+        logits, top, log_total, classes, counts, *linear = ctx.saved_tensors
         loss: CrossEntropy = ctx.loss
-        rows, classes = logits.detach().flatten(0, -2), classes.int()
-        scale = torch.where(counts, grad.float().reshape(-1, 1) * weights, 0.0).float()
-
-        def gradient(start: int, end: int) -> Tensor:
-            return loss.run(True, rows[:, start:end], top, log_total, classes - start, scale)[0]
-
-        is_asked_for = loss.are_logits_seen and (
-            library.watches_gradient(logits) or not library.computes_all_gradients()
-        )
+        matrix, grad = logits.detach().flatten(0, -2), grad.float() / (counts.sum() if loss.reduction == "mean" else 1)
+        gradient = Rows(top, log_total, classes, counts).gradients(matrix, grad, loss.fusing)
+        is_watched = library.watches_gradient(logits) or not library.computes_all_gradients()
         with fakes.autocast({}):
-            if is_asked_for or not linear:
-                return None, gradient(0, rows.shape[1]).view(logits.shape), None, *[None] * len(linear)
-            return None, None, None, *_through_linear(gradient, rows, linear[0], linear[1], ctx.needs_input_grad[3:])
+            if not linear or (loss.are_logits_seen and is_watched):
+                return None, gradient(0, matrix.shape[1]).view(logits.shape), None, *[None] * len(linear)
+            return None, None, None, *_through_linear(gradient, matrix, linear[0], linear[1], ctx.needs_input_grad[3:])
 
 
 def _through_linear(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 DISPATCH = "liger_kernel.backends.dispatch"
 CHOICES = ("impl", "backend")
 TRITON = "nvidia-triton"
+LINEAR_CROSS_ENTROPY = "liger_kernel.ops.fused_linear_cross_entropy::LigerFusedLinearCrossEntropyFunction"
+_PLAIN_LOSS = ("_input", "weight", "target", "bias", "ignore_index", "reduction")
 
 
 def dispatcher() -> Any:
@@ -52,6 +55,19 @@ def implementation(name: str, impl: str | None = None, backend: str | None = Non
     return chosen.forward if chosen.autograd_function is None else chosen.call
 
 
+def plain_loss(function: Any, args: Sequence[Any]) -> list[Any] | None:
+    """The input, weight, target, bias, `ignore_index` and reduction of its fused linear cross-entropy.
+
+    None unless it is a mean or a sum, and every other argument has its default.
+    """
+    parameters = [*inspect.signature(function.forward).parameters.values()][1:]
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+    given = defaults | {name: arg for name, arg in zip(defaults, args) if (name, arg) != ("ce_impl", TRITON)}
+    is_plain = all(name in _PLAIN_LOSS or given[name] == default for name, default in defaults.items())
+    fits = is_plain and given.keys() >= {*_PLAIN_LOSS} and type(given["ignore_index"]) is int
+    return [given[name] for name in _PLAIN_LOSS] if fits and given["reduction"] in ("mean", "sum") else None
+
+
 def _linear_cross_entropy(
     _input: Tensor,
     weight: Tensor,
@@ -81,7 +97,7 @@ def _linear_cross_entropy(
 
 # For a Function that never fuses: what it returns, as blank tensors, and the reason. This one is a model's loss.
 FAKE_KERNELS = {
-    "liger_kernel.ops.fused_linear_cross_entropy::LigerFusedLinearCrossEntropyFunction": (
+    LINEAR_CROSS_ENTROPY: (
         _linear_cross_entropy,
         "it multiplies matrices chunk by chunk to save memory, which a fused kernel would not",
     )

@@ -22,7 +22,7 @@ from .attention import with_plain_attention
 from .compiler import Compiler
 from .cutting import VIEW_OUTSIDE, Stretch, Surroundings, cut, with_reasons
 from .first_run import FirstRun
-from .loss import with_lean_losses
+from .loss import with_large_chunks, with_lean_losses
 from .ops import Amount, Listing, Modes, Op, listing_of, storages_in
 from .piece import Piece, TooManyTraces, structure_of
 from .replay import Untraceable
@@ -91,6 +91,7 @@ class Graph:
         self._treatments = {target: self._treatment(target) for target in followed}
         ops = sorted_out(listing.ops, self.compiler.find, self.compiler.own_executors)
         ops = with_lean_losses(with_plain_attention(ops, listing), listing, self.compiler, self._runner_of)
+        ops = with_large_chunks(ops, self.compiler, self._runner_of)
         stages = self.stages_of(ops, Surroundings(values_in(listing.outputs)), entry)
         stages = [*_givens(listing, stages), *stages]
         if listing.grad_at_end != entry.grad:

@@ -11,10 +11,14 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
+from ...ops.operator import function_name, is_function_class
 from ...reasons import Reason
-from ...runtime.loss import CrossEntropy
-from ...upstream import graphs
+from ...runtime.linear_loss import LinearCrossEntropy
+from ...runtime.loss import CrossEntropy, Fusing
+from ...treatments import registered
+from ...upstream import graphs, liger
 from .compiler import Compiler
+from .cutting import with_reasons
 from .ops import Listing, Op
 from .wiring import Wiring, arguments_of, is_plain_call, left_out, replaced
 
@@ -24,6 +28,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _WORTH_IT = 2**22
 _OWN_KERNELS = Reason("it has kernels of its own, which make no copy of the logits")
 _WITH_THE_LOSS = Reason("its backward runs with that of its loss, in chunks")
+_IN_LARGE_CHUNKS = Reason("thunder_ext computes it in a few large chunks, in its place", "Nothing is lost.")
 _READ_AS_THEY_ARE = Reason("it is left out, and the loss reads the logits as they are")
 
 Runner = Callable[[GraphModule], Callable[..., Any]]
@@ -44,7 +49,7 @@ def with_lean_losses(ops: Sequence[Op], listing: Listing, compiler: Compiler, ru
             operands = _operands_of(linear)
             replacements[linear] = [linear.as_it_is(_WITH_THE_LOSS)]
         call = CrossEntropy(
-            functools.partial(_compiled, runner_of, given["input"]),
+            _fusing(runner_of, given["input"]),
             given.get("ignore_index", -100),
             given.get("reduction", "mean"),
             op.example.dtype,
@@ -63,11 +68,9 @@ def _is_covered(op: Op, compiler: Compiler) -> bool:
     logits, target = (graphs.value_of(given[name]) for name in _PARAMETERS[:2])
     if logits.ndim != 2 or logits.dtype not in _FLOATS or (target.ndim, target.dtype) != (1, torch.int64):
         return False
-    rows, classes = logits.shape
     has_options = any(given.get(name) is not None for name in ("weight", "size_average", "reduce"))
     is_simple = not has_options and given.get("label_smoothing", 0) == 0 and type(given.get("ignore_index", 0)) is int
-    is_large = isinstance(classes, int) and classes < 2**31 and (graphs.hint_of(rows) or 0) * classes >= _WORTH_IT
-    return is_simple and is_large and compiler.fuses_on(logits.device)
+    return is_simple and _is_large(*logits.shape) and compiler.fuses_on(logits.device)
 
 
 def _before_copies(node: Node, loss: Op, wiring: Wiring) -> tuple[Node, list[Op]]:
@@ -107,8 +110,55 @@ def _linear_of(logits: Node, loss: Op, wiring: Wiring) -> Op | None:
     return op if is_plain and not wiring.is_written([logits, *operands], after=op) else None
 
 
-def _compiled(
-    runner_of: Runner, logits: Node, formula: Callable[..., Any], columns: Sequence[tuple[int, torch.dtype]]
-) -> Callable[..., Any]:
-    rows = graphs.value_of(logits).shape[0]
-    return runner_of(graphs.graph_of(formula, logits, [((rows, width), dtype) for width, dtype in columns]))
+def with_large_chunks(ops: Sequence[Op], compiler: Compiler, runner_of: Runner) -> list[Op]:
+    """Liger's fused linear cross-entropy works in chunks so small that its products take four times as long."""
+    calls = {op: call for op in ops if (call := _in_large_chunks(op, compiler, runner_of)) is not None}
+    ops = replaced(ops, {op: [call] for op, call in calls.items()})
+    return with_reasons(ops, dict.fromkeys(calls.values(), _IN_LARGE_CHUNKS)) if calls else ops
+
+
+def _in_large_chunks(op: Op, compiler: Compiler, runner_of: Runner) -> Op | None:
+    if not is_function_class(op.custom) or function_name(op.custom) != liger.LINEAR_CROSS_ENTROPY:
+        return None
+    if (
+        op.reason
+        or op.modes.autocast
+        or registered(op.custom)
+        or (given := liger.plain_loss(op.custom, op.args)) is None
+    ):
+        return None
+    *tensors, ignore_index, reduction = given
+    x, weight, target = map(graphs.value_of, tensors[:3])
+    if (x.ndim, weight.ndim, target.ndim, x.dtype, target.dtype) != (2, 2, 1, weight.dtype, torch.int64):
+        return None
+    # Liger makes no gradient unless its input needs one.
+    is_alike = x.dtype in _FLOATS and (x.requires_grad or not op.example[0].requires_grad)
+    if not (is_alike and _is_large(x.shape[0], weight.shape[0]) and compiler.fuses_on(x.device)):
+        return None
+
+    def original(*given: Any) -> Any:
+        return op.call(*(*given, *op.args[4:])[: len(op.args)])
+
+    call = LinearCrossEntropy(original, _fusing(runner_of, tensors[0]), ignore_index, reduction == "mean")
+    return dataclasses.replace(op, call=call, args=tuple(tensors))
+
+
+def _is_large(rows: Any, classes: Any) -> bool:
+    return isinstance(classes, int) and classes < 2**31 and (graphs.hint_of(rows) or 0) * classes >= _WORTH_IT
+
+
+def _fusing(runner_of: Runner, like: Node) -> Fusing:
+    """If the number of rows of `like` varies, one compilation serves any number."""
+    rows = graphs.value_of(like).shape[0]
+
+    @functools.cache
+    def compiled(
+        formula: Callable[..., Any], count: int | None, *columns: tuple[int, torch.dtype]
+    ) -> Callable[..., Any]:
+        return runner_of(graphs.graph_of(formula, like, [((count or rows, width), dtype) for width, dtype in columns]))
+
+    def run(formula: Callable[..., Any], *matrices: torch.Tensor) -> Any:
+        count = len(matrices[0]) if isinstance(rows, int) else None
+        return compiled(formula, count, *((matrix.shape[1], matrix.dtype) for matrix in matrices))(*matrices)
+
+    return run
