@@ -58,6 +58,9 @@ def test_the_chains(name, launched):
     assert {(c.fused, c.backward) for c in thunder_ext.explain(jitted).calls} == {(True, "fused")}
     launched.clear()
     call()
+    # One list of launches for each region, whatever its stages and views.
+    report = thunder_ext.explain(jitted)
+    assert len(launched) <= len(report.regions) + len(report.backward_regions)
     assert_same_bits_as_nvfuser(launched)
 
 

@@ -73,7 +73,7 @@ def plan(trace: TraceCtx, inputs: Mapping[str, Place]) -> Planned:
         for call in filter(None, (call_of(inner) for line in planned for inner in traces.primitives(line))):
             call.audit = CallAudit(call, is_strict=settings.strict) if call.fuses else None
     _protect(planned, trace, trains)
-    planned = side_by_side(planned)
+    planned = side_by_side(planned, is_patient=settings.tune)
     return Planned(traces.with_lines(trace, planned, "Planned by thunder_ext"), flow, has_writes)
 
 

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Sequence
 
 import torch
 
-from ..upstream import passes, steps, traces
-from ..upstream.proxies import TensorProxy
+from ..regions.program import LARGE
+from ..upstream import nvfuser, passes, steps, traces
+from ..upstream.proxies import TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque
 from ..upstream.traces import TraceCtx, ltorch
+from .call import call_of
 
 _INPUT_GRADIENT = "linear_input_gradient"
 
 
-def side_by_side(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
-    """Linears that share their input come in a row, so that what follows them can fuse. So do their gradients."""
+def side_by_side(lines: Sequence[BoundSymbol], *, is_patient: bool) -> list[BoundSymbol]:
+    """Linears that share their input come in a row, so that what follows them can fuse. So do their gradients.
+
+    A large norm in one kernel with the rope after it takes nvFuser seconds. A linear parts them, unless `is_patient`.
+    """
     result: list[BoundSymbol] = []
     for line in lines:
-        result.insert(_place_of(line, result) if line.sym is ltorch.linear else len(result), line)
+        result.insert(
+            _place_of(line, result, is_patient or _is_small(line)) if line.sym is ltorch.linear else len(result), line
+        )
     return result
 
 
@@ -28,7 +36,17 @@ def stays_in_order(line: BoundSymbol) -> bool:
     return any(step.barrier or step.effect for step in filter(None, map(steps.step_of, traces.primitives(line))))
 
 
-def _place_of(linear: BoundSymbol, earlier: Sequence[BoundSymbol]) -> int:
+def _is_small(linear: BoundSymbol) -> bool:
+    shape = TensorSpec.of(linear.output).shape
+    return all(type(size) is int for size in shape) and math.prod(shape) < LARGE
+
+
+def _reduces(line: BoundSymbol) -> bool:
+    call = call_of(line)
+    return not nvfuser.is_cheap(line) if call is None else call.lowered is not None and call.lowered.is_costly
+
+
+def _place_of(linear: BoundSymbol, earlier: Sequence[BoundSymbol], may_pass_norms: bool) -> int:
     operands = {proxy.name for proxy in linear.flat_proxy_args}
     for place in reversed(range(len(earlier))):
         line = earlier[place]
@@ -36,6 +54,8 @@ def _place_of(linear: BoundSymbol, earlier: Sequence[BoundSymbol]) -> int:
             break
         if line.sym is ltorch.linear and line.flat_proxy_args[0].name == linear.flat_proxy_args[0].name:
             return place + 1
+        if not may_pass_norms and _reduces(line):
+            break
     return len(earlier)
 
 

@@ -18,14 +18,14 @@ _AT_MOST_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def with_choices(outputs: Sequence[Term], *, only_of_slices: bool = False) -> list[Term]:
-    counter = functools.cache(_counter)
+    counter_to = functools.cache(counter)
 
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
         term = term if operands == term.operands else term.but(operands=operands)
         parts = _parts(term) if term.kind == "result" else ()
         if not 1 < len(parts) <= _MOST_PARTS or (only_of_slices and not all(map(_is_a_slice, _tensors(parts)))):
             return term
-        return _chosen(term, parts, counter(len(parts)))
+        return _chosen(term, parts, counter_to(len(parts)))
 
     return rebuilt(outputs, rule)
 
@@ -41,7 +41,7 @@ def _is_a_slice(term: Term) -> bool:
     return term.kind == "slice"
 
 
-def _counter(count: int) -> Term:
+def counter(count: int) -> Term:
     counting = Term("call", (), None, (), Node("iota", (count, 0, 1, nvfuser.lcdtype_to_nvdtype(torch.int64)), {}))
     return Term("result", (count,), torch.int64, (counting,), 0)
 
@@ -79,29 +79,29 @@ def _parts(term: Term) -> Sequence[Term | int]:
     return [*[filling] * (widths[0] // length), tensors[0], *[filling] * (widths[1] // length)]
 
 
-def _elementwise(op: str, shape: tuple[int, ...], dtype: torch.dtype | None, *args: Any) -> Term:
+def elementwise(op: str, shape: tuple[int, ...], dtype: torch.dtype | None, *args: Any) -> Term:
     node = Node(op, tuple(Value() if isinstance(arg, Term) else arg for arg in args), {})
     return Term("elementwise", shape, dtype, tuple(arg for arg in args if isinstance(arg, Term)), node)
 
 
-def _chosen(term: Term, parts: Sequence[Term | int], counter: Term) -> Term:
+def _chosen(term: Term, parts: Sequence[Term | int], counted: Term) -> Term:
     count, outer = len(parts), [*range(len(term.shape) - 1)]
     shape = (*term.shape[:-1], count, term.shape[-1] // count)
-    index = align(counter, [*[None] * len(outer), 0, None])
-    are_here = [_elementwise("eq", index.shape, torch.bool, index, number) for number in range(count - 1)]
+    index = align(counted, [*[None] * len(outer), 0, None])
+    are_here = [elementwise("eq", index.shape, torch.bool, index, number) for number in range(count - 1)]
     # With the sign left out of the choice, whatever computed the parts is done once for them all.
     bare, signs = zip(*map(_without_sign, parts))
     spread = [_as_one_of_many(x) if isinstance(x, Term) and x.dtype else x for x in bare]
     result: Any = spread[-1]
     for number in reversed(range(count - 1)):
         own_shape = shape if _tensors(spread[number:]) else index.shape
-        result = _elementwise("where", own_shape, term.dtype, are_here[number], spread[number], result)
+        result = elementwise("where", own_shape, term.dtype, are_here[number], spread[number], result)
     if min(signs) < 0:
         wide = _cast(result, torch.float32)
-        negative = _elementwise("neg", shape, torch.float32, wide)
+        negative = elementwise("neg", shape, torch.float32, wide)
         result = negative if signs[-1] < 0 else wide
         for number in reversed(range(count - 1)):
-            result = _elementwise(
+            result = elementwise(
                 "where", shape, torch.float32, are_here[number], negative if signs[number] < 0 else wide, result
             )
     # nvFuser chooses in a wider type.
@@ -120,4 +120,4 @@ def _as_one_of_many(part: Term) -> Term:
 
 
 def _cast(term: Term, dtype: torch.dtype | None) -> Term:
-    return _elementwise("cast", term.shape, dtype, term, nvfuser.lcdtype_to_nvdtype(dtype))
+    return elementwise("cast", term.shape, dtype, term, nvfuser.lcdtype_to_nvdtype(dtype))

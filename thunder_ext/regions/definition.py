@@ -24,7 +24,9 @@ from .ordering import in_one_order
 from .program import LARGE, Input, Program, TensorInput, define_inputs
 from .results import Results
 from .separating import in_kernels
+from .simplifying import simplified
 from .squeezing import squeezed
+from .tying import tied
 from .unrolling import Unrolled, unrolled
 from .viewing import Viewing, viewed
 
@@ -193,42 +195,32 @@ def _can_rearrange(graph: Graph) -> bool:
 
 
 def _in_components(body: Body, args: Sequence[Any], program: Program, unrolls: bool) -> Definition | None:
-    """None for a region that is of one piece, and has no rope that is written out or comes after a transpose."""
+    """For a region of several parts, or with a rope that is written out, a transpose or a linear. Otherwise None."""
     graph = program.graph
-    may_be_a_rope = graph.uses(["slice"]) and graph.uses(["cat", "pad", "permute"])
-    if not (len(graph.outputs) > 1 or may_be_a_rope) or not _can_rearrange(graph):
+    if not (len(graph.outputs) > 1 or graph.uses(["slice", "sum"])) or not _can_rearrange(graph):
         return None
     results = Results(terms.from_graph(graph, args))
     components = components_of(results.computed)
-    plans: list[tuple[list[terms.Term], list[terms.Term]]] = []
-    is_changed = len(components) > 1
+    may_be_a_rope = graph.uses(["slice"]) and graph.uses(["cat", "pad", "permute"])
+    reduces_views = graph.uses(["sum"]) and graph.uses(["permute"] if body.ops else ["permute", "reshape"])
+    is_changed = len(components) > 1 or reduces_views
+    parts: list[list[terms.Term]] = []
     for component in components:
         chosen = with_choices(component, only_of_slices=True)
         outputs = results.in_eagers_order(component, hoist(chosen))
         simple = hoist(in_one_order(outputs))
-        simple = squeezed(simple) if may_be_a_rope else simple
-        results.made_as(component, outputs, simple)
-        is_changed |= chosen != component or results.is_turned
-        # With terms of its own, no kernel has to hand anything to another.
-        plans.append((component, terms.rebuilt(simple, lambda term, operands: term.but(operands=operands))))
+        simple = simplified(squeezed(simple) if may_be_a_rope else simple)
+        joined = tied(simple)
+        is_changed |= chosen != component or results.is_turned or joined != simple
+        results.made_as(component, outputs, joined)
+        count = len(args) + sum(map(len, parts))
+        own, places = in_stages(joined, count)
+        parts += own
+        results.place(component, [count + place for place in places])
     if not is_changed:
         return None
-    parts: list[list[terms.Term]] = []
-    # nvFuser compiles the kernels of one stage side by side.
-    together = [plan for plan in plans if not _needs_stages(plan[1])]
-    for group in filter(None, [*([plan] for plan in plans if plan not in together), together]):
-        computed, outputs = ([term for plan in group for term in plan[side]] for side in (0, 1))
-        count = len(args) + sum(map(len, parts))
-        own, places = ([outputs], range(len(outputs))) if group is together else in_stages(outputs, count)
-        parts += own
-        results.place(computed, [count + place for place in places])
     pieces = [(unrolls and _is_large(part) and _in_slices(part)) or part for part in parts]
     return Definition(_stages(body, program, parts, pieces), results.sources())
-
-
-def _needs_stages(outputs: Sequence[terms.Term]) -> bool:
-    """Whether it gains from being cut, or from a schedule of thunder_ext's choosing."""
-    return any(math.prod(output.shape) >= LARGE for output in outputs) or len(in_stages(outputs, 0)[0]) > 1
 
 
 def _is_large(outputs: Sequence[terms.Term]) -> bool:
@@ -261,7 +253,7 @@ def define_for_any_size(body: Body, args: Sequence[Any]) -> Definition:
         return plain
     results = Results(terms.from_graph(program.graph, args))
     computed = given = results.computed
-    if program.graph.uses(["permute"]):
+    if program.graph.uses(["permute", "slice"]):
         given = results.in_eagers_order(computed, hoist(with_choices(computed)))
     parts, places, outputs = in_kernels(given, len(args))
     results.made_as(computed, given, outputs)
@@ -282,6 +274,9 @@ def _stages(
 
 def _in_slices(outputs: Sequence[terms.Term]) -> list[Unrolled] | None:
     """nvFuser takes every destination to be aligned for the widest stores."""
+    # A stage that writes slices has to be one kernel, and a sum of sums is two.
+    if any(term.kind == term.operands[0].kind == "reduce" for term in terms.in_order(outputs) if term.operands):
+        return None
     found = unrolled(outputs)
     cuts = [(whole, own[0]) for whole, own in zip(outputs, found or ()) if isinstance(own, tuple)]
     steps_in_bytes = (math.prod(whole.shape[dim + 1 :]) * whole.dtype.itemsize for whole, dim in cuts if whole.dtype)

@@ -16,16 +16,24 @@ _MAX_DEPTH = 100
 
 
 def before_transposing(outputs: Sequence[Term]) -> list[tuple[Term, tuple[int, ...]]]:
-    """For each that is elementwise in transposed tensors: it without the transpose, and that. Otherwise it, and ()."""
+    """For each that is elementwise in tensors transposed alike: it without the transpose, and that. Else it, and ()."""
     permuted, found = _permuting(), []
     for output in outputs:
         way_down = in_order([output], stop=lambda term: term.kind != "elementwise")
-        ends = [term for term in way_down if term.shape == output.shape and term.kind != "elementwise"]
-        dims = next((term.detail for term in ends if is_a_transpose(term)), ())
-        is_followed = dims and not any(term.kind == "input" and 0 not in term.detail[1].strides for term in ends)
-        moved = permuted(output, tuple(map(dims.index, range(len(dims)))), 0) if is_followed else None
+        turns = {dims for term in way_down if term.shape == output.shape and (dims := _transpose_in(term))}
+        dims = turns.pop() if len(turns) == 1 else ()
+        moved = permuted(output, tuple(map(dims.index, range(len(dims)))), 0) if [*dims] != sorted(dims) else None
         found.append((moved, dims) if moved else (output, ()))
     return found
+
+
+def _transpose_in(term: Term) -> tuple[int, ...]:
+    """For each dimension, its place in memory. Nothing for a tensor that is computed or broadcast."""
+    if term.kind != "input" or not term.dtype:
+        return term.detail if is_a_transpose(term) else ()
+    strides, long = term.detail[1].strides, [dim for dim, size in enumerate(term.shape) if size > 1]
+    order = _among(len(strides), sorted(long, key=lambda dim: -strides[dim]))
+    return () if any(strides[dim] == 0 for dim in long) else tuple(map(order.index, range(len(order))))
 
 
 def is_a_transpose(term: Term) -> bool:

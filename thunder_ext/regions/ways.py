@@ -20,9 +20,6 @@ from .kernels import Kernel, Plan, alignment_of, kernel_for, whole_schedule
 from .program import Program
 from .repeating import Repeater, machine
 
-# Calls of a region of several stages or views, until all its launches are learned as one list. The first compares it.
-_PATIENCE = 4
-
 
 @dataclass(frozen=True)
 class Way:
@@ -133,9 +130,8 @@ def _built(
     run = definition.runner([kernel.run for kernel in kernels], len(body.inputs))
 
     if not written and definition.has_work_between_launches and all(kernel.is_repeated for kernel in kernels):
-        run = Repeater(
-            run, lambda: [source for kernel in kernels for source in kernel.sources()], (), patience=_PATIENCE
-        )
+        # All its launches as one list.
+        run = Repeater(run, lambda: [source for kernel in kernels for source in kernel.sources()], ())
 
     def run_and_count(args: Sequence[Any]) -> list[torch.Tensor]:
         results = run(args)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,9 @@ from .ops import Op, Value, examples_in, storages_in
 from .traceable import PRODUCTS, VIEWS, is_view, unpacks
 
 _NO_GAIN = Reason("it has no neighbour to fuse with")
+_ONCE_AND_SMALL = Reason("it is small, and runs once in a long graph")
+# In ops, and in elements.
+_LONG_GRAPH, _SMALL = 500, 2**22
 _UNKNOWN_SHARING = Reason(
     "a write depends on the layout of a custom op's result, which its fake kernel only guesses",
     "Have the fake kernel return a contiguous tensor if the real one does, or write to a clone.",
@@ -66,6 +70,8 @@ def cut(ops: Sequence[Op], around: Surroundings) -> list[Op | Stretch]:
             readers[value].append(None)
         traced = (run for run in runs if run[0].reason is None)
         reasons = {op: why for run in traced for op, why in _misfits(run, readers, is_alone=len(runs) == 1)}
+        if len(ops) >= _LONG_GRAPH:
+            reasons |= {op: _ONCE_AND_SMALL for run in _once_and_small(runs) for op in run}
         if not reasons:
             break
         ops = with_reasons(ops, reasons)
@@ -114,6 +120,20 @@ def _misfits(run: Sequence[Op], readers: dict[Value, list[Op | None]], is_alone:
             )
     if not is_alone and not any(op.custom for op in run) and sum(map(_computes, run)) < 2:
         yield from ((op, _NO_GAIN) for op in run)
+
+
+def _once_and_small(runs: Sequence[Sequence[Op]]) -> list[Sequence[Op]]:
+    """Such as a model's table of angles. Its launches are lost among the layers', and its compilation is not."""
+
+    def is_small(op: Op) -> bool:
+        examples = examples_in([op.node, *op.reads])
+        sizes = (math.prod(graphs.hint_of(size) or _SMALL for size in example.shape) for example in examples)
+        has_weights = any(x.requires_grad or isinstance(x, torch.nn.Parameter) for x in examples)
+        return op.custom is None and not has_weights and max(sizes, default=0) <= _SMALL
+
+    traced = {tuple(op.source for op in run): run for run in runs if run[0].reason is None}
+    counts = collections.Counter(tuple(op.source for op in run) for run in runs if run[0].reason is None)
+    return [run for lines, run in traced.items() if counts[lines] == 1 and all(map(is_small, run))]
 
 
 def _computes(op: Op) -> bool:
