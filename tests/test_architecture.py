@@ -8,7 +8,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 # Each may import only those before it.
-LAYERS = """errors reasons upstream config progress cache ops comparing lowering gradients regions runtime
+LAYERS = """errors reasons upstream config progress cache ops deriving comparing lowering gradients regions runtime
 planning bindings treatments frontends registry plugin backend report testing exporting __init__ __main__""".split()  # noqa: SIM905
 CORE = sorted((ROOT / "thunder_ext").rglob("*.py"))
 LIBRARY = sorted((ROOT / "translators").rglob("*.py"))

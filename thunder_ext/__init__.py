@@ -5,8 +5,10 @@ from . import upstream  # noqa: F401  First, so that an unsupported version gets
 # isort: split
 from . import testing
 from .bindings import Binding
+from .deriving.reference import derive
 from .errors import (
     CompilationError,
+    DerivationError,
     ExportError,
     FallbackWarning,
     OptionError,
@@ -31,6 +33,7 @@ __all__ = [
     "Binding",
     "CompilationError",
     "Decline",
+    "DerivationError",
     "ExportError",
     "FallbackWarning",
     "OptionError",
@@ -43,6 +46,7 @@ __all__ = [
     "Translation",
     "TranslationError",
     "UnsupportedCallError",
+    "derive",
     "explain",
     "export",
     "getnv",

@@ -29,6 +29,10 @@ class ExportError(ThunderExtError):
     """A model cannot become a package that C++ can run, or the package differs from eager. No file was written."""
 
 
+class DerivationError(ThunderExtError):
+    """What a launcher's Triton kernels compute cannot be proven."""
+
+
 class FallbackWarning(UserWarning):
     """Something that was meant to fuse runs unfused."""
 

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import sizes
 from .modes import DispatchMode
@@ -79,6 +80,18 @@ def faking(*, unknown_sizes: bool = False, grad: bool = False) -> Iterator[None]
         contextlib.nullcontext() if sizes.being_traced() is None else enable_python_dispatcher(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Outside the caller's function modes and dispatch modes, so that new tensors are real."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(stack):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def empty_like_specs(tree: Any) -> Any:

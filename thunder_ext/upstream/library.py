@@ -45,6 +45,19 @@ def definition_of(op: OpOverload) -> CustomOpDef | None:
     return _maybe_get_opdef(op)
 
 
+def cuda_kernel_of(op: OpOverload) -> Callable[..., Any] | None:
+    """The Python function that `custom_op` or `triton_op` runs on a GPU."""
+    kernels = {} if (definition := definition_of(op)) is None else definition._backend_fns
+    if (wrapper := kernels.get("cuda") or kernels.get(None)) is None:
+        return None
+    return inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals.get("fn")
+
+
+def backward_of(op: OpOverload) -> Callable[..., Any] | None:
+    """What was given to the `register_autograd` of a `custom_op` or `triton_op`."""
+    return None if (definition := definition_of(op)) is None else definition._backward_fn
+
+
 def name_of(op: OpOverload | OpOverloadPacket) -> str:
     return op._schema.name if isinstance(op, OpOverload) else op._qualified_op_name
 

@@ -1,0 +1,1 @@
+"""What a function that launches Triton kernels computes, as plain PyTorch."""

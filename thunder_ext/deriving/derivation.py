@@ -1,0 +1,177 @@
+"""What a launcher computes, for arguments of certain sizes, strides and values."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ..errors import brief
+from ..upstream import fakes, triton
+from .listening import Listener
+from .printing import Printer
+from .program import Program, Tensor, leaves_of, mapped, tensors_in
+from .refusal import Refused, limited
+
+# Liger's cross-entropy with its gradient takes about 60,000 steps.
+_MOST_STEPS = 1_000_000
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """A tensor argument. Equal objects are one tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool = False
+
+    def blank(self, device: torch.device) -> torch.Tensor:
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+        return tensor.requires_grad_(self.requires_grad)
+
+
+def givens_in(tree: Any) -> list[Given]:
+    return [*dict.fromkeys(leaf for leaf in leaves_of(tree) if isinstance(leaf, Given))]
+
+
+@dataclass(frozen=True)
+class Derivation:
+    # It takes one tensor for each `Given`. Its result is a pair: the new values of `written`, and the launcher's result.
+    program: Program
+    # The inputs that the launcher overwrites.
+    written: tuple[int, ...]
+    # For each tensor of the launcher's result: the input that it is, if any, and whether it is contiguous.
+    same_as: tuple[int | None, ...]
+    is_contiguous: tuple[bool, ...]
+    # The kernel of each launch, and how many torch calls compute something beside them.
+    launches: tuple[str, ...]
+    computations: int
+    # What was taken for granted, and not proven.
+    assumptions: tuple[str, ...]
+
+    def source(self, name: str, parameters: Sequence[str], spellings: Sequence[str]) -> str:
+        """A function with these parameters. `spellings` say where each input is among them."""
+        printer = Printer(self.program, spellings, f"{spellings[0]}.device")
+        updates, result = self.program.result
+        lines = [f"# Assumes that {assumption}." for assumption in self.assumptions] + printer.lines
+        results = iter(self.same_as)
+
+        def text(leaf: Any) -> Any:
+            is_input = isinstance(leaf, Tensor) and (number := next(results)) is not None and number in self.written
+            return self.program.inputs[number] if is_input and number is not None else leaf
+
+        returned = printer.text(mapped(text, result))
+        if updates:
+            # Nothing may be overwritten before all is computed.
+            lines.append(f"result = {returned}")
+            lines.append(f"new = [value.clone() for value in {printer.text([*updates])}]")
+            lines += [f"{spellings[number]}.copy_(new[{place}])" for place, number in enumerate(self.written)]
+            returned = "result"
+        return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines, f"return {returned}"]) + "\n"
+
+
+def on_some_device(attempt: Callable[[torch.device], _Result], device: torch.device) -> _Result:
+    """A launcher may insist on CUDA tensors, or ask about their GPU. With no GPU only one of these can be granted."""
+    if torch.cuda.is_available():
+        return attempt(device if device.type == "cuda" else torch.device("cuda", torch.cuda.current_device()))
+    try:
+        return attempt(torch.device("cuda:0"))
+    except Refused as refused:
+        if refused.kernel is not None:
+            raise
+        with contextlib.suppress(Exception):
+            return attempt(torch.device("cpu"))
+        raise
+    except Exception:
+        return attempt(torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def _as_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Refused:
+        raise
+    except fakes.NEEDS_DATA as error:
+        raise Refused("reads the values in a tensor", _users_line(error)) from None
+    except Exception as error:
+        raise Refused(f"fails on tensors without data ({brief(error)})", _users_line(error)) from error
+
+
+def _users_line(error: BaseException) -> str | None:
+    line, frame = None, error.__traceback__
+    while frame is not None:
+        module = str(frame.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        if module not in ("torch", "triton", "thunder_ext", "contextlib"):
+            line = f"{frame.tb_frame.f_code.co_filename}:{frame.tb_lineno}"
+        frame = frame.tb_next
+    return line
+
+
+# It runs the launcher on the arguments. With `rebind(tensor, other)` it can say that two hold the same values.
+Run = Callable[[Any, Callable[[torch.Tensor, torch.Tensor], None]], Any]
+
+
+def derivation_of(
+    run: Run, arguments: Any, device: torch.device, autocast: dict[str, torch.dtype] | None = None
+) -> Derivation:
+    """`arguments` has a `Given` for each tensor. Raises Refused, and nothing else."""
+    with _as_refusals():
+        return on_some_device(functools.partial(_follow, run, arguments, autocast or {}), device)
+
+
+def _follow(run: Run, arguments: Any, autocast: dict[str, torch.dtype], device: torch.device) -> Derivation:
+    listener = Listener(device)
+    views = listener.views
+
+    def rebind(tensor: torch.Tensor, other: torch.Tensor) -> None:
+        with fakes.unobserved():
+            views.write(tensor, views.read(other))
+
+    with fakes.unobserved(), fakes.faking(), limited(_MOST_STEPS):
+        blanks = {given: given.blank(device) for given in givens_in(arguments)}
+        inputs = [Tensor(given.shape) for given in blanks]
+        buffers = [*map(views.add, blanks.values(), inputs)]
+        before = [buffer.contents for buffer in buffers]
+        values = mapped(lambda leaf: blanks[leaf] if isinstance(leaf, Given) else leaf, arguments)
+        with fakes.autocast(autocast):
+            result = listener.follow(lambda: run(values, rebind))
+        written = [number for number, buffer in enumerate(buffers) if buffer.contents is not before[number]]
+        updates = [views.read(buffers[number].root) for number in written]
+        program = listener.builder.finish(inputs, (updates, listener.values_of(result)))
+    returned = [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]
+    assert len(returned) == len(tensors_in(program.result[1]))
+    places = {id(blank): number for number, blank in enumerate(blanks.values())}
+    return Derivation(
+        program,
+        tuple(written),
+        tuple(places.get(id(tensor)) for tensor in returned),
+        tuple(tensor.is_contiguous() for tensor in returned),
+        tuple(listener.launches),
+        listener.computations,
+        tuple(sorted(listener.assumptions)),
+    )
+
+
+def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
+    """What the launcher returns for tensors without data, whose sizes may be symbols. Nothing is launched."""
+    given = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, torch.Tensor)]
+
+    def like(device: torch.device, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device)
+
+    def attempt(device: torch.device) -> Any:
+        with triton.launches_go_to(lambda launch: None), torch.no_grad():
+            return run(mapped(functools.partial(like, device), arguments))
+
+    home = next((tensor.device for tensor in given if tensor.device.type == "cuda"), given[0].device)
+    return mapped(functools.partial(like, home), on_some_device(attempt, home))

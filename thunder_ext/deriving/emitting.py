@@ -1,0 +1,283 @@
+"""Terms as torch calls."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from .algebra import PROPAGATING, Substitution, apply, both, constant, identity, reduced, renaming, skipping_nan, test
+from .arranging import Arrangement, Spread
+from .boxes import Dim, Dims, axes_in, indexed, is_dense, size_of
+from .integers import affine, axes_of, bound_counter, bounds, is_data
+from .memory import Contents
+from .pieces import Piece, pieces
+from .pointwise import COMPARISONS, POINTWISE
+from .program import DEVICE, Builder
+from .proofs import within_its_row
+from .refusal import Refused
+from .terms import (
+    Affine,
+    Apply,
+    Axis,
+    Load,
+    Negative,
+    Quotient,
+    Reduce,
+    RunningSum,
+    Term,
+    Typed,
+    Unknown,
+    find,
+    number_of,
+)
+
+_REDUCERS = {"add": torch.Tensor.sum, "maximum": torch.Tensor.amax, "minimum": torch.Tensor.amin}
+
+
+@dataclass(frozen=True, eq=False)
+class _Emitted(Typed):
+    spread: Spread
+
+    def free_axes(self) -> frozenset[Axis]:
+        return frozenset(self.spread.axes)
+
+
+class Emitter:
+    """`contents` says what a load sees. `swept` are the buffers that the kernel also reads without an index."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        buffers: Mapping[str, Dims],
+        contents: Callable[[Load], Contents],
+        swept: set[str],
+        assumptions: set[str],
+    ) -> None:
+        self._builder, self._buffers, self._contents = builder, buffers, contents
+        self._swept, self._assumptions = swept, assumptions
+        self.arrangement = Arrangement(builder)
+        self._done: dict[Term, Spread] = {}
+
+    def prepare(self, terms: Iterable[Term]) -> None:
+        """Before their new axes are first used."""
+        for load in sorted(find(terms, Load), key=lambda load: -size_of(self._buffers[load.buffer])):
+            self.arrangement.follow(load.offset, self._buffers[load.buffer])
+
+    def __call__(self, term: Term) -> Spread:
+        """It has the term's dtype. It may lack axes that turn out not to matter."""
+        if term not in self._done:
+            self._done[term] = self._emit(term)
+        return self._done[term]
+
+    def _emit(self, term: Term) -> Spread:
+        if (number := number_of(term)) is not None:
+            return Spread(self._builder.full((), number, term.dtype), ())
+        match term:
+            case Axis(_, extent):
+                return self.arrangement.spread(
+                    self._builder.call([extent], torch.arange, extent, device=DEVICE), [term]
+                )
+            case Affine():
+                return self._affine(term)
+            case Quotient(dividend, divisor):
+                return self._with_number(operator.floordiv, self(dividend), divisor)
+            case Negative(value):
+                return self._with_number(operator.lt, self(affine(-value.constant, (value, 1))), -value.constant)
+            case Apply():
+                return self._applied(term)
+            case Load():
+                return self._loaded(term)
+            case Reduce():
+                return self(self._with_nan(term)) if term.op in PROPAGATING else self._reduced(term)
+            case RunningSum():
+                return self._running_sum(term)
+            case _Emitted():
+                return term.spread
+        assert isinstance(term, Unknown)
+        raise Refused(f"uses {term.what}")
+
+    def _with_number(self, function: Callable[..., object], spread: Spread, number: int) -> Spread:
+        return Spread(self._builder.pointwise(function, spread.tensor, number), spread.axes)
+
+    def typed(self, term: Term, dtype: torch.dtype) -> Spread:
+        if isinstance(term, Affine) and not term.parts:
+            return Spread(self._builder.full((), term.constant, dtype), ())
+        spread = self(term)
+        return Spread(self._builder.cast(spread.tensor, term.dtype, dtype), spread.axes)
+
+    def _affine(self, term: Affine) -> Spread:
+        summands = [
+            self._with_number(operator.mul, spread, coefficient) if coefficient != 1 else spread
+            for atom, coefficient in sorted(term.parts, key=lambda part: -abs(part[1]))
+            for spread in [self.typed(atom, torch.int64)]
+        ]
+        axes = self.arrangement.ordered({axis for each in summands for axis in each.axes})
+        add = functools.partial(self._builder.pointwise, operator.add)
+        total = Spread(functools.reduce(add, (self.arrangement.broadcast(each, axes) for each in summands)), axes)
+        return self._with_number(operator.add, total, term.constant) if term.constant else total
+
+    def _applied(self, term: Apply) -> Spread:
+        op, arguments, dtype = term.op, [*term.arguments], term.dtype
+        if op == "cast":
+            return self.typed(arguments[0], dtype)
+        if op == "sub" and isinstance(top := arguments[1], Reduce) and _is_among(arguments[0], top):
+            arguments[1] = skipping_nan(top)  # Where that differs, the difference is NaN anyway.
+        if op in COMPARISONS:
+            dtype = functools.reduce(torch.promote_types, (x.dtype for x in arguments if number_of(x) is None))
+        places = POINTWISE[op].numbers if dtype is not torch.bool else ()
+        plain = next((place for place in reversed(places) if number_of(arguments[place]) is not None), None)
+        spreads = {
+            place: self(argument) if op == "select" and place == 0 else self.typed(argument, dtype)
+            for place, argument in enumerate(arguments)
+            if place != plain
+        }
+        axes = self.arrangement.ordered({axis for each in spreads.values() for axis in each.axes})
+        operands = [
+            number_of(argument) if place == plain else self.arrangement.broadcast(spreads[place], axes)
+            for place, argument in enumerate(arguments)
+        ]
+        return Spread(POINTWISE[op].compute(self._builder.pointwise, *operands), axes)
+
+    def _loaded(self, load: Load) -> Spread:
+        """The lanes that count are proven to be inside the tensor, so the others may hold anything."""
+        contents, offset = self._contents(load), load.offset
+        self.arrangement.follow(offset, contents.dims)
+        if (found := contents.read(self._builder, offset)) is not None:
+            return self.arrangement.spread(self._builder.cast(found, contents.dtype, load.dtype), axes_in(offset))
+        for axis, stride in offset.parts:
+            if isinstance(axis, Axis) and axis.extent == 2 and stride < 0:  # The two of a pair change places.
+                halves = (Substitution({axis: affine(half)})(load) for half in (0, 1))
+                return self(apply("select", load.dtype, test("lt", affine(0, (axis, 1)), affine(1)), *halves))
+        if (row := indexed(contents.dims, offset)) is not None:
+            others = row.offset.axes - row.position.axes
+            whole = Load(load.dtype, load.buffer, row.offset, load.epoch)
+            if load.buffer in self._swept and row.index.axes <= others:
+                self._assumptions.add(within_its_row(load.buffer))
+                return self(_picked(whole, row.position, row.index))
+            if row.is_whole and row.position.parts and row.index.axes.isdisjoint(others):
+                return self._selected(whole, row.position, row.index)
+        if not is_dense(contents.dims):
+            raise Refused(f"gathers from `{load.buffer}`, which is not dense")
+        if (padded := self._padded(load, contents)) is not None:
+            return padded
+        position = bound_counter(size_of(contents.dims))
+        gathered = self._selected(Load(load.dtype, load.buffer, position, load.epoch), position, offset)
+        if not find([offset], Load):
+            self._builder.note_drawback(
+                gathered.tensor, f"gathers from `{load.buffer}`, at addresses that are no slice"
+            )
+        return gathered
+
+    def _padded(self, load: Load, contents: Contents) -> Spread | None:
+        """For a last block that sticks out."""
+        offset, size = load.offset, size_of(contents.dims)
+        if not offset.parts or any(map(is_data, offset.operands)) or bounds(offset)[0] < 0:
+            return None
+        period = max(abs(stride) for _, stride in offset.parts)
+        longer = -(-max(size, bounds(offset)[1] + 1) // period) * period
+        flat = self._builder.reshape(contents.whole(self._builder), [size])
+        tensor = self._builder.call([longer], torch.nn.functional.pad, flat, (0, longer - size))
+        if (found := Contents((Dim(1, longer),), contents.dtype, tensor).read(self._builder, offset)) is None:
+            return None
+        self._builder.note_drawback(tensor, f"has to pad `{load.buffer}` to whole blocks")
+        return self.arrangement.spread(self._builder.cast(found, contents.dtype, load.dtype), axes_in(offset))
+
+    def _selected(self, whole: Load, position: Affine, index: Term) -> Spread:
+        if not position.parts:
+            return self(whole)
+        (axis,), builder, arrangement = position.axes, self._builder, self.arrangement
+        table, chosen = self(whole), self.typed(index, torch.int64)
+        at = table.axes.index(axis)
+        shape = [each.extent for each in table.axes]
+        flat = builder.reshape(chosen.tensor, [math.prod(chosen.tensor.shape)])
+        inside = builder.pointwise(torch.Tensor.clamp, flat, 0, axis.extent - 1)
+        rows = builder.reshape(table.tensor, shape)
+        shape[at] = flat.shape[0]
+        found = builder.call(shape, torch.Tensor.index_select, rows, at, inside)
+        return arrangement.spread(found, [*table.axes[:at], *chosen.axes, *table.axes[at + 1 :]])
+
+    def _reduced(self, term: Reduce) -> Spread:
+        """Masked lanes are not taken to be neutral. They are a piece of their own, which is mostly a constant."""
+        op, dtype, result = term.op, term.dtype, identity(term.op, term.dtype)
+        for piece in pieces(Piece(term.over, (term.body,))):
+            self.prepare(piece.terms)
+            part = piece.terms[0]
+            spread = self.typed(part, dtype)
+            if dims := self.arrangement.dims(spread, [axis for axis in spread.axes if axis in piece.axes]):
+                kept = tuple(axis for axis in spread.axes if axis not in piece.axes)
+                tensor = self._builder.call(self.arrangement.shape(kept), _REDUCERS[op], spread.tensor, tuple(dims))
+                widened = torch.int64 if op == "add" and not dtype.is_floating_point else dtype
+                part = _Emitted(dtype, Spread(self._builder.cast(tensor, widened, dtype), kept))
+            elif number_of(part) is None:
+                part = _Emitted(dtype, spread)
+            if op == "add":
+                part = _times(part, math.prod(axis.extent for axis in piece.axes.difference(spread.axes)), dtype)
+            result = apply(op, dtype, result, part)
+        return self.typed(result, dtype)
+
+    def _with_nan(self, term: Reduce) -> Term:
+        """`tl.max` and `tl.min` give NaN where all that they reduce is NaN."""
+        dtype, best = term.dtype, skipping_nan(term)
+        numbers = [number_of(piece.terms[0]) for piece in pieces(Piece(term.over, (term.body,)))]
+        if any(number is not None and not math.isnan(number) for number in numbers):
+            return best
+        if term.op == "fmax" and _is_magnitude(term.body):
+            has_number = test("ge", best, constant(0, dtype))
+        else:
+            is_number = apply("cast", dtype, test("eq", term.body, term.body))
+            has_number = test("gt", reduced("maximum", dtype, term.over, is_number), constant(0, dtype))
+        return apply("select", dtype, has_number, best, constant(math.nan, dtype))
+
+    def _running_sum(self, term: RunningSum) -> Spread:
+        last, builder = term.last, self._builder
+        needed = bound_counter(min(bounds(last)[1] + 1, term.over.extent))
+        body = Substitution({term.over: needed})(term.body)
+        if not needed.parts or not last.parts:
+            return self(reduced("add", term.dtype, needed.axes, body))
+        (axis, step), *more = last.parts
+        if more or step != 1 or not isinstance(axis, Axis) or axis in body.axes:
+            raise Refused("rearranges the result of a scan")
+        self.prepare([body])
+        spread = self.typed(body, term.dtype)
+        others = [each for each in spread.axes if each not in needed.axes]
+        extents = [each.extent for each in (*others, *needed.axes)]
+        rows = builder.reshape(self.arrangement.expanded(spread, [*others, *needed.axes]), extents)
+        sums = builder.call(extents, torch.Tensor.cumsum, rows, len(others), dtype=term.dtype)
+        wanted = range(last.constant, last.constant + axis.extent)
+        return self.arrangement.spread(builder.slice(sums, [*map(range, extents[:-1]), wanted]), [*others, axis])
+
+
+def _times(term: Term, count: int, dtype: torch.dtype) -> Term:
+    """In float32 at least, since a narrower type would round the count."""
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    product = apply("mul", wide, apply("cast", wide, term), constant(count, wide))
+    return term if count == 1 else apply("cast", dtype, product)
+
+
+def _picked(row: Load, position: Affine, index: Term) -> Term:
+    """As a sum over the row, which shares a kernel with other reductions of it. A gather would not."""
+    dtype = row.dtype
+    chosen = apply("select", dtype, test("eq", position, index), row, constant(0, dtype))
+    total = reduced("add", dtype, position.axes, chosen)
+    is_inside = both(test("ge", index, affine(0)), test("le", index, affine(bounds(position)[1])))
+    return apply("select", dtype, is_inside, total, constant(math.nan, dtype)) if dtype.is_floating_point else total
+
+
+def _is_magnitude(term: Term) -> bool:
+    return isinstance(term, Apply) and (term.op == "abs" or (term.op == "cast" and _is_magnitude(term.arguments[0])))
+
+
+def _is_among(element: Term, extreme: Reduce) -> bool:
+    """Whether the element is one of those that `tl.max` or `tl.min` reduces."""
+    for piece in pieces(Piece(extreme.over, (extreme.body,))) if extreme.op in PROPAGATING else ():
+        for own in piece.axes if len(piece.axes) == 1 else ():
+            for axis in axes_of([element]) - extreme.axes:
+                same = renaming([affine(0, (own, 1))], [affine(0, (axis, 1))])
+                if axis.extent <= own.extent and same(piece.terms[0]) is element:
+                    return True
+    return False

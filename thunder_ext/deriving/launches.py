@@ -1,0 +1,176 @@
+"""One launch of a kernel, as the new contents of the buffers that it writes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ..upstream.triton import Launch, Unreadable
+from . import ir
+from .accesses import Access, Pointer, Value
+from .algebra import Substitution, apply, constant, opposite, reduced
+from .boxes import axes_in, size_of
+from .emitting import Emitter
+from .execution import Execution
+from .integers import affine, axes_of, digits
+from .memory import Contents, Patch, patched
+from .pieces import Piece, pieces
+from .program import Builder, Tensor
+from .proofs import prove
+from .refusal import Refused, at_line
+from .terms import TRUE, Affine, Load, Reduce, Term, arguments_of, find
+
+
+def contents_after(
+    launch: Launch,
+    pointers: Mapping[str, Pointer],
+    buffers: Mapping[str, Contents],
+    builder: Builder,
+    assumptions: set[str],
+) -> dict[str, Contents]:
+    """`pointers` has one for each parameter that is a tensor."""
+    try:
+        with at_line(launch.line):
+            execution = Execution(launch.grid, {name: found.dtype.itemsize for name, found in buffers.items()})
+            function, parameters = _read(launch)
+            arguments = [_argument(launch, name, kind, pointers) for name, kind in zip(parameters, function.types)]
+            if math.prod(launch.grid):
+                execution.run(function, arguments)
+            assumptions |= execution.assumptions
+            return _Writer(execution.accesses, buffers, builder, assumptions).results()
+    except Refused as refused:
+        refused.kernel = launch.name
+        raise
+
+
+def written_parameters(launch: Launch) -> set[str]:
+    """Those from which a pointer may reach a store or an atomic operation, whatever the sizes are."""
+    function, parameters = _read(launch)
+    instructions = [*ir.instructions_in(function)]
+    sources: dict[str, set[str]] = {}
+    for instruction in instructions:
+        if any(kind.is_pointer for kind in instruction.types) and instruction.name != "load":
+            inside = [
+                name for inner in ir.instructions_in(instruction) if inner.name == "yield" for name in inner.operands
+            ]
+            carried = instruction.operands[4::2] if instruction.name == "for" else ()
+            for name in (*instruction.results, *carried):
+                sources.setdefault(name, set()).update(instruction.operands, inside)
+    waiting = [each.operands[0] for each in instructions if each.name in ("store", "atomic_rmw", "atomic_cas")]
+    reached = set()
+    while waiting:
+        if (name := waiting.pop()) not in reached:
+            reached.add(name)
+            waiting += sources.get(name, ())
+    tensors = {name for name, value in launch.arguments.items() if isinstance(value, torch.Tensor)}
+    return {name for name, register in zip(parameters, function.operands) if register in reached} & tensors
+
+
+def _read(launch: Launch) -> tuple[ir.Instruction, list[str]]:
+    try:
+        text, parameters = launch.intermediate_form()
+    except Unreadable as error:
+        raise Refused(str(error), launch.line, launch.name) from None
+    return ir.parse(text), parameters
+
+
+def _argument(launch: Launch, name: str, kind: ir.Type, pointers: Mapping[str, Pointer]) -> Value:
+    if name in pointers:
+        return pointers[name]
+    if not isinstance(value := launch.arguments[name], (int, float)) or kind.is_pointer:
+        raise Refused(f"takes a {type(value).__name__} for `{name}`")
+    return constant(value, kind.dtype)
+
+
+class _Writer:
+    def __init__(
+        self, accesses: Sequence[Access], buffers: Mapping[str, Contents], builder: Builder, assumptions: set[str]
+    ) -> None:
+        dims = {name: contents.dims for name, contents in buffers.items()}
+        self._buffers, self._builder, self._proof = buffers, builder, prove(accesses, dims)
+        assumptions |= self._proof.assumptions
+        swept = {each.buffer for each in accesses if each.kind == "load" and not find([each.offset], Load)}
+        self._emit = Emitter(builder, dims, self._seen_by, swept, assumptions)
+        self._after = functools.cache(self._contents_after)
+        self._pieces = functools.cache(_pieces_of)
+
+    def results(self) -> dict[str, Contents]:
+        results = {}
+        for name, writes in self._proof.writes.items():
+            results[name] = self._after(name, len(writes))
+            if (partial := self._partial_sums(name, writes)) is not None:
+                results[name] = dataclasses.replace(results[name], total=functools.partial(self._total, name, partial))
+        return results
+
+    def _seen_by(self, load: Load) -> Contents:
+        return self._after(load.buffer, self._proof.visible.get((load.buffer, load.epoch), 0))
+
+    def _contents_after(self, name: str, count: int) -> Contents:
+        writes = self._proof.writes[name][:count] if count else []
+        found = [(access, piece) for access in writes for piece in self._pieces(access)]
+        patches = []
+        for index, (access, piece) in enumerate(found):
+            # Of the two sides of an `if`, the first need not keep what the second overwrites.
+            others = (later for each, later in found[index + 1 :] if each.kind == "store")
+            if any(later.terms[0] is piece.terms[0] and later.mask is opposite(piece.mask) for later in others):
+                piece = dataclasses.replace(piece, mask=TRUE) if self._is_unread(access) else piece
+            with at_line(access.line):
+                patches.append(self._patch(access, piece))
+        with at_line(writes[-1].line if writes else None):
+            return patched(self._builder, self._buffers[name], patches)
+
+    def _is_unread(self, access: Access) -> bool:
+        """Whether nothing builds on what the write leaves in the buffer."""
+        is_seen = any(name == access.buffer for name, _ in self._proof.visible)
+        return not is_seen and all(each.kind == "store" for each in self._proof.writes[access.buffer])
+
+    def _patch(self, access: Access, piece: Piece) -> Patch:
+        contents, (address, value), mask = self._buffers[access.buffer], piece.terms, piece.mask
+        offset, dtype = affine(0, (address, 1)), contents.dtype
+        if access.kind == "add":
+            kind = value.dtype if dtype.is_floating_point else torch.int64
+            masked = apply("select", kind, mask, value, constant(0, kind))
+            value, mask = reduced("add", kind, piece.axes - offset.axes, masked), TRUE
+        self._emit.prepare([value, mask])
+        self._emit.arrangement.follow(offset, contents.dims)
+
+        def laid_out(term: Term, dtype: torch.dtype) -> Tensor:
+            spread = self._emit.typed(term, dtype)
+            if not offset.axes.issuperset(spread.axes):
+                raise Refused(f"may store different values to one element of `{access.buffer}`")
+            return self._emit.arrangement.expanded(spread, axes_in(offset))
+
+        kept = None if mask is TRUE else laid_out(mask, torch.bool)
+        return Patch(offset, laid_out(value, dtype), kept, access.kind == "add")
+
+    def _partial_sums(self, name: str, writes: Sequence[Access]) -> Piece | None:
+        """The one store that fills the buffer, if it stores sums."""
+        found = [piece for access in writes for piece in self._pieces(access)]
+        if len(found) != 1 or writes[0].kind != "store" or found[0].mask is not TRUE:
+            return None
+        address, value = found[0].terms
+        total = next(iter(arguments_of(value, "cast")), value)
+        fills = math.prod(axis.extent for axis in address.axes) == size_of(self._buffers[name].dims)
+        is_sum = isinstance(total, Reduce) and total.op == "add" and value.dtype.is_floating_point
+        return found[0] if fills and is_sum else None
+
+    def _total(
+        self, name: str, store: Piece, coordinates: Sequence[Affine], offset: Affine, dims: Sequence[int]
+    ) -> Tensor:
+        """A sum of the programs' partial sums is one sum, in which the blocks no longer show."""
+        address, value = store.terms
+        axes = axes_in(affine(0, (address, 1)))
+        element = Substitution(dict(zip(axes, digits(offset, [axis.extent for axis in axes]))))(value)
+        total = reduced("add", value.dtype, axes_of(coordinates[dim] for dim in dims), element)
+        kept = [axis for dim, each in enumerate(coordinates) if dim not in dims for axis in each.axes]
+        self._emit.prepare([total])
+        return self._emit.arrangement.expanded(self._emit.typed(total, self._buffers[name].dtype), kept)
+
+
+def _pieces_of(access: Access) -> list[Piece]:
+    assert access.value is not None
+    return [*pieces(Piece(access.axes, (access.offset, access.value), access.mask))]

@@ -1,0 +1,182 @@
+"""A sequence of torch calls, with no write in place, that can be run and printed."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .refusal import spend
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Stands for an input, or for what a step returns."""
+
+    shape: Shape
+
+
+class Device:
+    """Stands for the device that the program runs on."""
+
+
+DEVICE = Device()
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # One tensor, or a tuple of them.
+    result: Any
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+
+def mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: mapped(fn, item) for key, item in tree.items()}
+    if not isinstance(tree, (list, tuple)) or isinstance(tree, torch.Size):
+        return fn(tree)
+    items = [mapped(fn, item) for item in tree]
+    if hasattr(tree, "_fields"):
+        return type(tree)(*items)
+    return items if isinstance(tree, list) else tuple(items)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, tree)
+    return found
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Tensor, ...]
+    steps: tuple[Step, ...]
+    # Tensors and plain values, in lists, tuples and dicts.
+    result: Any
+    # Why it is expected to be slower than the kernels that it stands for. Each continues "it ...".
+    drawbacks: tuple[str, ...]
+
+    def run(self, inputs: Sequence[torch.Tensor | None], device: torch.device) -> Any:
+        values: dict[Any, Any] = {DEVICE: device, **dict(zip(self.inputs, inputs))}
+        last_readers = {tensor: step for step in self.steps for tensor in step.reads}
+        kept = {*tensors_in(self.result)}
+
+        def read(leaf: Any) -> Any:
+            return values[leaf] if isinstance(leaf, (Tensor, Device)) else leaf
+
+        for step in self.steps:
+            made = step.function(*mapped(read, step.args), **mapped(read, step.kwargs))
+            values.update(zip(tensors_in(step.result), (x for x in leaves_of(made) if isinstance(x, torch.Tensor))))
+            for tensor in {*step.reads} - kept:
+                if last_readers[tensor] is step:
+                    del values[tensor]
+        return mapped(read, self.result)
+
+    def reads(self, number: int) -> bool:
+        wanted = self.inputs[number]
+        return wanted in tensors_in(self.result) or any(wanted in step.reads for step in self.steps)
+
+
+@dataclass
+class Builder:
+    """Equal steps are made once, and rearrangements that undo each other are not made."""
+
+    _steps: list[Step] = field(default_factory=list)
+    _known: dict[object, Tensor] = field(default_factory=dict)
+    _makers: dict[Tensor, Step] = field(default_factory=dict)
+    _drawbacks: dict[Tensor, str] = field(default_factory=dict)
+
+    def add(self, step: Step) -> None:
+        spend()
+        self._steps.append(step)
+
+    def call(self, shape: Iterable[int], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+        spelled = [leaf if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves_of((args, kwargs))]
+        if (key := (function, *spelled, *kwargs)) not in self._known:
+            result = self._known[key] = Tensor(tuple(shape))
+            self._makers[result] = Step(function, args, kwargs, result)
+            self.add(self._makers[result])
+        return self._known[key]
+
+    def pointwise(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+        backwards = itertools.zip_longest(*(reversed(tensor.shape) for tensor in tensors_in(args)), fillvalue=1)
+        return self.call([*map(max, backwards)][::-1], function, *args, **kwargs)
+
+    def note_drawback(self, tensor: Tensor, drawback: str) -> None:
+        self._drawbacks[tensor] = drawback
+
+    def _arguments(self, tensor: Tensor, function: Callable[..., Any]) -> tuple[Any, ...]:
+        step = self._makers.get(tensor)
+        return step.args if step is not None and step.function is function else ()
+
+    def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
+        return self.call(shape, torch.full, tuple(shape), value, dtype=dtype, device=DEVICE)
+
+    def cast(self, tensor: Tensor, old: torch.dtype, new: torch.dtype) -> Tensor:
+        return tensor if old is new else self.call(tensor.shape, torch.Tensor.to, tensor, new)
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        if earlier := self._arguments(tensor, torch.Tensor.reshape):
+            tensor = earlier[0]
+        if tensor.shape == (shape := tuple(shape)):
+            return tensor
+        if filled := self._arguments(tensor, torch.full):
+            return self.full(shape, filled[1], self._makers[tensor].kwargs["dtype"])
+        return self.call(shape, torch.Tensor.reshape, tensor, shape)
+
+    def permute(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
+        if earlier := self._arguments(tensor, torch.Tensor.permute):
+            tensor, order = earlier[0], [earlier[1][dim] for dim in order]
+        if [*order] == sorted(order):
+            return tensor
+        return self.call((tensor.shape[dim] for dim in order), torch.Tensor.permute, tensor, tuple(order))
+
+    def expand(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        return tensor if tensor.shape == tuple(shape) else self.call(shape, torch.Tensor.expand, tensor, tuple(shape))
+
+    def slice(self, tensor: Tensor, box: Sequence[range]) -> Tensor:
+        if (shape := tuple(map(len, box))) == tensor.shape:
+            return tensor
+        key = [
+            slice(None) if len(kept) == size else slice(kept.start, kept.stop) for kept, size in zip(box, tensor.shape)
+        ]
+        return self.call(shape, operator.getitem, tensor, tuple(key))
+
+    def unsqueeze(self, tensor: Tensor, is_kept: Sequence[bool]) -> Tensor:
+        """With a dimension of size one at each False. The first ones are left to broadcasting."""
+        is_kept = [*itertools.dropwhile(operator.not_, is_kept)]
+        if all(is_kept):
+            return tensor
+        sizes = iter(tensor.shape)
+        key = tuple(slice(None) if kept else None for kept in is_kept)
+        return self.call([next(sizes) if kept else 1 for kept in is_kept], operator.getitem, tensor, key)
+
+    def cat(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
+        shape = [*tensors[0].shape]
+        shape[dim] = sum(tensor.shape[dim] for tensor in tensors)
+        return self.call(shape, torch.cat, [*tensors], dim)
+
+    def finish(self, inputs: Sequence[Tensor], result: Any) -> Program:
+        needed, steps = {*tensors_in(result)}, []
+        for step in reversed(self._steps):
+            if not needed.isdisjoint(tensors_in(step.result)):
+                needed.update(step.reads)
+                steps.append(step)
+        drawbacks = dict.fromkeys(text for tensor, text in self._drawbacks.items() if tensor in needed)
+        return Program(tuple(inputs), tuple(reversed(steps)), result, tuple(drawbacks))

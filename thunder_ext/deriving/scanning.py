@@ -1,0 +1,134 @@
+"""What a function's code shows without being run: whether it reaches a Triton kernel, and the state around it."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..upstream import library, triton
+
+_MOST_FUNCTIONS = 200
+_FOREIGN = frozenset({*sys.stdlib_module_names, "torch", "triton", "numpy", "packaging", "thunder", "thunder_ext"})
+_PLAIN = (bool, int, float, str, type(None), torch.dtype)
+_STORING = frozenset("append extend insert setdefault update add pop".split())  # noqa: SIM905
+_FACTORIES = frozenset("empty zeros ones full arange tensor randn rand linspace eye".split())  # noqa: SIM905
+_MISSING = object()
+
+
+@dataclass
+class Scan:
+    launches: bool = False
+    # Why it cannot be run on tensors without data, or be left out of later calls. It continues "the launcher ...".
+    objection: str | None = None
+    # Each reads a plain value that it gets from outside its arguments.
+    readers: list[Callable[[], object]] = field(default_factory=list)
+
+    def state(self) -> str:
+        return repr([read() for read in self.readers])
+
+
+def scan(function: Any) -> Scan:
+    """It follows the names in the code, through globals, closures, modules and classes."""
+    found = Scan()
+    seen: dict[int, Any] = {}
+    waiting = [function] if triton.is_imported() else []
+    while waiting and len(seen) < _MOST_FUNCTIONS:
+        if id(value := waiting.pop(0)) not in seen:
+            seen[id(value)] = value
+            found.launches |= triton.is_kernel(value)
+            waiting += filter(_may_launch, _reached(value, found))
+    return found
+
+
+def _may_launch(value: Any) -> bool:
+    return triton.is_kernel(value) or (callable(value) and not isinstance(value, (type, types.BuiltinFunctionType)))
+
+
+def _reached(value: Any, found: Scan) -> Iterator[Any]:
+    if isinstance(value, library.CustomOpDef):
+        yield library.cuda_kernel_of(library.overload_of(value))
+    elif isinstance(value, library.OpOverloadPacket):
+        yield from (getattr(value, name) for name in value.overloads())
+    elif isinstance(value, library.OpOverload):
+        yield library.cuda_kernel_of(value)
+    elif isinstance(value, functools.partial):
+        yield value.func
+    elif isinstance(value, types.MethodType):
+        yield value.__func__
+    elif isinstance(value, types.FunctionType):
+        yield from _named_by(value, found)
+    elif hasattr(type(value), "cache_clear") and isinstance(inner := value.__wrapped__, types.FunctionType):
+        if _FACTORIES.intersection(inner.__code__.co_names):
+            found.objection = f"keeps a tensor in the cache of `{inner.__name__}`"
+        yield inner
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+def _named_by(function: types.FunctionType, found: Scan) -> Iterator[Any]:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    if str(function.__globals__.get("__name__")).partition(".")[0] in _FOREIGN:
+        yield from map(_contents, cells.values())  # It may be a decorator's wrapper.
+        return
+    for code in _codes(function.__code__):
+        instructions = [*dis.get_instructions(code)]
+        read: Callable[[], Any] | None = None
+        for instruction in instructions:
+            op, name = instruction.opname, instruction.argval
+            is_outer = op.endswith("_GLOBAL") or (op.endswith("_DEREF") and name in cells)
+            if is_outer and not op.startswith("LOAD"):
+                found.objection = f"changes the variable `{name}`"
+            elif op == "STORE_ATTR" and read is not None:
+                found.objection = f"sets the attribute `{name}` of an object that outlives it"
+            if is_outer and op == "LOAD_GLOBAL":
+                read = functools.partial(function.__globals__.get, name, _MISSING)
+            elif is_outer and op == "LOAD_DEREF":
+                read = functools.partial(_contents, cells[name])
+            elif op in ("LOAD_ATTR", "LOAD_METHOD") and read is not None:
+                read = functools.partial(_attribute, read, name)
+            else:
+                read = None
+                continue
+            if isinstance(value := read(), (dict, list, set)):
+                stores = any(each.opname == "STORE_SUBSCR" for each in instructions)
+                if stores or _STORING.intersection(code.co_names):
+                    found.objection = f"may keep something in `{name}`"
+                yield from value.values() if isinstance(value, dict) else value
+            if _is_plain(value):
+                found.readers.append(read)
+            yield value
+
+
+def _attribute(read: Callable[[], Any], name: str) -> Any:
+    """Without running any code of the owner's."""
+    owner = read()
+    if type(owner).__module__ == "torch._ops":
+        return getattr(owner, name, _MISSING)
+    value = inspect.getattr_static(owner, name, _MISSING) if owner is not _MISSING else owner
+    return value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return type(value) is dict and all(map(_is_plain, value.values()))
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else isinstance(value, _PLAIN)
