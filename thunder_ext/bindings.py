@@ -15,6 +15,7 @@ import torch
 from .comparing.jitter import jittered
 from .comparing.judging import Outcome, coarsest, difference, numbered, tolerance_of
 from .errors import FallbackWarning, RegistrationError, brief
+from .lowering.derived import DerivedLowering, launches_triton
 from .lowering.lowering import Lowering
 from .lowering.translation import Decline, Fittable, Translation
 from .ops.operator import FunctionOperator, Operator
@@ -62,13 +63,16 @@ def knows(name: str) -> bool:
 
 
 def treatment_for(op: Operator, *, fuse_backward: bool) -> Treatment:
-    """The op with its known binding, or with no translation."""
+    """The op with its known binding, or else with what its Triton kernels say, or else with no translation."""
     candidates = known().get(op.full_name, [])
     unbound = Lowering(op.schema, Translation())
     if not candidates and op.full_name in liger.FAKE_KERNELS:
         fake_kernel, why = liger.FAKE_KERNELS[op.full_name]
         decline = Decline(why, "Nothing is lost.")
         return make_treatment(op, Lowering(op.schema, Translation(reference=fake_kernel)), gate=lambda _: decline)
+    if not candidates and launches_triton(op):
+        derived = DerivedLowering(op)
+        return make_treatment(op, derived, fuse_backward=fuse_backward or derived.fuses_backward)
     if not candidates:
         return make_treatment(op, unbound, fuse_backward=fuse_backward)
     binding = next((candidate for candidate in candidates if _has_schema(op, candidate.schema)), None)

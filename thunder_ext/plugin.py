@@ -18,11 +18,11 @@ from .regions.simulation import simulated_executors
 from .treatments import Finder
 from .upstream import compilation, dynamo, jitted, nvfuser, versions
 
-OPTIONS = ("backward", "require", *SWITCHES)
+OPTIONS = ("backward", "require", "derive", *SWITCHES)
 
 
 class Plugin(thunder.Plugin):
-    """Runs every custom op in the compiled function, and fuses those that are registered or have a known binding.
+    """Runs every custom op in the compiled function, and fuses those that are registered, bound or in Triton.
 
     Use it as `thunder.jit(model, executors=Plugin().executors())`, `thunder.compile(model, plugins=[Plugin()])` or
     `Plugin().thunderfx(model)`. Its keywords are also the `options` of `torch.compile(model, backend="thunder_ext")`.
@@ -34,6 +34,7 @@ class Plugin(thunder.Plugin):
             `CompilationError`. This turns `strict` on.
         tune: Time several ways to run each region, and keep the fastest.
         fast_math: Use approximate math in the regions.
+        derive: Fuse Triton kernels that have no reference, by reading what they compute.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Plugin(thunder.Plugin):
         require: Any = False,
         tune: bool = False,
         fast_math: bool = False,
+        derive: bool = True,
         **unknown: Any,
     ) -> None:
         if (problem := versions.problem()) is not None:
@@ -55,14 +57,15 @@ class Plugin(thunder.Plugin):
         check_names(unknown, OPTIONS, "Plugin")
         switches = {"strict": strict, "tune": tune, "fast_math": fast_math}
         self._switches = {name: check_switch(name, value, "Plugin") for name, value in switches.items()}
-        self._find = Finder(binds=True, fuse_backward=registry.wants_fused_backward(backward, "Plugin"))
-        self._requirement = Requirement(require)
+        fuse_backward = registry.wants_fused_backward(backward, "Plugin")
+        self._find = Finder(binds=True, fuse_backward=fuse_backward, derives=check_switch("derive", derive, "Plugin"))
+        self._requirement = Requirement(require, self._find.is_unasked)
         self._switches["strict"] |= bool(self._requirement)
 
     @property
     def settings(self) -> Any:
         """Equal for plugins that compile alike."""
-        return self._find.fuse_backward, self._requirement, self._switches
+        return self._find.fuse_backward, self._find.derives, self._requirement, self._switches
 
     def setup_executors(self) -> list[Any]:
         """What `thunder.compile` puts ahead of its recipe's executors."""

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from . import bindings, treatments
 from .errors import FallbackWarning, OptionError, RegistrationError
 from .frontends.jit import handover
+from .lowering.derived import DerivedLowering
 from .lowering.lowering import Lowering
 from .lowering.translation import Decline, Fittable, Translation
 from .ops.operator import Operator, resolve
@@ -79,7 +80,8 @@ def register(
         reference: The op in plain PyTorch. Without a translator, one is derived from it.
         backward: "original" calls the op's own backward; "fused" lets the gradient fuse too.
 
-    With no translator and no reference a known binding is used, and without one the original op runs in the trace.
+    With no translator and no reference a known binding is used, or else a reference is derived from the op's Triton
+    kernels. Failing both, the original op runs in the trace.
     """
     if (problem := versions.problem()) is not None:
         raise RegistrationError(f"{op} cannot be registered: {problem}")
@@ -93,7 +95,10 @@ def register(
         treatment = make_treatment(operator, lowering, fuse_backward=fuse_backward)
     else:
         treatment = bindings.treatment_for(operator, fuse_backward=fuse_backward)
-        treatment.lowering = _lowering(operator, treatment.lowering.translation, checker, None)
+        if isinstance(treatment.lowering, DerivedLowering):
+            treatment.lowering = DerivedLowering(operator, checker)
+        else:
+            treatment.lowering = _lowering(operator, treatment.lowering.translation, checker, None)
     if treatment.lowering.has_author:
         _warn_if_nvfuser_is_missing()
     registration = Registration(treatment, _call_site(), has_own)

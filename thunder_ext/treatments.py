@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from . import bindings
+from .errors import RegistrationError
+from .lowering.derived import DerivedLowering, launches_triton
 from .lowering.lowering import Lowering
 from .lowering.translation import Decline, Translation
 from .ops.operator import FunctionOperator, Operator, function_name, is_function_class
 from .planning.call import Treatment
 from .planning.tracing import make_treatment
-from .upstream import functions
+from .upstream import functions, library, triton
+
+_NOT_REGISTERED = Decline(
+    "it is not registered, and the function is not under Plugin",
+    "Call thunder_ext.register(op, reference=...), or compile with thunder_ext.Plugin().",
+)
+_NOT_DERIVED = Decline("it has no reference, and `derive` is off", "Register it with a reference, or turn `derive` on.")
 
 _registered: dict[Any, Treatment] = {}
 # Changes with every registration, so that a compiled function knows when to look again.
@@ -46,26 +55,51 @@ def default_treatment(target: Any, *, fuse_backward: bool = False) -> Treatment:
 
 
 class Finder:
-    """The treatments for one function: an op's registration, or else its binding if `binds`."""
+    """The treatments for one function: an op's registration, or else if `binds` its binding or its kernels' meaning."""
 
-    def __init__(self, *, binds: bool, fuse_backward: bool = False) -> None:
-        self.binds, self.fuse_backward = binds, fuse_backward
+    def __init__(self, *, binds: bool, fuse_backward: bool = False, derives: bool = True) -> None:
+        self.binds, self.fuse_backward, self.derives = binds, fuse_backward, derives
         self._defaults: dict[Any, Treatment] = {}
+        self._underived: dict[Any, Treatment] = {}
+        self._launches = functools.cache(_launches_triton)
 
     def __call__(self, target: Any) -> Treatment:
-        if (treatment := registered(target)) is not None:
+        if (treatment := registered(target)) is None:
+            if target not in self._defaults:
+                self._defaults[target] = self._default(target)
+            treatment = self._defaults[target]
+        if not isinstance(treatment.lowering, DerivedLowering):
             return treatment
-        if target not in self._defaults:
-            self._defaults[target] = self._default(target)
-        return self._defaults[target]
+        if not self.derives:
+            return self._underived.setdefault(target, _declining(target, _NOT_DERIVED))
+        treatment.lowering = treatment.lowering.current()
+        return treatment
 
     def _default(self, target: Any) -> Treatment:
         if self.binds:
             return default_treatment(target, fuse_backward=self.fuse_backward)
-        remedy = "Call thunder_ext.register(op, reference=...), or compile with thunder_ext.Plugin()."
-        op, decline = operator_of(target), Decline("it is not registered, and the function is not under Plugin", remedy)
-        return make_treatment(op, Lowering(op.schema, Translation()), gate=lambda device: decline)
+        return _declining(target, _NOT_REGISTERED)
 
     def knows(self, function: type) -> bool:
         """Whether an autograd.Function has a treatment. Any other runs as it is."""
-        return registered(function) is not None or (self.binds and bindings.knows(function_name(function)))
+        if registered(function) is not None:
+            return True
+        return self.binds and (bindings.knows(function_name(function)) or (self.derives and self._launches(function)))
+
+    def is_unasked(self, target: Any) -> bool:
+        """Whether it is no custom op to the user, and is traced only for its Triton kernels."""
+        if is_function_class(target):
+            return registered(target) is None and not bindings.knows(function_name(target)) and self.knows(target)
+        return library.name_of(target).startswith(f"{triton.NAMESPACE}::")
+
+
+def _declining(target: Any, decline: Decline) -> Treatment:
+    op = operator_of(target)
+    return make_treatment(op, Lowering(op.schema, Translation()), gate=lambda device: decline)
+
+
+def _launches_triton(function: type) -> bool:
+    try:
+        return launches_triton(FunctionOperator(function))
+    except RegistrationError:
+        return False

@@ -79,9 +79,8 @@ def apply(op: str, dtype: torch.dtype, *arguments: Term) -> Term:
 
 def _of_integers(op: str, dtype: torch.dtype, arguments: Sequence[Term]) -> Term | None:
     a, b = arguments[0], arguments[-1]
-    if op == "lt" and isinstance(a, Affine) and b.dtype is not torch.bool and not b.dtype.is_floating_point:
-        if limits := arguments_of(b, "minimum"):
-            return both(*(test("lt", a, limit) for limit in limits))
+    if op == "lt" and isinstance(a, Affine) and (limits := arguments_of(b, "minimum")):
+        return both(*(test("lt", a, limit) for limit in limits))
     if not (isinstance(a, Affine) and isinstance(b, Affine)):
         return None
     if op in ("lt", "le", "gt", "ge"):

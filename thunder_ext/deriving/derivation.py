@@ -14,7 +14,7 @@ from ..errors import brief
 from ..upstream import fakes, triton
 from .listening import Listener
 from .printing import Printer
-from .program import Program, Tensor, leaves_of, mapped, tensors_in
+from .program import Program, Tensor, leaves_of, mapped
 from .refusal import Refused, limited
 
 # Liger's cross-entropy with its gradient takes about 60,000 steps.
@@ -43,13 +43,14 @@ def givens_in(tree: Any) -> list[Given]:
 
 @dataclass(frozen=True)
 class Derivation:
-    # It takes one tensor for each `Given`. Its result is a pair: the new values of `written`, and the launcher's result.
+    # It takes one tensor for each `Given`. It returns the new values of `written`, and the launcher's result.
     program: Program
     # The inputs that the launcher overwrites.
     written: tuple[int, ...]
-    # For each tensor of the launcher's result: the input that it is, if any, and whether it is contiguous.
+    # For each tensor of the launcher's result, the input that it is, if any.
     same_as: tuple[int | None, ...]
-    is_contiguous: tuple[bool, ...]
+    # The inputs whose memory a result shares.
+    viewed: frozenset[int]
     # The kernel of each launch, and how many torch calls compute something beside them.
     launches: tuple[str, ...]
     computations: int
@@ -58,16 +59,16 @@ class Derivation:
 
     def source(self, name: str, parameters: Sequence[str], spellings: Sequence[str]) -> str:
         """A function with these parameters. `spellings` say where each input is among them."""
-        printer = Printer(self.program, spellings, f"{spellings[0]}.device")
+        printer = Printer(self.program, spellings, f"{spellings[0]}.device" if spellings else '"cuda"')
         updates, result = self.program.result
         lines = [f"# Assumes that {assumption}." for assumption in self.assumptions] + printer.lines
-        results = iter(self.same_as)
+        numbers = iter(self.same_as)
 
-        def text(leaf: Any) -> Any:
-            is_input = isinstance(leaf, Tensor) and (number := next(results)) is not None and number in self.written
-            return self.program.inputs[number] if is_input and number is not None else leaf
+        def as_returned(leaf: Any) -> Any:
+            number = next(numbers) if isinstance(leaf, Tensor) else None
+            return leaf if number is None else self.program.inputs[number]
 
-        returned = printer.text(mapped(text, result))
+        returned = printer.text(mapped(as_returned, result))
         if updates:
             # Nothing may be overwritten before all is computed.
             lines.append(f"result = {returned}")
@@ -141,19 +142,18 @@ def _follow(run: Run, arguments: Any, autocast: dict[str, torch.dtype], device: 
         buffers = [*map(views.add, blanks.values(), inputs)]
         before = [buffer.contents for buffer in buffers]
         values = mapped(lambda leaf: blanks[leaf] if isinstance(leaf, Given) else leaf, arguments)
-        with fakes.autocast(autocast):
+        with fakes.autocast(autocast), fakes.WithoutData():
             result = listener.follow(lambda: run(values, rebind))
         written = [number for number, buffer in enumerate(buffers) if buffer.contents is not before[number]]
         updates = [views.read(buffers[number].root) for number in written]
         program = listener.builder.finish(inputs, (updates, listener.values_of(result)))
     returned = [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]
-    assert len(returned) == len(tensors_in(program.result[1]))
     places = {id(blank): number for number, blank in enumerate(blanks.values())}
     return Derivation(
         program,
         tuple(written),
         tuple(places.get(id(tensor)) for tensor in returned),
-        tuple(tensor.is_contiguous() for tensor in returned),
+        frozenset(number for number, buffer in enumerate(buffers) if buffer in map(views.buffer_of, returned)),
         tuple(listener.launches),
         listener.computations,
         tuple(sorted(listener.assumptions)),
@@ -170,7 +170,7 @@ def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device)
 
     def attempt(device: torch.device) -> Any:
-        with triton.launches_go_to(lambda launch: None), torch.no_grad():
+        with triton.launches_go_to(lambda launch: None), torch.no_grad(), fakes.WithoutData():
             return run(mapped(functools.partial(like, device), arguments))
 
     home = next((tensor.device for tensor in given if tensor.device.type == "cuda"), given[0].device)

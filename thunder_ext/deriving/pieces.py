@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from .algebra import Substitution
 from .integers import affine, axes_of, counter, digits, minus
-from .terms import FALSE, TRUE, Affine, Apply, Axis, Load, Negative, Quotient, Term, find, walk
+from .terms import FALSE, TRUE, Affine, Axis, Load, Negative, Quotient, Term, arguments_of, find, walk
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,8 @@ def _conditions(piece: Piece) -> Iterator[Affine]:
     for term in walk(piece.deciding):
         if isinstance(term, Negative):
             yield term.value
-        elif isinstance(term, Apply) and term.op in ("minimum", "maximum"):
-            if all(isinstance(argument, Affine) for argument in term.arguments):
-                yield minus(*term.arguments)
+        elif (pair := arguments_of(term, "minimum", "maximum")) and all(isinstance(x, Affine) for x in pair):
+            yield minus(*pair)
 
 
 def _cut(piece: Piece) -> list[Piece] | None:

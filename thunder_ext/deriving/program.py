@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,8 +69,22 @@ class Program:
     steps: tuple[Step, ...]
     # Tensors and plain values, in lists, tuples and dicts.
     result: Any
-    # Why it is expected to be slower than the kernels that it stands for. Each continues "it ...".
-    drawbacks: tuple[str, ...]
+    # The tensors that make it slower than the kernels that it stands for. Each text continues "it ...".
+    costly: Mapping[Tensor, str]
+
+    @property
+    def drawbacks(self) -> list[str]:
+        return [*dict.fromkeys(self.costly.values())]
+
+    def pruned(self, result: Any) -> Program:
+        """With another result, and only the steps that this needs."""
+        needed, steps = {*tensors_in(result)}, []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(tensors_in(step.result)):
+                needed.update(step.reads)
+                steps.append(step)
+        costly = {tensor: text for tensor, text in self.costly.items() if tensor in needed}
+        return Program(self.inputs, tuple(reversed(steps)), result, costly)
 
     def run(self, inputs: Sequence[torch.Tensor | None], device: torch.device) -> Any:
         values: dict[Any, Any] = {DEVICE: device, **dict(zip(self.inputs, inputs))}
@@ -173,10 +187,4 @@ class Builder:
         return self.call(shape, torch.cat, [*tensors], dim)
 
     def finish(self, inputs: Sequence[Tensor], result: Any) -> Program:
-        needed, steps = {*tensors_in(result)}, []
-        for step in reversed(self._steps):
-            if not needed.isdisjoint(tensors_in(step.result)):
-                needed.update(step.reads)
-                steps.append(step)
-        drawbacks = dict.fromkeys(text for tensor, text in self._drawbacks.items() if tensor in needed)
-        return Program(tuple(inputs), tuple(reversed(steps)), result, tuple(drawbacks))
+        return Program(tuple(inputs), tuple(self._steps), result, self._drawbacks).pruned(result)

@@ -7,12 +7,13 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..errors import brief
 from ..upstream import library, triton
 
 _MOST_FUNCTIONS = 200
@@ -32,7 +33,7 @@ class Scan:
     readers: list[Callable[[], object]] = field(default_factory=list)
 
     def state(self) -> str:
-        return repr([read() for read in self.readers])
+        return "".join(f"{read()!r};" for read in self.readers)
 
 
 def scan(function: Any) -> Scan:
@@ -44,7 +45,10 @@ def scan(function: Any) -> Scan:
         if id(value := waiting.pop(0)) not in seen:
             seen[id(value)] = value
             found.launches |= triton.is_kernel(value)
-            waiting += filter(_may_launch, _reached(value, found))
+            try:
+                waiting += filter(_may_launch, _reached(value, found))
+            except Exception as error:  # Some objects raise at any look.
+                found.objection = f"uses an object that cannot be inspected ({brief(error)})"
     return found
 
 
@@ -93,7 +97,7 @@ def _named_by(function: types.FunctionType, found: Scan) -> Iterator[Any]:
     for code in _codes(function.__code__):
         instructions = [*dis.get_instructions(code)]
         read: Callable[[], Any] | None = None
-        for instruction in instructions:
+        for position, instruction in enumerate(instructions):
             op, name = instruction.opname, instruction.argval
             is_outer = op.endswith("_GLOBAL") or (op.endswith("_DEREF") and name in cells)
             if is_outer and not op.startswith("LOAD"):
@@ -110,13 +114,27 @@ def _named_by(function: types.FunctionType, found: Scan) -> Iterator[Any]:
                 read = None
                 continue
             if isinstance(value := read(), (dict, list, set)):
-                stores = any(each.opname == "STORE_SUBSCR" for each in instructions)
-                if stores or _STORING.intersection(code.co_names):
-                    found.objection = f"may keep something in `{name}`"
+                if _stores_into(instructions[position + 1 :]):
+                    found.objection = f"keeps something in `{name}`"
                 yield from value.values() if isinstance(value, dict) else value
             if _is_plain(value):
                 found.readers.append(read)
             yield value
+
+
+def _stores_into(following: Sequence[dis.Instruction]) -> bool:
+    """Whether these instructions change the container that has just been loaded."""
+    if following[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return following[0].argval in _STORING
+    above = 0
+    for instruction in following:
+        # `table[key] += 1` first copies the container and the key.
+        if above == 1 and instruction.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY", "DUP_TOP_TWO"):
+            return True
+        above += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        if above <= 0:
+            return False
+    return False
 
 
 def _attribute(read: Callable[[], Any], name: str) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..lowering.derived import BY_HAND, DerivedLowering, fills_its_context
 from ..lowering.lowering import Lowering
 from ..lowering.mirror import Blocked
 from ..ops.operator import FunctionOperator
@@ -17,6 +18,7 @@ from ..reasons import Reason
 from .base import Gradient, Problem, Refused
 from .formula import Direct
 from .fused import Derived, Traced
+from .launched import Launched
 from .probe import Probe, floating_outputs, probe
 from .recompute import recompute_cheaply
 from .tape import Recomputed, Recorded, Replayed
@@ -76,6 +78,10 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
         return Choice(Recorded(problem, found.differentiable), reason)
     if found.calls_kernel:
         return Choice(Replayed(problem, found.differentiable, found.used), reason)
+    if isinstance(lowering, DerivedLowering) and isinstance(op, FunctionOperator):
+        # Its forward would run a second time.
+        why = f"a gradient is needed, and {reason or 'its backward does not fuse'}"
+        return Choice(Recorded(problem, found.differentiable), reason, Reason(why, BY_HAND))
     if op.is_composite or isinstance(op, FunctionOperator):
         return Choice(Recomputed(problem, found.differentiable), reason)
     why = (
@@ -99,7 +105,10 @@ def _fused(problem: Problem, lowering: Lowering, found: Probe) -> Gradient | str
     attempts: list[tuple[str, Callable[[], Gradient]]] = []
     if backward is not None:
         attempts.append(("its translation's backward", lambda: Traced.from_backward(problem, outputs, backward)))
-    if formula is not None and formula.backward is not None:
+    if isinstance(lowering, DerivedLowering):
+        if fills_its_context(problem.invocation.op) or (formula is not None and formula.backward is not None):
+            attempts.append(("its own backward", lambda: Launched(problem, outputs, lowering, formula)))
+    elif formula is not None and formula.backward is not None:
         attempts.append(("its own backward", lambda: Traced.from_formula(problem, outputs, formula)))
     # Last, because its gradient need not be the op's: at a kink, or by design.
     if reference is not None:

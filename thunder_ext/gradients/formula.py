@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..errors import ThunderExtError, UnsupportedCallError
+from ..ops.context import Context
 from ..ops.invocation import replace_tensors
 from ..ops.layout import Layout, impose
 from ..ops.operator import FunctionOperator
@@ -18,30 +19,6 @@ from ..upstream.proxies import TensorSpec, leaves, opaque_value, tensors, with_t
 from ..upstream.steps import BoundSymbol, Opaque
 from .base import Gradient, Problem, zeros
 from .probe import blank, is_plain
-
-
-class Context:
-    """Stands in for autograd's `ctx`."""
-
-    __slots__ = ("__dict__", "_materialize", "_non_differentiable", "needs_input_grad", "saved_tensors")
-
-    def __init__(self, needs_input_grad: tuple[Any, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
-        self.saved_tensors: tuple[Any, ...] = ()
-        self._non_differentiable: tuple[Any, ...] = ()
-        self._materialize = True
-
-    def save_for_backward(self, *saved: Any) -> None:
-        self.saved_tensors = saved
-
-    def save_for_forward(self, *saved: Any) -> None:
-        """Only forward-mode differentiation reads these."""
-
-    def mark_non_differentiable(self, *outputs: Any) -> None:
-        self._non_differentiable = outputs
-
-    def set_materialize_grads(self, value: bool) -> None:
-        self._materialize = value
 
 
 class PythonBackward:

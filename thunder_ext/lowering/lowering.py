@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import reasons
+from ..deriving.derivation import Derivation
 from ..errors import TranslationError, brief
 from ..ops.invocation import Invocation, MutatedArgument, replace_tensors, show
 from ..ops.layout import Layout
@@ -38,33 +39,45 @@ class Lowering:
         self.reference = fit(translation.reference, "reference")
         self.has_author = self.translator is not None or self.reference is not None
 
-    def lower(self, invocation: Invocation, *, cpu_as_cuda: bool) -> Lowered | Reason:
-        """Raises TranslationError for a mistake in the author's functions."""
-        author = self.translator or self.reference
-        if author is None:
-            remedy = "Say what it computes: register it with reference=..., or with a family of translators."
-            return Reason("it has no translator or reference", remedy)
+    @property
+    def predictor(self) -> Callable[[Sequence[Any]], Any] | None:
+        """What can stand in for a fake kernel."""
+        return self.reference
+
+    def why_not(self, invocation: Invocation, *, cpu_as_cuda: bool) -> Reason | None:
+        """What rules a call out before any definition is built."""
         arguments, outputs = invocation.arguments, invocation.outputs
         if cpu_as_cuda:
             arguments, outputs = on_cuda(arguments), on_cuda(outputs)
         if (reason := _why_not(invocation, tensors(arguments), tensors(outputs))) is not None:
             return reason
-        if (name := author.unseen(arguments)) is not None:
+        author = self.translator or self.reference
+        if author is not None and (name := author.unseen(arguments)) is not None:
             remedy = "Give the function that parameter, or leave the argument at its default."
             return Reason(f"`{name}` is given, and its {author.role} has no parameter for it", remedy)
-        # Authors' functions see Thunder's types, as they do under Thunder's own hook.
-        proxies, _ = traces.scratch(lambda: [spec.proxy() for spec in tensors(arguments)])
-        visible = map_leaves(to_thunder, replace_tensors(arguments, proxies))
         for checker in self.checkers:
-            if (decline := _ask(checker, visible)) is not None:
+            if (decline := _ask(checker, _as_proxies(arguments)[0])) is not None:
                 return Reason(decline.reason, decline.remedy)
+        return None
+
+    def lower(
+        self, invocation: Invocation, *, cpu_as_cuda: bool, layouts: Sequence[Layout | None] = ()
+    ) -> Lowered | Reason:
+        """Raises TranslationError for a mistake in the author's functions. These see no layouts."""
+        author = self.translator or self.reference
+        if author is None:
+            remedy = "Say what it computes: register it with reference=..., or with a family of translators."
+            return Reason("it has no translator or reference", remedy)
+        if (reason := self.why_not(invocation, cpu_as_cuda=cpu_as_cuda)) is not None:
+            return reason
+        arguments = on_cuda(invocation.arguments) if cpu_as_cuda else invocation.arguments
         try:
             if self.translator is None:
                 with blaming(author):
                     mirror = Mirror(author, arguments)
                 add = as_translator(mirror)
             else:
-                add = _calling(self.translator, visible, proxies)
+                add = _calling(self.translator, *_as_proxies(arguments))
             lowered = Lowered(invocation, author, add)
         except Blocked as blocked:
             return Reason(f"its reference {blocked}", blocked.remedy)
@@ -73,6 +86,12 @@ class Lowering:
         if lowered.graph.uses(graph.RANDOM):
             return Reason("its translator draws random numbers", reasons.DRAW_OUTSIDE)
         return lowered
+
+
+def _as_proxies(arguments: Any) -> tuple[Any, list[Any]]:
+    """Authors' functions see Thunder's types, as they do under Thunder's own hook. Also returns the tensors."""
+    proxies, _ = traces.scratch(lambda: [spec.proxy() for spec in tensors(arguments)])
+    return map_leaves(to_thunder, replace_tensors(arguments, proxies)), proxies
 
 
 def on_cuda(tree: Any) -> Any:
@@ -165,6 +184,9 @@ def _calling(translator: Fitted, visible: Sequence[Any], proxies: Sequence[Any])
 
 class Lowered:
     """A call that can fuse. Building it alone, once, shows the author's mistakes before anything runs."""
+
+    # If its reference was derived from Triton kernels.
+    derivation: Derivation | None = None
 
     def __init__(self, invocation: Invocation, author: Fitted, add: Callable[[Any, Sequence[Any]], Any]) -> None:
         self._invocation, self.author, self._add = invocation, author, add

@@ -12,6 +12,7 @@ import torch
 from ..comparing.jitter import jittered
 from ..comparing.judging import Outcome, difference, tolerance_of
 from ..errors import CompilationError, UnsupportedCallError, brief
+from ..lowering.derived import BY_HAND
 from ..lowering.evaluate import NotEvaluable
 from ..reasons import Reason
 from ..regions.attempts import Distrusted
@@ -138,6 +139,8 @@ class CallAudit:
             if wanted
             else f"Correct the {call.lowered_now.author}, or have a checker decline such calls."
         )
+        if call.is_derived:
+            author, remedy = f"derived {'backward' if wanted else 'reference'}", BY_HAND
         reason = Reason(f"its {author} disagrees with the original: {problem}", remedy)
         self._ledger.mismatches[call.signature, wanted] = reason
         return self._distrusted(reason)

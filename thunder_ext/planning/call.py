@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..gradients.base import Gradient
+from ..lowering.derived import DerivedLowering
 from ..lowering.lowering import Lowered, Lowering
 from ..lowering.translation import Decline
 from ..ops.invocation import Invocation, UnknownNumber
@@ -60,6 +61,8 @@ class Call(Step):
         self.first_same: Sequence[int] = ()
         # Eager's layout of each tensor input and output, where it is known and matters.
         self.layouts: Sequence[Layout | None] = [None] * len(proxies.tensors([invocation.inputs, invocation.outputs]))
+        # Equal for the calls that share a verdict.
+        self.verdict_key: Hashable = None
         self.gradient: Gradient | None = None
         self.backward_reason: str | None = None
         self.audit: Audit | None = None
@@ -75,11 +78,16 @@ class Call(Step):
         """For the sizes that are bound."""
         assert self.lowered is not None
         binding = sizes.current_binding()
-        return self.lowered if binding is None else binding.memo.get(self.invocation, self.lowered)
+        return self.lowered if binding is None else binding.memo.get(self.verdict_key, self.lowered)
 
     @property
     def fuses(self) -> bool:
         return self.lowered is not None
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether its reference would come from its Triton kernels."""
+        return isinstance(self.treatment.lowering, DerivedLowering)
 
     @property
     def varies(self) -> bool:

@@ -77,7 +77,7 @@ class Memory:
         if keeps_order and all(self[tensor].layout.is_contiguous for tensor in inputs):
             self._places.update((output.name, self._guess(output, known=True)) for output in outputs)
             return
-        if call is not None and call.fuses:
+        if call is not None and call.fuses and not call.is_derived:
             # Kernels return contiguous results, whatever a hasty `empty_like` in the fake kernel says.
             self._places.update((output.name, self._guess(output, known=True)) for output in outputs)
             return

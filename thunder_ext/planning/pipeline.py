@@ -15,7 +15,7 @@ from ..regions.region import in_parts, region_of, take_over, without_echoes
 from ..upstream import compilation, nvfuser, proxies, steps, traces
 from ..upstream.steps import BoundSymbol
 from ..upstream.traces import TraceCtx
-from . import habits, writes
+from . import habits, launches, writes
 from .audit import CallAudit
 from .backward import attach_gradients
 from .call import Call, call_of
@@ -43,12 +43,20 @@ def plan(trace: TraceCtx, inputs: Mapping[str, Place]) -> Planned:
     lines = writes.separate_writes(trace.bound_symbols, trains)
     lines = without_idle_copies(lines, inputs) if trains else lines
     calls = [(line, call) for line in lines if (call := call_of(line)) is not None]
+    derived = [(line, call) for line, call in calls if call.is_derived]
     for line in lines:
         for inner in filter(call_of, traces.primitives(line)):
-            judge(inner, executor, memo)
+            if all(inner is not own for own, _ in derived):
+                judge(inner, executor, memo)
             if inner is not line:
                 _refuse_hidden_effect(inner)
     memory_of = functools.cache(functools.partial(Memory, lines, inputs))
+    # What a kernel computes depends on its tensors' strides, so these come last.
+    if derived:
+        for line, call in derived:
+            _note_layouts(line, call, memory_of())
+            judge(line, executor, memo)
+        launches.review(lines, memory_of(), executor)
     habits.refuse_visible_overwrites(lines, memory_of)
     has_writes = any(map(writes.destinations, lines))
     runs_originals = trains or not all(call.fuses for _, call in calls)
@@ -68,6 +76,7 @@ def plan(trace: TraceCtx, inputs: Mapping[str, Place]) -> Planned:
         # A fused result need not have the layout that a later `view` relied on in eager.
         attach_gradients([*map(traces.as_reshape, lines)], planned, flow, executor, memo)
     habits.refuse_constant_results(planned)
+    launches.leave_out_the_unfused(planned)
     if (settings := Settings.current()).audits:
         for call in filter(None, (call_of(inner) for line in planned for inner in traces.primitives(line))):
             call.audit = CallAudit(call, is_strict=settings.strict) if call.fuses else None

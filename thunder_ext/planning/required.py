@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import CompilationError, OptionError, RegistrationError
@@ -17,8 +17,9 @@ from .call import Call, call_of
 class Requirement:
     """The ops that have to fuse wherever they are called."""
 
-    def __init__(self, ops: Any) -> None:
-        self._everything = ops is True
+    def __init__(self, ops: Any, is_optional: Callable[[Any], bool] = lambda op: False) -> None:
+        """True stands for every op but the optional ones."""
+        self._everything, self._is_optional = ops is True, is_optional
         if isinstance(ops, bool) or ops is None:
             ops = ()
         # A packet can be iterated too.
@@ -32,12 +33,12 @@ class Requirement:
         return self._everything or bool(self._targets)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Requirement) and vars(self) == vars(other)
+        return isinstance(other, Requirement) and (self._everything, self._targets) == (other._everything, other._targets)
 
     def covers(self, op: Any) -> bool:
         """For an overload, a Function class, or a packet whose overload is not known."""
         packet = getattr(op, "overloadpacket", op)
-        return self._everything or any(
+        return (self._everything and not self._is_optional(op)) or any(
             target is op or target is packet or getattr(target, "overloadpacket", None) is op
             for target in self._targets
         )

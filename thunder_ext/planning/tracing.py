@@ -37,7 +37,7 @@ def trace_call(
     if key not in memo:
         # A Function has no fake kernel, so its reference says what it returns.
         by_reference = treatment.reference_predicts or isinstance(op, FunctionOperator)
-        memo[key] = Invocation(op, describe(values), autocast, treatment.lowering.reference if by_reference else None)
+        memo[key] = Invocation(op, describe(values), autocast, treatment.lowering.predictor if by_reference else None)
     invocation = memo[key]
     cast = [
         tensor if TensorSpec.of(tensor).dtype == spec.dtype else traces.ltorch.to(tensor, spec.dtype)

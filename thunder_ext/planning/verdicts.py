@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..config import Settings
 from ..lowering.lowering import Lowered
 from ..ops.invocation import Invocation
+from ..ops.layout import Layout
 from ..reasons import Reason
 from ..upstream import nvfuser, proxies, sizes, traces
 from ..upstream.steps import BoundSymbol
-from .call import Call, Treatment, call_of, nvfuser_checker, nvfuser_translator
+from .call import Call, call_of, nvfuser_checker, nvfuser_translator
 
 
 def judge(line: BoundSymbol, executor: Any, memo: dict[Any, Any]) -> None:
     call = call_of(line)
     assert call is not None
     call.source = traces.location(line)
-    if (key := ("verdict", call.invocation)) not in memo:
-        memo[key] = (
-            _for_every_size(call, executor) if call.varies else _verdict(call.treatment, call.invocation, executor)
-        )
+    # Only a derivation depends on the layouts.
+    key = call.verdict_key = "verdict", call.invocation, repr(call.layouts) if call.is_derived else None
+    if key not in memo:
+        memo[key] = _for_every_size(call, executor) if call.varies else _verdict(call, call.invocation, call.layouts, executor)
     if isinstance(verdict := memo[key], Reason):
         call.decline(verdict)
     elif (mismatch := known_mismatch(call)) is not None:
@@ -41,28 +43,30 @@ def known_mismatch(call: Call, wanted: tuple[int, ...] = ()) -> Reason | None:
 
 def _for_every_size(call: Call, executor: Any) -> Lowered | Reason:
     """The verdict for the traced sizes. The trace serves others as long as theirs leads to the same plan."""
-    symbols, treatment, invocation = sizes.being_traced(), call.treatment, call.invocation
+    symbols, invocation, layouts, key = sizes.being_traced(), call.invocation, call.layouts, call.verdict_key
     assert symbols is not None
 
     def ask() -> Lowered | Reason:
         binding = sizes.current_binding()
         assert binding is not None
-        verdict = binding.memo[invocation] = _verdict(treatment, invocation.with_sizes_bound(), executor)
+        verdict = binding.memo[key] = _verdict(call, invocation.with_sizes_bound(), layouts, executor)
         return verdict
 
     def plan_for(verdict: Lowered | Reason) -> Any:
         if isinstance(verdict, Reason):
             return None
-        return [(verdict.reads(number), verdict.can_overwrite(number)) for number in invocation.mutated]
+        written = verdict.derivation and verdict.derivation.written
+        return written, [(verdict.reads(number), verdict.can_overwrite(number)) for number in invocation.mutated]
 
     first = symbols.hints.run(ask)
     symbols.also_check(lambda: plan_for(ask()) == plan_for(first))
     return first
 
 
-def _verdict(treatment: Treatment, invocation: Invocation, executor: Any) -> Lowered | Reason:
+def _verdict(call: Call, invocation: Invocation, layouts: Sequence[Layout | None], executor: Any) -> Lowered | Reason:
+    treatment = call.treatment
     devices = [spec.device for spec in proxies.tensors([invocation.inputs, invocation.outputs])]
-    if executor is None and treatment.lowering.has_author:
+    if executor is None and (treatment.lowering.has_author or call.is_derived):
         if (missing := nvfuser.why_missing()) is not None:
             return Reason(missing, "`python -m thunder_ext` says what this machine lacks.")
         if all(device.type != "cuda" for device in devices):
@@ -74,4 +78,4 @@ def _verdict(treatment: Treatment, invocation: Invocation, executor: Any) -> Low
         device = nvfuser.device_planned_for(executor) or devices[0]
         if (decline := treatment.gate(device)) is not None:
             return Reason(decline.reason, decline.remedy)
-    return treatment.lowering.lower(invocation, cpu_as_cuda=nvfuser.is_simulated(executor))
+    return treatment.lowering.lower(invocation, cpu_as_cuda=nvfuser.is_simulated(executor), layouts=layouts)

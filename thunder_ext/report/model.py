@@ -32,6 +32,8 @@ class CallReport:
     op_id: int | None = None
     # Why it fused without having been compared with its original.
     unconfirmed: str | None = None
+    # What its Triton kernels were found to compute, as the source of a function in plain PyTorch.
+    derived: str | None = None
 
     @property
     def full_name(self) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ..lowering.derived import source_of
 from ..planning.call import Call, call_of
 from ..reasons import Reason
 from ..regions.region import region_of
@@ -137,6 +138,7 @@ class Reading:
             reason = _LEFT_ALONE if place else _UNUSED
         if place is not None and (region := region_of(place.line)) is not None:
             reason = region.failure
+        derivation = None if call.lowered is None else call.lowered.derivation
         return CallReport(
             op=call.invocation.op.name,
             overload=call.invocation.op.overload,
@@ -150,6 +152,7 @@ class Reading:
             module=None if op is None else op.module,
             op_id=None if op is None else op.id,
             unconfirmed=None if reason or call.audit is None else call.audit.doubt,
+            derived=None if derivation is None else source_of(call.invocation, derivation),
         )
 
     def _read_inputs(self) -> None:

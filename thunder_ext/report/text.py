@@ -96,6 +96,9 @@ class _Writer:
                 details = []
             yield _indented(line, 2)
             yield from (_indented(detail, 6, "dim") for detail in details)
+            if call.derived is not None and not self._is_brief:
+                yield _indented("derived from its Triton kernels:", 6, "dim")
+                yield from (_indented(line, 8, "dim") for line in call.derived.splitlines())
             if call.remedy is not None:
                 yield _indented(f"remedy: {call.remedy}", 6, "yellow")
 

@@ -59,6 +59,10 @@ class Backend:
         """For an autograd.Function that is ours to fuse: what tells its result from its arguments, without data."""
         raise NotImplementedError
 
+    def derived_state(self, target: Any) -> Callable[[], str] | None:
+        """For an op that is derived from its Triton kernels: what tells the Python state that its code reads."""
+        raise NotImplementedError
+
     def keeps(self, target: Any) -> bool:
         """Whether what is compiled now stays as it is when the op's registration changes."""
         raise NotImplementedError

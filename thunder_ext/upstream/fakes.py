@@ -156,6 +156,17 @@ class KernelSpy(DispatchMode):
         return func(*args, **kwargs)
 
 
+class WithoutData(DispatchMode):
+    """Raises one of `NEEDS_DATA` also where a fake mode would make up a symbol, which its owner would then expect."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_sized_by_data = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
+        is_masking = func is torch.ops.aten.index.Tensor and any(x is not None and x.itemsize == 1 for x in args[1])
+        if is_sized_by_data or is_masking or torch.Tag.data_dependent_output in func.tags:
+            raise fake_tensor.DataDependentOutputException(func)
+        return func(*args, **kwargs or {})
+
+
 def version(tensor: torch.Tensor) -> int:
     """A count of the in-place writes to the tensor and its views."""
     return 0 if tensor.is_inference() else tensor._version

@@ -41,16 +41,19 @@ class _Predicted(torch.autograd.Function):
     """New tensors that need a gradient as a Function's results do, whatever the prediction is made of."""
 
     @staticmethod
-    def forward(ctx: Any, predict: Callable[[Sequence[Any]], Any], *args: Any) -> Any:
+    def forward(ctx: Any, predict: Callable[[Sequence[Any]], Any], is_exact: bool, *args: Any) -> Any:
         def blank(part: Any) -> torch.Tensor | None:
-            return None if part is None else part.new_empty(part.shape)
+            if part is None:
+                return None
+            return part.new_empty_strided(part.shape, part.stride()) if is_exact else part.new_empty(part.shape)
 
         result = predict(args)
         return tuple(map(blank, result)) if isinstance(result, tuple) else blank(result)
 
 
-def predicted(predict: Callable[[Sequence[Any]], Any], args: Sequence[Any]) -> Any:
-    return _Predicted.apply(predict, *args)
+def predicted(predict: Callable[[Sequence[Any]], Any], args: Sequence[Any], *, is_exact: bool = False) -> Any:
+    """`is_exact` says that the prediction has the real strides."""
+    return _Predicted.apply(predict, is_exact, *args)
 
 
 @functools.cache
@@ -112,17 +115,31 @@ def note_change(function: type) -> None:
     editions[id(function)] = next(_next_edition)
 
 
+# By the id of an op: what tells the state that a derivation of it has read. Dynamo's guards call these.
+states: dict[int, Callable[[], str]] = {}
+
+
+def guard_derived_state(backend: Backend, tx: Any, target: Any) -> bool:
+    """Returns whether the op is derived."""
+    if (state := backend.derived_state(target)) is not None and state():
+        states[id(target)] = state
+        read = DictGetItemSource(AttrSource(tx.import_source(__name__), "states"), id(target))
+        install_guard(CallFunctionNoArgsSource(read).make_guard(GuardBuilder.EQUALS_MATCH))
+    return state is not None
+
+
 def _call_apply(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     function = self.fn_cls
     if not backend.keeps(function):
         editions.setdefault(id(function), 0)
         source = DictGetItemSource(AttrSource(tx.import_source(__name__), "editions"), id(function))
         install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    is_derived = guard_derived_state(backend, tx, function)
     if not kwargs and (predict := backend.predictor(function)) is not None:
         try:
             given = tuple(argument.as_proxy() for argument in args)
             with tx.fake_mode:
-                example = predicted(predict, map_aggregate(given, _example_value))
+                example = predicted(predict, map_aggregate(given, _example_value), is_exact=is_derived)
         except Exception as error:
             backend.on_unpredictable(function, error)
         else:

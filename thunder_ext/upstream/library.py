@@ -53,6 +53,12 @@ def cuda_kernel_of(op: OpOverload) -> Callable[..., Any] | None:
     return inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals.get("fn")
 
 
+def has_own_cpu_kernel(op: OpOverload) -> bool:
+    """Whether a `custom_op` runs another function on the CPU than on a GPU."""
+    kernels = {} if (definition := definition_of(op)) is None else definition._backend_fns
+    return "cpu" in kernels or (None in kernels and "cuda" in kernels)
+
+
 def backward_of(op: OpOverload) -> Callable[..., Any] | None:
     """What was given to the `register_autograd` of a `custom_op` or `triton_op`."""
     return None if (definition := definition_of(op)) is None else definition._backward_fn

@@ -33,6 +33,8 @@ def _call(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs:
     if not isinstance(op, (library.OpOverload, library.OpOverloadPacket)) or not library.is_custom(library.name_of(op)):
         return as_ever()
     overloads = [op] if isinstance(op, library.OpOverload) else [getattr(op, name) for name in op.overloads()]
+    for overload in overloads:
+        functions.guard_derived_state(backend, tx, overload)
     if any(map(keyword.iskeyword, kwargs)) and len(overloads) == 1:
         # Dynamo writes its graph as Python, where `lambda=` is no keyword argument.
         return self.call_function(tx, *_by_position(library.parameters(overloads[0]), args, kwargs))

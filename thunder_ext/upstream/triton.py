@@ -20,6 +20,9 @@ SUPPORTED = "3.6."
 # How many Python calls the front end may make for one kernel. Liger's cross-entropy takes about 130,000.
 _MOST_CALLS = 1_500_000
 
+# That of the custom ops which stand for bare launches.
+NAMESPACE = "triton_kernel"
+
 Handler = Callable[["Launch"], None]
 
 

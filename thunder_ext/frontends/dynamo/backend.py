@@ -14,10 +14,11 @@ import torch
 
 from ... import progress, treatments
 from ...errors import FallbackWarning, brief
-from ...ops.operator import look_up
+from ...lowering.derived import DerivedLowering
+from ...ops.operator import is_function_class, look_up
 from ...planning.required import lost
 from ...reasons import REMOVE_THE_BREAK, Reason
-from ...upstream import checkpoints, dynamo, functions, graphs, library, op_calls
+from ...upstream import checkpoints, dynamo, functions, graphs, kernel_nodes, library, op_calls
 from ...upstream.frames import Frame, headline
 from . import history, log
 from .compiler import Compiler
@@ -38,6 +39,7 @@ class Backend(dynamo.Backend):
     def __init__(self, compiler: Compiler) -> None:
         functions.record_as_nodes()
         op_calls.watch()
+        kernel_nodes.record_without_a_gpu()
         checkpoints.compile_inside()
         self.compiler = compiler
         self.last_call: log.Call | None = None
@@ -119,8 +121,14 @@ class Backend(dynamo.Backend):
         if not self.compiler.find.knows(function):
             return None
         treatment = self.compiler.find(function)
-        predict = treatment.lowering.reference or treatment.op
+        predict = treatment.lowering.predictor or treatment.op
         return lambda args: predict(treatment.op.schema.bind(tuple(args), {}))
+
+    def derived_state(self, target: Any) -> Callable[[], str] | None:
+        if is_function_class(target) and not self.compiler.find.knows(target):
+            return None
+        lowering = self.compiler.find(target).lowering
+        return lowering.state if isinstance(lowering, DerivedLowering) else None
 
     def keeps(self, target: Any) -> bool:
         return self.compiler.keeps(target)

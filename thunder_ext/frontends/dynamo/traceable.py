@@ -15,8 +15,9 @@ from ... import reasons
 from ...ops.operator import is_function_class
 from ...reasons import Reason
 from ...treatments import Finder
-from ...upstream import fakes, graphs, traces
+from ...upstream import fakes, graphs, kernel_nodes, traces
 from ...upstream.proxies import leaves
+from . import launches
 from .ops import Amount, Op, arguments_in, examples_in
 
 
@@ -65,6 +66,8 @@ def sorted_out(ops: Sequence[Op], find: Finder, executors: Sequence[Any]) -> lis
     transformed = [index for index, op in enumerate(ops) if graphs.is_of_a_transform(op.node)]
     result: dict[Node, Op] = {}
     for index, op in enumerate(ops):
+        if op.func is kernel_nodes.LAUNCH and find.binds:
+            op = launches.as_custom_op(op) if find.derives else op.as_it_is(launches.NOT_DERIVED)
         if transformed and transformed[0] <= index <= transformed[-1]:
             reason: Reason | None = Reason("it is under one of torch.func's transforms", reasons.CALL_IT_OUTSIDE)
         elif unpacks(op):

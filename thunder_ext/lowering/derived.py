@@ -1,0 +1,183 @@
+"""An op with no translation, whose reference is derived from its Triton kernels for each call."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import reasons
+from ..deriving.derivation import Derivation, Given, Run, derivation_of, predicted
+from ..deriving.program import Program
+from ..deriving.reference import spell
+from ..deriving.refusal import Refused
+from ..deriving.scanning import scan
+from ..errors import brief
+from ..ops.context import Context
+from ..ops.invocation import Invocation, replace_tensors
+from ..ops.layout import Layout
+from ..ops.operator import FunctionOperator, Operator
+from ..reasons import Reason
+from ..upstream import library
+from ..upstream.proxies import TensorSpec, tensors, with_torch_sizes
+from .lowering import Lowered, Lowering
+from .translation import Translation
+
+BY_HAND = "Register the op with a reference that is written by hand."
+_REMEMBERED = 256
+
+
+def forward_of(op: Operator) -> Callable[..., Any] | None:
+    return op.target.forward if isinstance(op, FunctionOperator) else library.cuda_kernel_of(op.target)
+
+
+def backward_of(op: Operator) -> Callable[..., Any] | None:
+    if not isinstance(op, FunctionOperator):
+        return library.backward_of(op.target)
+    return op.target.vjp if op.target.vjp is not torch.autograd.Function.vjp else op.target.backward
+
+
+def launches_triton(op: Operator) -> bool:
+    return scan(forward_of(op)).launches
+
+
+def fills_its_context(op: Operator) -> bool:
+    """Whether its backward needs what only its own forward makes."""
+    return isinstance(op, FunctionOperator) and not op.has_setup_context
+
+
+def givens(specs: Sequence[TensorSpec], layouts: Sequence[Layout | None], wanted: Sequence[int] = ()) -> list[Given]:
+    """For the sizes that are bound."""
+    found = []
+    for number, (spec, layout) in enumerate(zip(specs, layouts)):
+        shape = with_torch_sizes(spec.shape)
+        strides = Layout.contiguous(shape).strides if layout is None else with_torch_sizes(layout.strides)
+        found.append(Given(shape, strides, spec.dtype, number in wanted))
+    return found
+
+
+def device_of(invocation: Invocation) -> torch.device:
+    devices = [spec.device for spec in tensors([invocation.inputs, invocation.outputs])]
+    return next((device for device in devices if device.type == "cuda"), devices[0])
+
+
+def lowered_program(invocation: Invocation, program: Program, pick: Callable[[Any, Any], Any]) -> Lowered | Reason:
+    """`pick(inputs, result)` makes what the op returns of what the program does."""
+    if program.drawbacks:
+        return Reason(f"its derived form would be slower than its kernel: it {program.drawbacks[0]}", BY_HAND)
+
+    def derived(*values: Any) -> Any:
+        given = tensors(values)
+        return pick(given, program.run(given, given[0].device if given else torch.device("cuda:0")))
+
+    try:
+        verdict = Lowering(invocation.op.schema, Translation(reference=derived)).lower(invocation, cpu_as_cuda=True)
+    except Exception as error:
+        return Reason(f"its derived form does not fit the op ({brief(error)})", BY_HAND)
+    if isinstance(verdict, Reason):
+        return Reason(verdict.text.replace("its reference", "its derived form"), BY_HAND)
+    return verdict
+
+
+class DerivedLowering(Lowering):
+    def __init__(self, op: Operator, checker: Callable[..., Any] | None = None) -> None:
+        super().__init__(op.schema, Translation(), checker)
+        self._op, self._forward = op, forward_of(op)
+        self.forward_scan, self.backward_scan = scan(self._forward), scan(backward_of(op))
+        self.fuses_backward = self.backward_scan.launches or fills_its_context(op)
+        self.runs_on_cpu = not isinstance(op, FunctionOperator) and library.has_own_cpu_kernel(op.target)
+        self._known: dict[str, Derivation | Refused] = {}
+        self._made_for = self.state()
+
+    @property
+    def predictor(self) -> Callable[[Sequence[Any]], Any]:
+        return self._predict
+
+    def state(self) -> str:
+        """The plain values that the op's code reads from outside its arguments."""
+        return self.forward_scan.state() + self.backward_scan.state()
+
+    def current(self) -> DerivedLowering:
+        """Another object once that state has changed, so that no trace of the old one is used."""
+        if (state := self.state()) == self._made_for:
+            return self
+        twin = copy.copy(self)
+        twin._made_for = state
+        return twin
+
+    def launch(self, op: Operator, values: Sequence[Any], context: Context | None = None) -> Any:
+        """Run the op's Python on one value per parameter."""
+        assert self._forward is not None
+        args, kwargs = op.schema.split(values)
+        if fills_its_context(op):
+            return self._forward(context or Context((False,) * len(args)), *args[: op.passed], **kwargs)
+        return self._forward(*args, **kwargs)
+
+    def _predict(self, values: Sequence[Any]) -> Any:
+        if self.forward_scan.objection is not None:
+            raise Refused(self.forward_scan.objection)
+        return predicted(functools.partial(self.launch, self._op), values)
+
+    def derivation(self, run: Run, arguments: Any, invocation: Invocation, subject: object = None) -> Derivation:
+        """Raises Refused. Calls with equal arguments and `subject` share their work."""
+        key = repr((arguments, subject, invocation.op.passed, invocation.autocast, self.state()))
+        if (found := self._known.get(key)) is None:
+            try:
+                found = derivation_of(run, arguments, device_of(invocation), invocation.autocast)
+            except Refused as refused:
+                found = Refused(refused.what, refused.line, refused.kernel)  # Without its frames.
+            if len(self._known) == _REMEMBERED:
+                self._known.clear()
+            self._known[key] = found
+        if isinstance(found, Refused):
+            raise Refused(found.what, found.line, found.kernel)
+        return found
+
+    def lower(
+        self, invocation: Invocation, *, cpu_as_cuda: bool, layouts: Sequence[Layout | None] = ()
+    ) -> Lowered | Reason:
+        if (reason := self.why_not(invocation, cpu_as_cuda=cpu_as_cuda)) is not None:
+            return reason
+        if self.forward_scan.objection is not None:
+            return Reason(f"its launcher {self.forward_scan.objection}", BY_HAND)
+        if len(layouts) < len(invocation.inputs) or None in layouts[: len(invocation.inputs)]:
+            return Reason("the strides that its kernel would get are not known", "Pass it contiguous tensors.")
+        inputs = givens(invocation.inputs, layouts)
+        arguments = replace_tensors(invocation.arguments, inputs)
+        try:
+            derivation = self.derivation(lambda values, _: self.launch(invocation.op, values), arguments, invocation)
+        except Refused as refused:
+            return Reason(f"its {refused}", BY_HAND)
+        if (reason := _misfit(invocation, derivation)) is not None:
+            return reason
+
+        def pick(given: Sequence[Any], outcome: Any) -> Any:
+            updates = dict(zip(derivation.written, outcome[0]))
+            return [*(updates.get(number, given[number]) for number in invocation.mutated), *tensors(outcome[1])]
+
+        verdict = lowered_program(invocation, derivation.program, pick)
+        if isinstance(verdict, Lowered):
+            verdict.derivation = derivation
+        return verdict
+
+
+def _misfit(invocation: Invocation, derivation: Derivation) -> Reason | None:
+    if not derivation.launches:
+        return Reason("it launches no Triton kernel for these arguments, and has no reference", BY_HAND)
+    if not derivation.viewed <= set(derivation.written):
+        return reasons.RETURNS_A_VIEW
+    undeclared = [number for number in derivation.written if number not in invocation.mutated]
+    if undeclared and not isinstance(invocation.op, FunctionOperator):
+        name = invocation.input_names[undeclared[0]]
+        return Reason(f"it writes `{name}`, and does not declare that", "Add that argument to its `mutates_args`.")
+    return None
+
+
+def source_of(invocation: Invocation, derivation: Derivation) -> str:
+    names, spellings = [parameter.name for parameter in invocation.op.schema.parameters], []
+    for name, value in zip(names, invocation.arguments):
+        spell(name, value, lambda leaf, spelling: spellings.append(spelling) if tensors(leaf) else None)
+    return derivation.source(invocation.op.name.rpartition("::")[2], names, spellings)

@@ -1,0 +1,85 @@
+"""What the planner does for calls whose reference is derived from their Triton kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ..config import Settings
+from ..lowering.derived import DerivedLowering, device_of
+from ..ops.operator import FunctionOperator
+from ..reasons import WRITE_TO_A_CLONE, Reason
+from ..upstream import origins, traces, triton
+from ..upstream.steps import BoundSymbol
+from .call import Call, call_of
+from .habits import RunsAsItIs
+from .memory import Memory
+
+_ALONE = Reason("it has no neighbour to fuse with, and its own kernel is as fast", "Nothing is lost.")
+_ALIASED = Reason("it overwrites an argument that shares memory with another", WRITE_TO_A_CLONE)
+
+
+def review(lines: Sequence[BoundSymbol], memory: Memory, nvfuser: Any) -> None:
+    """Once all calls are judged. Nobody has asked for these fusions, so each has to be safe and to pay."""
+    derived = [(index, call) for index, line in enumerate(lines) if (call := call_of(line)) and call.is_derived]
+    for index, call in derived:
+        if call.lowered is not None and call.lowered.derivation is not None:
+            places = [memory[tensor] for tensor in call.tensor_arguments(lines[index].args)]
+            undeclared = {*call.lowered.derivation.written} - {*call.invocation.mutated}
+            call.treatment.ledger.overwrites |= undeclared
+            if any(places[n].may_overlap(other) for n in undeclared for other in (*places[:n], *places[n + 1 :])):
+                call.decline(_ALIASED)
+    for index, call in derived:
+        if _may_lose(call) and not _has_neighbour(lines, index, memory, nvfuser):
+            call.decline(_ALONE)
+
+
+def _may_lose(call: Call) -> bool:
+    lowering = call.treatment.lowering
+    if call.lowered is None or (derivation := call.lowered.derivation) is None or Settings.current().must_fuse:
+        return False
+    assert isinstance(lowering, DerivedLowering)
+    # In a simulation the derived form is all that can run.
+    has_a_choice = device_of(call.invocation).type == "cuda" or lowering.runs_on_cpu
+    return has_a_choice and len(derivation.launches) + derivation.computations == 1
+
+
+def _has_neighbour(lines: Sequence[BoundSymbol], index: int, memory: Memory, nvfuser: Any) -> bool:
+    """Whether its region would hold a line that makes what it reads, or reads what it makes."""
+
+    def storages(tensors: Iterable[Any]) -> set[int]:
+        return {memory[tensor].storage for tensor in tensors}
+
+    def reads(line: BoundSymbol) -> set[int]:
+        return storages(traces.tensor_inputs(line))
+
+    def makes(line: BoundSymbol) -> set[int]:
+        if traces.is_copy(line):
+            return storages(line.args[1:2])
+        call = call_of(line)
+        written = [call.tensor_arguments(line.args)[number] for number in call.invocation.mutated] if call else []
+        return storages(written) | (storages(traces.tensor_outputs(line)) - reads(line))
+
+    def computing(outwards: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
+        for line in outwards:
+            if traces.is_input(line) or traces.is_return(line) or not makes(line) or "empty" in line.sym.name.split("_"):
+                continue
+            call = call_of(line)
+            if not (call.fuses if call else traces.is_copy(line) or nvfuser.can_fuse(line)):
+                return
+            yield line
+
+    own = lines[index]
+    return any(makes(line) & reads(own) for line in computing(reversed(lines[:index]))) or any(
+        reads(line) & makes(own) for line in computing(lines[index + 1 :])
+    )
+
+
+def leave_out_the_unfused(lines: Sequence[BoundSymbol]) -> None:
+    """A Function or a bare launch declares little of what it does. Outside a trace it runs exactly as in eager."""
+    for line in lines:
+        call = call_of(line)
+        if call is not None and call.is_derived and call.reason is not None and origins.origin_of(line) is not None:
+            op = call.invocation.op
+            if isinstance(op, FunctionOperator) or op.name.startswith(f"{triton.NAMESPACE}::"):
+                raise RunsAsItIs(line, call, call.reason)
