@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node
 
 from ...ops.layout import Layout
+from ...ops.operator import is_function_class
 from ...reasons import WRITE_TO_A_CLONE, Reason
 from ...upstream import fakes, graphs
 from .layers import in_layers
@@ -120,9 +121,8 @@ def _with_guessed_layouts(ops: Sequence[Op]) -> set[Node]:
     """A fake kernel that says `empty_like` promises its input's layout, which few real kernels keep."""
     guessed: set[Node] = set()
     for op in ops:
-        if (op.custom is not None or not guessed.isdisjoint(op.reads)) and not all(
-            map(_is_plain, examples_in(op.node))
-        ):
+        is_declared = op.custom is not None and not is_function_class(op.custom)
+        if (is_declared or not guessed.isdisjoint(op.reads)) and not all(map(_is_plain, examples_in(op.node))):
             guessed.add(op.node)
     return guessed
 
