@@ -42,6 +42,9 @@ def summary(rows: Rows) -> str:
             lines.append((f"{ours} takes the floor", mode, ratios(rows, mode, ours, "floor"), max))
             memory = ratios(rows, mode, ours, "inductor", "peak_bytes")
             lines.append((f"{ours} takes inductor's memory", mode, memory, max))
+        lines.append(("derived takes fused's time", mode, ratios(rows, mode, "derived", "fused"), max))
+        for peer in ("opaque", "triton"):
+            lines.append((f"derived is faster than {peer}", mode, ratios(rows, mode, peer, "derived"), min))
     return "\n".join(
         f"{mode}: {what} {statistics.geometric_mean(found.values()):.2f}×; "
         f"at worst {worst(found.values()):.2f}×, on {worst(found, key=found.get)}"

@@ -12,6 +12,7 @@ import torch
 import thunder_ext
 
 from .chains import Chain
+from .launchers import LAUNCHERS
 from .ops import custom_op, registered
 
 MODES = ("forward", "train", "train_original_backward")
@@ -26,6 +27,10 @@ def _peer(way: Callable[[Chain], Run]) -> Callable[[Chain, str], Run]:
 
 def written_out(chain: Chain) -> Callable[..., Any]:
     return chain.build(lambda op: op.formula)
+
+
+def with_kernels(chain: Chain) -> Callable[..., Any]:
+    return chain.build(lambda op: LAUNCHERS[op.formula.__name__])
 
 
 def _liger(chain: Chain) -> Run:
@@ -60,12 +65,20 @@ def _tuned(chain: Chain, mode: str) -> Run:
     return None if mode == "train_original_backward" else _ours(chain, mode, tune=True, fast_math=True)
 
 
+def _derived(chain: Chain) -> Run:
+    """Nothing is registered. The chain calls Triton kernels, forward and backward."""
+    options = {"strict": True, "simulate": not torch.cuda.is_available()}
+    return torch.compile(with_kernels(chain), backend="thunder_ext", dynamic=False, options=options)
+
+
 WAYS: dict[str, Callable[[Chain, str], Run]] = {
     "eager": _peer(written_out),
     "opaque": _peer(lambda chain: chain.build(custom_op)),
     "liger": _peer(_liger),
     "inductor": _peer(_inductor),
     "inductor_tuned": _peer(lambda chain: _inductor(chain, max_autotune=True, coordinate_descent_tuning=True)),
+    "triton": _peer(with_kernels),
     "fused": _ours,
+    "derived": _peer(_derived),
     "fused_tuned": _tuned,
 }

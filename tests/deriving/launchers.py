@@ -58,15 +58,15 @@ def norm_backward_kernel(DY, X, W, R, DX, DW, stride, rows, n, each, BLOCK: tl.c
 
 def norm(x, w):
     rows = x.view(-1, x.shape[-1])
-    y, scales = rows.new_empty(rows.shape), rows.new_empty(len(rows), dtype=torch.float32)
-    norm_kernel[(len(rows),)](rows, w, y, scales, rows.stride(0), len(w), triton.next_power_of_2(len(w)))
+    y, scales = rows.new_empty(rows.shape), rows.new_empty(rows.shape[0], dtype=torch.float32)
+    norm_kernel[(rows.shape[0],)](rows, w, y, scales, rows.stride(0), len(w), triton.next_power_of_2(len(w)))
     return y.view(x.shape), scales
 
 
 def norm_backward(dy, x, w, scales):
     rows = x.view(-1, x.shape[-1])
     dx, partial = x.new_empty(x.shape), x.new_empty(3, len(w), dtype=torch.float32)
-    sizes = rows.stride(0), len(rows), len(w), triton.cdiv(len(rows), 3), triton.next_power_of_2(len(w))
+    sizes = rows.stride(0), rows.shape[0], len(w), triton.cdiv(rows.shape[0], 3), triton.next_power_of_2(len(w))
     norm_backward_kernel[(3,)](dy.contiguous(), rows, w, scales, dx, partial, *sizes)
     return dx, partial.sum(0).to(w.dtype)
 

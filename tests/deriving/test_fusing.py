@@ -197,11 +197,20 @@ def test_sizes_that_vary_compile_once(kernels, kind):
 
     fn, trains = compiled(model), kind == "Function"
     for rows in (10, 11, 64, 23, 7):
-        x = randn(rows, 12, grad=trains)
-        torch._dynamo.mark_dynamic(x, 0)
-        assert_like_eager(fn, model, x, randn(12, grad=trains))
+        assert_like_eager(fn, model, randn(rows, 12, grad=trains), randn(12, grad=trains))
         assert_all_in_one_region(fn, trains=trains)
-    assert len(explain(fn).recompilations) <= 1
+    assert len(explain(fn).recompilations) == 1
+
+
+def test_a_length_that_python_would_fix_is_left_to_vary(kernels):
+    def model(x, angles):
+        return Turn.apply((x + 1).t(), angles).sin()
+
+    fn = compiled(model)
+    for rows in (10, 11, 12):
+        assert_like_eager(fn, model, randn(rows, 6), randn(3))
+    assert len(explain(fn).recompilations) == 1
+    assert any("takes `len` of a tensor" in (call.reason or "") for call in explain(fn).calls)
 
 
 def test_a_global_is_guarded(kernels, monkeypatch):

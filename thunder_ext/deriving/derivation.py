@@ -70,11 +70,12 @@ class Derivation:
 
         returned = printer.text(mapped(as_returned, result))
         if updates:
-            # Nothing may be overwritten before all is computed.
-            lines.append(f"result = {returned}")
-            lines.append(f"new = [value.clone() for value in {printer.text([*updates])}]")
-            lines += [f"{spellings[number]}.copy_(new[{place}])" for place, number in enumerate(self.written)]
-            returned = "result"
+            # A value may be a view of an argument, so nothing is overwritten before all is computed.
+            news = [f"new{number}" for number in self.written]
+            lines += [f"{new} = {printer.operand(value)}.clone()" for new, value in zip(news, updates)]
+            lines += [] if returned == "None" else [f"result = {returned}"]
+            lines += [f"{spellings[number]}.copy_({new})" for number, new in zip(self.written, news)]
+            returned = "None" if returned == "None" else "result"
         return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines, f"return {returned}"]) + "\n"
 
 
@@ -160,8 +161,17 @@ def _follow(run: Run, arguments: Any, autocast: dict[str, torch.dtype], device: 
     )
 
 
+class _KeepingSizes(fakes.TorchFunctionMode):
+    """Python makes an int of a length, and everything around the call would then be compiled for each one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__len__ and args[0].ndim and isinstance(args[0].shape[0], torch.SymInt):
+            raise Refused("takes `len` of a tensor whose length varies, where `shape[0]` would do")
+        return func(*args, **kwargs or {})
+
+
 def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
-    """What the launcher returns for tensors without data, whose sizes may be symbols. Nothing is launched."""
+    """What the launcher returns for tensors without data, whose sizes may be symbols. Raises Refused."""
     given = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, torch.Tensor)]
 
     def like(device: torch.device, leaf: Any) -> Any:
@@ -170,8 +180,9 @@ def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device)
 
     def attempt(device: torch.device) -> Any:
-        with triton.launches_go_to(lambda launch: None), torch.no_grad(), fakes.WithoutData():
+        with triton.launches_go_to(lambda launch: None), torch.no_grad(), fakes.WithoutData(), _KeepingSizes():
             return run(mapped(functools.partial(like, device), arguments))
 
     home = next((tensor.device for tensor in given if tensor.device.type == "cuda"), given[0].device)
-    return mapped(functools.partial(like, home), on_some_device(attempt, home))
+    with _as_refusals():
+        return mapped(functools.partial(like, home), on_some_device(attempt, home))

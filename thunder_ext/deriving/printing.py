@@ -66,19 +66,19 @@ class Printer:
     def _expression(self, step: Step) -> str:
         function, args = step.function, step.args
         if function in _INFIX:
-            return f" {_INFIX[function]} ".join(map(self._operand, args))
+            return f" {_INFIX[function]} ".join(map(self.operand, args))
         if function in _PREFIX:
-            return _PREFIX[function] + self._operand(args[0])
+            return _PREFIX[function] + self.operand(args[0])
         name = torch.overrides.resolve_name(function) or f"torch.{function.__name__}"
         if function is operator.getitem or name.endswith(".__getitem__"):
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
-            return f"{self._operand(args[0])}[{', '.join(map(self.text, key)) or '()'}]"
+            return f"{self.operand(args[0])}[{', '.join(map(self.text, key)) or '()'}]"
         given = [*map(self.text, args), *(f"{key}={self.text(value)}" for key, value in step.kwargs.items())]
         if not name.startswith("torch.Tensor."):
             return f"{name}({', '.join(given)})"
-        return f"{self._operand(args[0])}.{name.removeprefix('torch.Tensor.')}({', '.join(given[1:])})"
+        return f"{self.operand(args[0])}.{name.removeprefix('torch.Tensor.')}({', '.join(given[1:])})"
 
-    def _operand(self, value: Any) -> str:
+    def operand(self, value: Any) -> str:
         return f"({self.text(value)})" if isinstance(value, Tensor) and value in self._compound else self.text(value)
 
     def text(self, value: Any) -> str:

@@ -178,6 +178,13 @@ def _new_filled(fill_value: int) -> Callable[..., TensorProxy]:
     return make
 
 
+def _new_empty(dtype: Any, device: Any, like: Any, /, *sizes: Any, **options: Any) -> TensorProxy:
+    size = options.pop("size") if not sizes else sizes if isinstance(sizes[0], int) else sizes[0]
+    if options.keys() - {"dtype", "device"}:
+        raise NotImplementedError("only a dtype and a device can be given")
+    return ltorch.empty(tuple(size), dtype=dtype, device=device)
+
+
 def _scalar(dtype: Any, device: Any, value: Any, /, **options: Any) -> TensorProxy:
     return _filled(dtype, device, (), value)
 
@@ -187,6 +194,7 @@ _FACTORIES: dict[str, Callable[..., Any]] = {
     "tensor": _scalar,
     "as_tensor": _scalar,
     "scalar_tensor": _scalar,
+    "new_empty": _new_empty,
     "new_zeros": _new_filled(0),
     "new_ones": _new_filled(1),
     "new_full": lambda t, d, like, /, size, fill_value, **options: _filled(t, d, size, fill_value),

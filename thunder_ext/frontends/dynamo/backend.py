@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from ... import progress, treatments
+from ...deriving.refusal import Refused
 from ...errors import FallbackWarning, brief
-from ...lowering.derived import DerivedLowering
+from ...lowering.derived import BY_HAND, DerivedLowering
 from ...ops.operator import is_function_class, look_up
 from ...planning.required import lost
 from ...reasons import REMOVE_THE_BREAK, Reason
@@ -135,8 +136,11 @@ class Backend(dynamo.Backend):
 
     def on_unpredictable(self, function: type, error: Exception) -> None:
         reason = f"its result cannot be told from tensors without data: {brief(error)}"
+        remedy = "Have its reference use only shapes and dtypes."
+        if isinstance(error, Refused):
+            reason, remedy = f"its {error}", BY_HAND
         assert dynamo.converting.frame is not None
-        dynamo.converting.frame.left_out[function] = Reason(reason, "Have its reference use only shapes and dtypes.")
+        dynamo.converting.frame.left_out[function] = Reason(reason, remedy)
         if self.compiler.find(function).lowering.has_author:
             warnings.warn(f"{function.__name__} does not fuse, because {reason}.", FallbackWarning, 2)
 
