@@ -54,7 +54,9 @@ def _save(ctx, inputs, output):
 
 
 gate_backward_op.register_fake(lambda dy, x, g, scale: (x.new_empty(x.shape), g.new_empty(g.shape)))
-gate_op.register_autograd(lambda ctx, dy: (*gate_backward_op(dy, *ctx.saved_tensors, ctx.scale), None), setup_context=_save)
+gate_op.register_autograd(
+    lambda ctx, dy: (*gate_backward_op(dy, *ctx.saved_tensors, ctx.scale), None), setup_context=_save
+)
 
 
 class Gate(torch.autograd.Function):
@@ -352,4 +354,6 @@ def test_a_model_of_kernels_runs_with_no_interpreter():
     assert_like_eager(fn, written_out, randn(5, 7, grad=True), randn(7, grad=True))
     calls = explain(fn).calls
     assert [(call.fused, call.unconfirmed is None) for call in calls] == [(True, ON_GPU)] * 3
-    assert calls[1].derived.startswith("def Norm(x, w):") and calls[1].derived.splitlines()[1].strip() in str(explain(fn))
+    assert calls[1].derived.startswith("def Norm(x, w):") and calls[1].derived.splitlines()[1].strip() in str(
+        explain(fn)
+    )

@@ -248,6 +248,7 @@ class Emitter:
         extents = [each.extent for each in (*others, *needed.axes)]
         rows = builder.reshape(self.arrangement.expanded(spread, [*others, *needed.axes]), extents)
         sums = builder.call(extents, torch.Tensor.cumsum, rows, len(others), dtype=term.dtype)
+        builder.note_drawback(sums, "has a scan, which is not known to share a kernel with other ops")
         wanted = range(last.constant, last.constant + axis.extent)
         return self.arrangement.spread(builder.slice(sums, [*map(range, extents[:-1]), wanted]), [*others, axis])
 

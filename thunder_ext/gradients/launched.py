@@ -90,7 +90,9 @@ class Launched(Gradient):
     def now(self) -> _Sized:
         """For the sizes that are bound. Raises Blocked."""
         binding = sizes.current_binding()
-        return self._at(None if binding is None or not varies([self.problem.invocation.arguments, self._specs]) else binding.values)
+        return self._at(
+            None if binding is None or not varies([self.problem.invocation.arguments, self._specs]) else binding.values
+        )
 
     def _still_holds(self) -> bool:
         try:

@@ -19,6 +19,7 @@ from ..upstream.proxies import TensorSpec, leaves, map_leaves, tensors
 from ..upstream.sizes import from_torch
 from ..upstream.steps import BoundSymbol
 from .builtins import name_of, trace_builtin
+from .formulas import formula_for
 
 MAX_STEPS = 500
 
@@ -71,6 +72,12 @@ class _Listener(fakes.TorchFunctionMode):
         if any(id(tensor) not in self._seen for tensor in given):
             raise _Stop(f"reads a tensor in `{name_of(func)}` that is not one of the op's arguments")
         result = func(*args, **kwargs)
+        if (formula := formula_for(func, args, kwargs)) is not None:
+            dtypes = [tensor.dtype for tensor in tensors(result)]
+            with self:
+                found = [*map(torch.Tensor.to, tensors(formula(*args, **kwargs)), dtypes)]
+            if found:
+                return tuple(found) if isinstance(result, tuple) else found[0]
         written = [tensor for tensor, version in zip(given, versions) if fakes.version(tensor) != version]
         made = [tensor for tensor in tensors(result) if id(tensor) not in self._seen]
         if not written and not made:

@@ -62,7 +62,12 @@ def _has_neighbour(lines: Sequence[BoundSymbol], index: int, memory: Memory, nvf
 
     def computing(outwards: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
         for line in outwards:
-            if traces.is_input(line) or traces.is_return(line) or not makes(line) or "empty" in line.sym.name.split("_"):
+            if (
+                traces.is_input(line)
+                or traces.is_return(line)
+                or not makes(line)
+                or "empty" in line.sym.name.split("_")
+            ):
                 continue
             call = call_of(line)
             if not (call.fuses if call else traces.is_copy(line) or nvfuser.can_fuse(line)):

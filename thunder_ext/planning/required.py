@@ -33,7 +33,10 @@ class Requirement:
         return self._everything or bool(self._targets)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Requirement) and (self._everything, self._targets) == (other._everything, other._targets)
+        return isinstance(other, Requirement) and (self._everything, self._targets) == (
+            other._everything,
+            other._targets,
+        )
 
     def covers(self, op: Any) -> bool:
         """For an overload, a Function class, or a packet whose overload is not known."""

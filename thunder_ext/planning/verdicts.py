@@ -22,7 +22,9 @@ def judge(line: BoundSymbol, executor: Any, memo: dict[Any, Any]) -> None:
     # Only a derivation depends on the layouts.
     key = call.verdict_key = "verdict", call.invocation, repr(call.layouts) if call.is_derived else None
     if key not in memo:
-        memo[key] = _for_every_size(call, executor) if call.varies else _verdict(call, call.invocation, call.layouts, executor)
+        memo[key] = (
+            _for_every_size(call, executor) if call.varies else _verdict(call, call.invocation, call.layouts, executor)
+        )
     if isinstance(verdict := memo[key], Reason):
         call.decline(verdict)
     elif (mismatch := known_mismatch(call)) is not None:
