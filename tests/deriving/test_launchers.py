@@ -1,6 +1,7 @@
 """`thunder_ext.derive` on whole launchers."""
 
 import functools
+import random
 import threading
 
 import pytest
@@ -102,6 +103,18 @@ def _counting(x):
     return gate(x, x)
 
 
+@torch.library.custom_op("deriving::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+def _behind_a_function(x):
+    """As the functions of torch.distributed are: one call to a function mode, with a dispatcher op inside."""
+    if torch.overrides.has_torch_function_unary(x):
+        return torch.overrides.handle_torch_function(_behind_a_function, (x,), x)
+    return opaque(x)
+
+
 OUTSIDE = randn(5)
 
 
@@ -112,6 +125,9 @@ OUTSIDE = randn(5)
         (lambda x: gate(x, OUTSIDE), "uses a tensor that is not among its arguments"),
         (lambda x: gate(x, _cached_ones(5, x.device)), "keeps a tensor in the cache of `_cached_ones`"),
         (_with_a_table, "keeps something in `TABLES`"),
+        (lambda x: gate(x, x, random.random()), "uses `random`, which gives something else at each call"),
+        (lambda x: gate(x, _behind_a_function(x)), "calls deriving::opaque, whose effect cannot be followed"),
+        (lambda x: gate(x, opaque(x)), "calls deriving::opaque, which launches no Triton kernel"),
         (_counting, "changes the variable `SCALE`"),
         (lambda x: gate(x.view(torch.int32), x), "sees memory of torch.float32 as torch.int32"),
         (lambda x: gate(x, x) if x.data_ptr() % 16 else x, "fails on tensors without data"),

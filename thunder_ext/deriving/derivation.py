@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 from ..errors import brief
-from ..upstream import fakes, triton
-from .listening import Listener
+from ..upstream import fakes, library, triton
+from .listening import Listener, Stop
 from .printing import Printer
 from .program import Program, Tensor, leaves_of, mapped
 from .refusal import Refused, limited
@@ -129,6 +129,15 @@ def derivation_of(
         return on_some_device(functools.partial(_follow, run, arguments, autocast or {}), device)
 
 
+def _stop_at(op: str) -> None:
+    raise Stop(Refused(f"calls {op}, whose effect cannot be followed"))
+
+
+def _unless_custom(op: str) -> None:
+    if not library.is_custom(op):
+        raise Refused(f"calls {op}, whose effect cannot be followed")
+
+
 def _follow(run: Run, arguments: Any, autocast: dict[str, torch.dtype], device: torch.device) -> Derivation:
     listener = Listener(device)
     views = listener.views
@@ -143,7 +152,7 @@ def _follow(run: Run, arguments: Any, autocast: dict[str, torch.dtype], device: 
         buffers = [*map(views.add, blanks.values(), inputs)]
         before = [buffer.contents for buffer in buffers]
         values = mapped(lambda leaf: blanks[leaf] if isinstance(leaf, Given) else leaf, arguments)
-        with fakes.autocast(autocast), fakes.WithoutData():
+        with fakes.autocast(autocast), fakes.WithoutData(_stop_at):
             result = listener.follow(lambda: run(values, rebind))
         written = [number for number, buffer in enumerate(buffers) if buffer.contents is not before[number]]
         updates = [views.read(buffers[number].root) for number in written]
@@ -180,7 +189,7 @@ def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device)
 
     def attempt(device: torch.device) -> Any:
-        with triton.launches_go_to(lambda launch: None), torch.no_grad(), fakes.WithoutData(), _KeepingSizes():
+        with triton.launches_go_to(lambda launch: None), torch.no_grad(), fakes.WithoutData(_unless_custom), _KeepingSizes():
             return run(mapped(functools.partial(like, device), arguments))
 
     home = next((tensor.device for tensor in given if tensor.device.type == "cuda"), given[0].device)

@@ -146,8 +146,8 @@ class Execution:
     def _loop(self, instruction: Instruction, path: _Path) -> list[Value]:
         if "unsigned" in instruction.text:
             raise Refused("has a loop with an unsigned counter")
-        index, start, stop, step, *pairs = instruction.operands
-        limits = (term_of(path.registers[name]) for name in (start, stop, step))
+        index, pairs = instruction.operands[0], instruction.operands[4:]
+        start, stop, step = (term_of(path.registers[name]) for name in instruction.operands[1:4])
 
         def body(value: Term, live: Term, trip: Affine, carried: Sequence[Value]) -> list[Value]:
             inside = path.branch(live, [index, *pairs[::2]], [value, *carried])
@@ -155,7 +155,8 @@ class Execution:
             return self._region(instruction.regions[0], dataclasses.replace(inside, loops=around))
 
         initial = [path.registers[name] for name in pairs[1::2]]
-        return loops.Loop(*limits, body, instruction.types, self.accesses, self.assumptions).results(initial)
+        loop = loops.Loop(start, stop, step, body, instruction.types, self.accesses, self.assumptions)
+        return loop.results(initial)
 
 
 def _rearranged(instruction: Instruction, operands: Sequence[Value]) -> list[Value] | None:

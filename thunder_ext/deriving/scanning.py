@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ _FOREIGN = frozenset({*sys.stdlib_module_names, "torch", "triton", "numpy", "pac
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _STORING = frozenset("append extend insert setdefault update add pop".split())  # noqa: SIM905
 _FACTORIES = frozenset("empty zeros ones full arange tensor randn rand linspace eye".split())  # noqa: SIM905
+_UNREPEATABLE = ("random", "numpy.random", "secrets", "time", "uuid")
 _MISSING = object()
 
 
@@ -49,6 +51,8 @@ def scan(function: Any) -> Scan:
                 waiting += filter(_may_launch, _reached(value, found))
             except Exception as error:  # Some objects raise at any look.
                 found.objection = f"uses an object that cannot be inspected ({brief(error)})"
+    if any(id(value) not in seen for value in waiting):
+        found.objection = f"reaches more than {_MOST_FUNCTIONS} functions, too many to look through"
     return found
 
 
@@ -117,9 +121,20 @@ def _named_by(function: types.FunctionType, found: Scan) -> Iterator[Any]:
                 if _stores_into(instructions[position + 1 :]):
                     found.objection = f"keeps something in `{name}`"
                 yield from value.values() if isinstance(value, dict) else value
+            if (source := _source_of(value)) in _UNREPEATABLE:
+                found.objection = f"uses `{source}`, which gives something else at each call"
             if _is_plain(value):
                 found.readers.append(read)
             yield value
+
+
+def _source_of(value: Any) -> str | None:
+    """The name of a module, or of the module that a function is from."""
+    if type(value) is types.ModuleType:
+        return value.__name__
+    if type(value) in (types.MethodType, types.BuiltinFunctionType) and isinstance(value.__self__, random.Random):
+        return random.__name__
+    return value.__module__ if type(value) in (types.FunctionType, types.BuiltinFunctionType) else None
 
 
 def _stores_into(following: Sequence[dis.Instruction]) -> bool:

@@ -192,7 +192,8 @@ class Unknown(Typed):
         return self.lanes
 
 
-TRUE, FALSE = Constant(torch.bool, "True"), Constant(torch.bool, "False")
+TRUE: Term = Constant(torch.bool, "True")
+FALSE: Term = Constant(torch.bool, "False")
 
 _Kind = TypeVar("_Kind", bound=Term)
 

@@ -26,7 +26,7 @@ class Buffer:
 def _order(tensor: torch.Tensor) -> list[int]:
     """Its dimensions in the order of memory. Those of size one, or that only repeat, stay in their places."""
     is_real = [size > 1 and stride > 0 for size, stride in zip(tensor.shape, tensor.stride())]
-    moved = iter(sorted((dim for dim in range(tensor.ndim) if is_real[dim]), key=lambda dim: -tensor.stride(dim)))
+    moved = iter(sorted((dim for dim in range(tensor.ndim) if is_real[dim]), key=lambda dim: -tensor.stride()[dim]))
     return [next(moved) if is_real[dim] else dim for dim in range(tensor.ndim)]
 
 
@@ -62,7 +62,7 @@ class Views:
         return buffer
 
     def start_of(self, tensor: torch.Tensor) -> Affine:
-        return affine(tensor.storage_offset() - self.buffer_of(tensor).root.storage_offset())
+        return affine(int(tensor.storage_offset() - self.buffer_of(tensor).root.storage_offset()))
 
     def _addresses(self, tensor: torch.Tensor) -> tuple[list[Affine], Affine]:
         if tensor.numel() == 0:

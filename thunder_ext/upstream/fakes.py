@@ -157,12 +157,23 @@ class KernelSpy(DispatchMode):
 
 
 class WithoutData(DispatchMode):
-    """Raises one of `NEEDS_DATA` also where a fake mode would make up a symbol, which its owner would then expect."""
+    """Raises one of `NEEDS_DATA` also where a fake mode would make up a symbol, which its owner would then expect.
+
+    Any op outside torch's arithmetic, such as a collective, is first shown to `on_foreign`.
+    """
+
+    def __init__(self, on_foreign: Callable[[str], None]) -> None:
+        super().__init__()
+        self._on_foreign = on_foreign
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_sized_by_data = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
-        is_masking = func is torch.ops.aten.index.Tensor and any(x is not None and x.itemsize == 1 for x in args[1])
-        if is_sized_by_data or is_masking or torch.Tag.data_dependent_output in func.tags:
+        if func.namespace not in ("aten", "prim", "prims", "profiler"):
+            self._on_foreign(func.name())
+        if func is torch.ops.aten.index.Tensor:
+            needs_data = any(index is not None and index.itemsize == 1 for index in args[1])
+        else:
+            needs_data = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+        if needs_data:
             raise fake_tensor.DataDependentOutputException(func)
         return func(*args, **kwargs or {})
 

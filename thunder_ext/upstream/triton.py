@@ -86,7 +86,8 @@ class Launch:
         try:
             blanks = {name: _Blank(x.dtype) if isinstance(x, torch.Tensor) else x for name, x in self.arguments.items()}
             _, signature, constants, _ = self.kernel._pack_args(_backend(), {}, *_binder(self.kernel)(**blanks))
-            typed = tuple((path, type(value), value) for path, value in constants.items())
+            # True and 1 are equal, and not the same to Triton.
+            typed: Any = tuple((path, type(value), value) for path, value in constants.items())
             text = _compiled(self.kernel, tuple(signature.items()), typed)
         except _TooLong:
             raise Unreadable("is too large to be read") from None

@@ -65,7 +65,7 @@ def _converted(op: Op) -> Op:
         if examples_in(value):
             groups.setdefault(value, []).append(name)
     numbers = {name: value for name, value in varying.items() if not examples_in(value)}
-    examples = {name: graphs.value_of(node) for name, node in op.node.kwargs["kwargs"].items()}
+    examples = {name: graphs.value_of(node) for name, node in kernel_nodes.parts_of(op.node.kwargs)[2].items()}
     if any(graphs.data_symbols(example) for example in examples.values()):
         return op.as_it_is(_UNKNOWN_NUMBER)
     hinted = {name: x if isinstance(x, torch.Tensor) else graphs.hint_of(x) for name, x in examples.items()}
