@@ -1,8 +1,7 @@
-"""A transformer block with two Triton ops, before and after they have translators. Run: python -m examples.demo"""
+"""A transformer block with two Triton ops, which fuse with nothing registered. Run: python -m examples.demo"""
 
 import sys
 
-import thunder
 import torch
 from torch import nn
 from torch.nn import functional
@@ -10,7 +9,6 @@ from torch.nn import functional
 import thunder_ext
 from benchmarks.measuring import measure, relative_error
 from examples.triton_ops import rms_norm, swiglu
-from thunder_ext import translators
 
 
 class Block(nn.Module):
@@ -34,11 +32,10 @@ class Block(nn.Module):
         return residual, self.down(swiglu(gate, up))
 
 
-def compiled(block, inputs, rms_norm_translator=None, swiglu_translator=None):
-    jitted = thunder.jit(block) if inputs[0].is_cuda else thunder_ext.testing.simulate(block)
-    with thunder_ext.register(rms_norm, rms_norm_translator), thunder_ext.register(swiglu, swiglu_translator):
-        jitted(*inputs)
-    return jitted
+def compiled(block, inputs, derive):
+    fn = torch.compile(block, backend="thunder_ext", options={"simulate": not inputs[0].is_cuda, "derive": derive})
+    fn(*inputs)
+    return fn
 
 
 @torch.no_grad()
@@ -49,10 +46,10 @@ def main():
     block = Block(width, heads=width // 64).to(device, torch.bfloat16)
     inputs = [torch.randn(batch, length, width, device=device, dtype=torch.bfloat16) for _ in range(2)]
 
-    before = compiled(block, inputs)
-    after = compiled(block, inputs, translators.rms_norm, translators.swiglu)
-    print(f"BEFORE: the ops have no translators\n{thunder_ext.explain(before)}\n")
-    print(f"AFTER: with translators.rms_norm and translators.swiglu\n{thunder_ext.explain(after)}\n")
+    before = compiled(block, inputs, derive=False)
+    after = compiled(block, inputs, derive=True)
+    print(f"BEFORE: the ops are opaque\n{thunder_ext.explain(before)}\n")
+    print(f"AFTER: what they compute is read from their Triton kernels\n{thunder_ext.explain(after)}\n")
     error = relative_error(after(*inputs), block(*inputs))
     print(f"Relative error against eager in bfloat16: {error:.1e}")
 

@@ -137,7 +137,7 @@ def test_a_triton_launch_runs_as_it_is(double):
         negate[(1,)](double(x.sin()), out := torch.empty_like(x))
         return double(out.cos())
 
-    assert_like_eager(runner := compiled(fn), fn, randn(8))
+    assert_like_eager(runner := compiled(fn, derive=False), fn, randn(8))
     assert_fused(runner, double)
     assert "Triton kernel" in str(explain(runner))
 

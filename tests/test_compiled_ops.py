@@ -10,7 +10,7 @@ import triton
 
 import thunder_ext
 from examples.triton_ops import swiglu_kernel
-from tests.support import assert_like_eager, jit, kernel_names, randn, save_inputs
+from tests.support import assert_like_eager, compiled, jit, kernel_names, randn, save_inputs
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def chain(gate, up):
 
 def test_triton_op(way):
     way.register(swiglu, formula)
-    jitted = jit(chain)
+    jitted = compiled(chain, derive=False)
     assert_like_eager(jitted, chain, randn(5, 7, grad=True), randn(5, 7, grad=True))
     way.verify(jitted)
 

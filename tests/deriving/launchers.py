@@ -153,3 +153,9 @@ def reversed_rows(x):
     y = torch.empty_like(x)
     reverse_kernel[(x.shape[0],)](x, y, x.shape[1], triton.next_power_of_2(x.shape[1]))
     return y
+
+
+@triton.jit
+def disguising_kernel(X, BLOCK: tl.constexpr):
+    addresses = X.to(tl.int64) + 4 * tl.arange(0, BLOCK)
+    tl.store(addresses.to(tl.pointer_type(tl.float32)), 2.0)

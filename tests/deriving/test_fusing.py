@@ -12,7 +12,7 @@ import thunder_ext
 from tests.deriving import launchers
 from tests.deriving.launchers import Norm, gate, gate_backward, turn_
 from tests.deriving.oracle import real_kernels
-from tests.support import ON_GPU, assert_like_eager, compiled, jit, randn, regions
+from tests.support import ON_GPU, assert_like_eager, compiled, jit, randn
 from thunder_ext import CompilationError, FallbackWarning, OptionError, explain
 
 pytestmark = pytest.mark.nvfuser
@@ -321,6 +321,23 @@ def test_register_with_no_reference_and_a_reference_comes_first(kernels):
         fn = compiled(model)
         fn(randn(5, 7))
         assert [(call.fused, call.derived is None) for call in explain(fn).calls] == [(True, True), (True, False)]
+
+
+def test_a_derived_function_is_a_reference(kernels):
+    op = as_op(lambda x: x * x.sigmoid())
+    with thunder_ext.register(op, reference=thunder_ext.derive(lambda x: gate(x, x))):
+        assert_like_eager(fn := jit(lambda x: op(x + 1)), lambda x: op(x + 1), randn(5, 7))
+        assert only_call(fn).fused
+
+
+def test_a_kernel_that_hides_its_pointers_stays_a_launch(kernels):
+    def model(x):
+        h = x + 1
+        launchers.disguising_kernel[(1,)](h, 8)
+        return h.sin()
+
+    assert_like_eager(fn := compiled(model), model, randn(8))
+    assert any("`disguising_kernel` uses `ptr_to_int`" in (op.reason or "") for op in explain(fn).ops)
 
 
 def test_derive_can_be_turned_off(kernels):

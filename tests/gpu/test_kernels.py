@@ -32,7 +32,7 @@ def test_the_defining_case_is_a_product_and_one_kernel():
 def test_the_demos_own_kernels_are_launched_only_before_they_have_translators():
     block = demo.Block(256, 4).to("cuda", torch.bfloat16)
     inputs = [randn(2, 64, 256, dtype=torch.bfloat16) for _ in range(2)]
-    before, after = demo.compiled(block, inputs), demo.compiled(block, inputs, translators.rms_norm, translators.swiglu)
+    before, after = demo.compiled(block, inputs, derive=False), demo.compiled(block, inputs, derive=True)
     own = {triton_ops.rms_norm_kernel.__name__, triton_ops.swiglu_kernel.__name__}
     assert own <= set(kernel_names(lambda: before(*inputs)))
     assert own.isdisjoint(kernel_names(lambda: after(*inputs)))

@@ -71,6 +71,8 @@ def test(op: str, a: Term, b: Term) -> Term:
 def apply(op: str, dtype: torch.dtype, *arguments: Term) -> Term:
     if op in COMMUTATIVE and number_of(arguments[0]) is not None:
         arguments = arguments[::-1]
+    if op == "div" and number_of(arguments[0]) == 1:
+        op, arguments = "reciprocal", arguments[1:]
     for rule in (_of_integers, _of_conditions, _with_constant, _folded):
         if (simpler := rule(op, dtype, arguments)) is not None:
             return simpler

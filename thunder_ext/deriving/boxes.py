@@ -154,7 +154,7 @@ def indexed(dims: Dims, offset: Affine) -> Indexed | None:
         return None
     outer = [coefficient for atom, coefficient in offset.parts if coefficient >= stride and not is_data(atom)]
     run = next((run for run in _runs(dims) if run.stride <= stride < run.end), None)
-    if run is None:
+    if run is None or any(coefficient < 0 for _, coefficient in offset.parts):
         return None
     end = min([run.end, *outer])
     if end % stride or stride in outer or offset.constant % end >= stride:

@@ -157,13 +157,14 @@ def _follow(run: Run, arguments: Any, autocast: dict[str, torch.dtype], device: 
         written = [number for number, buffer in enumerate(buffers) if buffer.contents is not before[number]]
         updates = [views.read(buffers[number].root) for number in written]
         program = listener.builder.finish(inputs, (updates, listener.values_of(result)))
-    returned = [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]
+        returned = [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]
+        viewed = frozenset(number for number, buffer in enumerate(buffers) if buffer in map(views.buffer_of, returned))
     places = {id(blank): number for number, blank in enumerate(blanks.values())}
     return Derivation(
         program,
         tuple(written),
         tuple(places.get(id(tensor)) for tensor in returned),
-        frozenset(number for number, buffer in enumerate(buffers) if buffer in map(views.buffer_of, returned)),
+        viewed,
         tuple(listener.launches),
         listener.computations,
         tuple(sorted(listener.assumptions)),
@@ -189,7 +190,12 @@ def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device)
 
     def attempt(device: torch.device) -> Any:
-        with triton.launches_go_to(lambda launch: None), torch.no_grad(), fakes.WithoutData(_unless_custom), _KeepingSizes():
+        with (
+            triton.launches_go_to(lambda launch: None),
+            torch.no_grad(),
+            fakes.WithoutData(_unless_custom),
+            _KeepingSizes(),
+        ):
             return run(mapped(functools.partial(like, device), arguments))
 
     home = next((tensor.device for tensor in given if tensor.device.type == "cuda"), given[0].device)

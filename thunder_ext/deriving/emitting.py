@@ -36,7 +36,11 @@ from .terms import (
     number_of,
 )
 
-_REDUCERS: dict[str, Callable[..., torch.Tensor]] = {"add": torch.Tensor.sum, "maximum": torch.Tensor.amax, "minimum": torch.Tensor.amin}
+_REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
+    "add": torch.Tensor.sum,
+    "maximum": torch.Tensor.amax,
+    "minimum": torch.Tensor.amin,
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
@@ -13,6 +14,7 @@ from ..upstream.triton import Launch, Unreadable
 from . import ir
 from .accesses import Access, Pointer, Value
 from .algebra import Substitution, apply, constant, opposite, reduced
+from .arithmetic import unsupported
 from .boxes import axes_in, size_of
 from .emitting import Emitter
 from .execution import Execution
@@ -23,6 +25,9 @@ from .program import Builder, Tensor
 from .proofs import prove
 from .refusal import Refused, at_line
 from .terms import TRUE, Affine, Load, Reduce, Term, arguments_of, find
+
+_WRITING = ("store", "atomic_rmw", "atomic_cas")
+_PASSING_ON = "addptr bitcast broadcast expand_dims for if join reshape select splat split trans".split()  # noqa: SIM905
 
 
 def contents_after(
@@ -50,22 +55,26 @@ def contents_after(
 def written_parameters(launch: Launch) -> set[str]:
     """Those from which a pointer may reach a store or an atomic operation, whatever the sizes are."""
     function, parameters = _read(launch)
-    instructions = [*ir.instructions_in(function)]
-    sources: dict[str, set[str]] = {}
-    for instruction in instructions:
-        if any(kind.is_pointer for kind in instruction.types) and instruction.name != "load":
-            inside = [
-                name for inner in ir.instructions_in(instruction) if inner.name == "yield" for name in inner.operands
-            ]
-            carried = instruction.operands[4::2] if instruction.name == "for" else ()
-            for name in (*instruction.results, *carried):
-                sources.setdefault(name, set()).update(instruction.operands, inside)
-    waiting = [each.operands[0] for each in instructions if each.name in ("store", "atomic_rmw", "atomic_cas")]
+    # For each register that holds pointers, the registers that they may come from.
+    sources: dict[str, set[str]] = collections.defaultdict(set)
+    waiting = []
+    for instruction in ir.instructions_in(function):
+        if not any(kind.is_pointer for kind in instruction.types) or instruction.name in ("load", "yield"):
+            continue
+        if instruction.name in _WRITING:
+            waiting.append(instruction.operands[0])
+        elif instruction.name in _PASSING_ON:
+            ends = (inner for inner in ir.instructions_in(instruction) if inner.name == "yield")
+            given = {*instruction.operands, *(name for end in ends for name in end.operands)}
+            for name in (*instruction.results, *(instruction.operands[4::2] if instruction.name == "for" else ())):
+                sources[name] |= given
+        else:
+            raise Refused(unsupported(instruction).what, instruction.line, launch.name)
     reached = set()
     while waiting:
         if (name := waiting.pop()) not in reached:
             reached.add(name)
-            waiting += sources.get(name, ())
+            waiting += sources[name]
     tensors = {name for name, value in launch.arguments.items() if isinstance(value, torch.Tensor)}
     return {name for name, register in zip(parameters, function.operands) if register in reached} & tensors
 

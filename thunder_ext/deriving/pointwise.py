@@ -71,6 +71,7 @@ POINTWISE: dict[str, Pointwise] = {
     **{name: _plain(getattr(torch, name)) for name in _UNARY},
     **{name: _plain(getattr(operator, name), 0, 1) for name in ("add", "sub", "mul", *COMPARISONS)},
     "div": _plain(operator.truediv, 1),
+    "reciprocal": _plain(torch.reciprocal),
     "neg": _plain(operator.neg),
     "rint": _plain(torch.round),
     "atan2": _plain(torch.atan2),

@@ -32,10 +32,10 @@ class Scan:
     # Why it cannot be run on tensors without data, or be left out of later calls. It continues "the launcher ...".
     objection: str | None = None
     # Each reads a plain value that it gets from outside its arguments.
-    readers: list[Callable[[], object]] = field(default_factory=list)
+    readers: dict[object, Callable[[], object]] = field(default_factory=dict)
 
     def state(self) -> str:
-        return "".join(f"{read()!r};" for read in self.readers)
+        return "".join(f"{read()!r};" for read in self.readers.values())
 
 
 def scan(function: Any) -> Scan:
@@ -93,39 +93,65 @@ def _contents(cell: types.CellType) -> Any:
         return _MISSING
 
 
+def _is_foreign(module: object) -> bool:
+    return str(module).partition(".")[0] in _FOREIGN
+
+
 def _named_by(function: types.FunctionType, found: Scan) -> Iterator[Any]:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    if str(function.__globals__.get("__name__")).partition(".")[0] in _FOREIGN:
+    if _is_foreign(function.__globals__.get("__name__")):
         yield from map(_contents, cells.values())  # It may be a decorator's wrapper.
         return
     for code in _codes(function.__code__):
         instructions = [*dis.get_instructions(code)]
-        read: Callable[[], Any] | None = None
+        # What the last instruction has loaded, if that is from outside the function.
+        outer: _Outer | None = None
         for position, instruction in enumerate(instructions):
             op, name = instruction.opname, instruction.argval
             is_outer = op.endswith("_GLOBAL") or (op.endswith("_DEREF") and name in cells)
             if is_outer and not op.startswith("LOAD"):
                 found.objection = f"changes the variable `{name}`"
-            elif op == "STORE_ATTR" and read is not None:
+            elif op == "STORE_ATTR" and outer is not None:
                 found.objection = f"sets the attribute `{name}` of an object that outlives it"
-            if is_outer and op == "LOAD_GLOBAL":
-                read = functools.partial(function.__globals__.get, name, _MISSING)
+            if op == "LOAD_GLOBAL":
+                outer = _Outer(
+                    (id(function.__globals__), name), functools.partial(function.__globals__.get, name, _MISSING)
+                )
             elif is_outer and op == "LOAD_DEREF":
-                read = functools.partial(_contents, cells[name])
-            elif op in ("LOAD_ATTR", "LOAD_METHOD") and read is not None:
-                read = functools.partial(_attribute, read, name)
-            else:
-                read = None
-                continue
-            if isinstance(value := read(), (dict, list, set)):
-                if _stores_into(instructions[position + 1 :]):
-                    found.objection = f"keeps something in `{name}`"
-                yield from value.values() if isinstance(value, dict) else value
-            if (source := _source_of(value)) in _UNREPEATABLE:
-                found.objection = f"uses `{source}`, which gives something else at each call"
-            if _is_plain(value):
-                found.readers.append(read)
-            yield value
+                outer = _Outer((id(cells[name]),), functools.partial(_contents, cells[name]))
+            elif op in ("LOAD_ATTR", "LOAD_METHOD") and outer is not None:
+                outer = outer.attribute(name)
+            elif op != "EXTENDED_ARG":
+                outer = None
+            if outer is not None and op != "EXTENDED_ARG":
+                yield from _looked_at(outer, name, instructions[position + 1 :], found)
+
+
+@dataclass(frozen=True)
+class _Outer:
+    """A global or a variable of an enclosing function, or an attribute of one."""
+
+    key: tuple[object, ...]
+    read: Callable[[], Any]
+    # Whether it is part of a library such as torch, whose constants need no watching.
+    is_fixed: bool = False
+
+    def attribute(self, name: str) -> _Outer:
+        owner = self.read()
+        is_fixed = self.is_fixed or (type(owner) is types.ModuleType and _is_foreign(owner.__name__))
+        return _Outer((*self.key, name), functools.partial(_attribute, self.read, name), is_fixed)
+
+
+def _looked_at(outer: _Outer, name: str, following: Sequence[dis.Instruction], found: Scan) -> Iterator[Any]:
+    if isinstance(value := outer.read(), (dict, list, set)):
+        if _stores_into(following):
+            found.objection = f"keeps something in `{name}`"
+        yield from value.values() if isinstance(value, dict) else value
+    if (source := _source_of(value)) in _UNREPEATABLE:
+        found.objection = f"uses `{source}`, which gives something else at each call"
+    if _is_plain(value) and not outer.is_fixed:
+        found.readers[outer.key] = outer.read
+    yield value
 
 
 def _source_of(value: Any) -> str | None:

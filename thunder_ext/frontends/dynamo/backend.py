@@ -126,9 +126,10 @@ class Backend(dynamo.Backend):
         return lambda args: predict(treatment.op.schema.bind(tuple(args), {}))
 
     def derived_state(self, target: Any) -> Callable[[], str] | None:
-        if is_function_class(target) and not self.compiler.find.knows(target):
+        find = self.compiler.find
+        if not (find.knows(target) if is_function_class(target) else library.definition_of(target)):
             return None
-        lowering = self.compiler.find(target).lowering
+        lowering = find(target).lowering
         return lowering.state if isinstance(lowering, DerivedLowering) else None
 
     def keeps(self, target: Any) -> bool:
