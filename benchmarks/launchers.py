@@ -1,4 +1,4 @@
-"""The chains' ops as a user of Triton has them: Functions and plain launchers, with nothing said of what they compute."""
+"""The chains' ops as a user of Triton has them: Functions and plain launchers, with no reference."""
 
 from __future__ import annotations
 

@@ -159,3 +159,20 @@ def reversed_rows(x):
 def disguising_kernel(X, BLOCK: tl.constexpr):
     addresses = X.to(tl.int64) + 4 * tl.arange(0, BLOCK)
     tl.store(addresses.to(tl.pointer_type(tl.float32)), 2.0)
+
+
+@triton.jit
+def moments_kernel(X, Out, rows, n, BLOCK: tl.constexpr):
+    program, c = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    first, second = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for row in range(program, rows, tl.num_programs(1)):
+        x = tl.load(X + row * n + c, c < n, other=0.0)
+        first, second = first + x, second + x * x
+    tl.store(Out + program * 3 * n + c, first, c < n)
+    tl.store(Out + (program * 3 + 2) * n + c, second, c < n)
+
+
+def moments(x, fill, dims):
+    partial = x.new_zeros(4, 3, x.shape[1]) if fill == 0 else x.new_full((4, 3, x.shape[1]), fill)
+    moments_kernel[(triton.cdiv(x.shape[1], 8), 4)](x, partial, *x.shape, 8)
+    return partial.sum(dims)

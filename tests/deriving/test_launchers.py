@@ -36,6 +36,13 @@ def test_partial_sums_become_one_sum():
     assert "pad" not in source and source.count(".sum(") == 2
 
 
+@pytest.mark.parametrize("dims", [0, (0, 2), None, 1])
+def test_partial_sums_that_leave_gaps(dims):
+    source = assert_derived(launchers.moments, randn(14, 19), 0, dims)
+    assert ("pad" in source) == (dims == 1)
+    assert_derived(launchers.moments, randn(14, 19), 2.5, dims)
+
+
 def test_strides_are_the_real_ones():
     assert_derived(norm, randn(5, 12)[:, 2:9], randn(7))
     assert_derived(gate, randn(7, 5).t(), randn(7).expand(5, 7))

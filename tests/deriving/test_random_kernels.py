@@ -12,7 +12,7 @@ from tests.support import randn
 from thunder_ext import DerivationError, derive
 
 NUMBERS = "x0 xp xi xc y0 yp yi yc mp mi mc low high start stop step group".split()  # noqa: SIM905
-MODES = ("store", "add", "accumulate", "reduce", "reload", "extreme")
+MODES = ("store", "add", "accumulate", "reduce", "reload", "extreme", "partial sums")
 
 
 # One compilation serves all the numbers.
@@ -40,12 +40,18 @@ def wander(X, Y, x0, xp, xi, xc, y0, yp, yi, yc, mp, mi, mc, low, high, start, s
     tl.debug_barrier()
     if MODE == "accumulate" or MODE == "extreme":
         tl.store(Y + y0 + p * yp + c * yc, total + tl.min(total), c < high)
+    if MODE == "partial sums":
+        tl.store(Y + y0 + p * yp + c * yc, total, c < high)
     if MODE == "reduce":
         tl.store(Y + y0 + p * yp, tl.sum(total))
 
 
 def launch(x, y, programs, *rest):
-    wander[(programs,)](x, y, *rest)
+    if rest[-1] != "partial sums":
+        wander[(programs,)](x, y, *rest)
+        return None
+    wander[(programs,)](x, y := y.new_zeros(4, 24), *rest)
+    return y.sum(0), y.view(-1, 4).sum(1), y.sum()
 
 
 def random_arguments(pick, mode):

@@ -29,7 +29,7 @@ def test_the_defining_case_is_a_product_and_one_kernel():
     assert "nvfuser" in fused[-1]
 
 
-def test_the_demos_own_kernels_are_launched_only_before_they_have_translators():
+def test_the_demos_own_kernels_are_launched_only_if_they_are_not_derived():
     block = demo.Block(256, 4).to("cuda", torch.bfloat16)
     inputs = [randn(2, 64, 256, dtype=torch.bfloat16) for _ in range(2)]
     before, after = demo.compiled(block, inputs, derive=False), demo.compiled(block, inputs, derive=True)

@@ -16,9 +16,10 @@ from .listening import Listener, Stop
 from .printing import Printer
 from .program import Program, Tensor, leaves_of, mapped
 from .refusal import Refused, limited
+from .scanning import is_foreign
 
-# Liger's cross-entropy with its gradient takes about 60,000 steps.
-_MOST_STEPS = 1_000_000
+# Liger's cross-entropy with its gradient takes about 3,500 steps.
+_MOST_STEPS = 300_000
 
 _Result = TypeVar("_Result")
 
@@ -110,8 +111,7 @@ def _as_refusals() -> Iterator[None]:
 def _users_line(error: BaseException) -> str | None:
     line, frame = None, error.__traceback__
     while frame is not None:
-        module = str(frame.tb_frame.f_globals.get("__name__")).partition(".")[0]
-        if module not in ("torch", "triton", "thunder_ext", "contextlib"):
+        if not is_foreign(frame.tb_frame.f_globals.get("__name__")):
             line = f"{frame.tb_frame.f_code.co_filename}:{frame.tb_lineno}"
         frame = frame.tb_next
     return line

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -13,18 +14,18 @@ import torch
 from ..upstream.triton import Launch, Unreadable
 from . import ir
 from .accesses import Access, Pointer, Value
-from .algebra import Substitution, apply, constant, opposite, reduced
+from .algebra import apply, constant, opposite, reduced
 from .arithmetic import unsupported
-from .boxes import axes_in, size_of
+from .boxes import axes_in, dims_of, overlap, place, size_of
 from .emitting import Emitter
 from .execution import Execution
-from .integers import affine, axes_of, digits
+from .integers import affine, digits, flat_index
 from .memory import Contents, Patch, patched
 from .pieces import Piece, pieces
 from .program import Builder, Tensor
 from .proofs import prove
 from .refusal import Refused, at_line
-from .terms import TRUE, Affine, Load, Reduce, Term, arguments_of, find
+from .terms import TRUE, Load, Reduce, Term, arguments_of, find
 
 _WRITING = ("store", "atomic_rmw", "atomic_cas")
 _PASSING_ON = "addptr bitcast broadcast expand_dims for if join reshape select splat split trans".split()  # noqa: SIM905
@@ -111,8 +112,8 @@ class _Writer:
         results = {}
         for name, writes in self._proof.writes.items():
             results[name] = self._after(name, len(writes))
-            if (partial := self._partial_sums(name, writes)) is not None:
-                results[name] = dataclasses.replace(results[name], total=functools.partial(self._total, name, partial))
+            if self._has_partial_sums(name):
+                results[name] = dataclasses.replace(results[name], total=functools.partial(self._total, name))
         return results
 
     def _seen_by(self, load: Load) -> Contents:
@@ -128,7 +129,7 @@ class _Writer:
             if any(later.terms[0] is piece.terms[0] and later.mask is opposite(piece.mask) for later in others):
                 piece = dataclasses.replace(piece, mask=TRUE) if self._is_unread(access) else piece
             with at_line(access.line):
-                patches.append(self._patch(access, piece))
+                patches.append(self._patch(name, self._buffers[name], piece, is_added=access.kind == "add"))
         with at_line(writes[-1].line if writes else None):
             return patched(self._builder, self._buffers[name], patches)
 
@@ -137,10 +138,10 @@ class _Writer:
         is_seen = any(name == access.buffer for name, _ in self._proof.visible)
         return not is_seen and all(each.kind == "store" for each in self._proof.writes[access.buffer])
 
-    def _patch(self, access: Access, piece: Piece) -> Patch:
-        contents, (address, value), mask = self._buffers[access.buffer], piece.terms, piece.mask
+    def _patch(self, name: str, contents: Contents, piece: Piece, *, is_added: bool) -> Patch:
+        (address, value), mask = piece.terms, piece.mask
         offset, dtype = affine(0, (address, 1)), contents.dtype
-        if access.kind == "add":
+        if is_added:
             kind = value.dtype if dtype.is_floating_point else torch.int64
             masked = apply("select", kind, mask, value, constant(0, kind))
             value, mask = reduced("add", kind, piece.axes - offset.axes, masked), TRUE
@@ -150,34 +151,45 @@ class _Writer:
         def laid_out(term: Term, dtype: torch.dtype) -> Tensor:
             spread = self._emit.typed(term, dtype)
             if not offset.axes.issuperset(spread.axes):
-                raise Refused(f"may store different values to one element of `{access.buffer}`")
+                raise Refused(f"may store different values to one element of `{name}`")
             return self._emit.arrangement.expanded(spread, axes_in(offset))
 
         kept = None if mask is TRUE else laid_out(mask, torch.bool)
-        return Patch(offset, laid_out(value, dtype), kept, access.kind == "add")
+        return Patch(offset, laid_out(value, dtype), kept, is_added)
 
-    def _partial_sums(self, name: str, writes: Sequence[Access]) -> Piece | None:
-        """The one store that fills the buffer, if it stores sums."""
-        found = [piece for access in writes for piece in self._pieces(access)]
-        if len(found) != 1 or writes[0].kind != "store" or found[0].mask is not TRUE:
-            return None
-        address, value = found[0].terms
-        total = next(iter(arguments_of(value, "cast")), value)
-        fills = math.prod(axis.extent for axis in address.axes) == size_of(self._buffers[name].dims)
-        is_sum = isinstance(total, Reduce) and total.op == "add" and value.dtype.is_floating_point
-        return found[0] if fills and is_sum else None
+    def _stores(self, name: str) -> list[Piece]:
+        return [piece for access in self._proof.writes[name] for piece in self._pieces(access)]
 
-    def _total(
-        self, name: str, store: Piece, coordinates: Sequence[Affine], offset: Affine, dims: Sequence[int]
-    ) -> Tensor:
-        """A sum of the programs' partial sums is one sum, in which the blocks no longer show."""
-        address, value = store.terms
-        axes = axes_in(affine(0, (address, 1)))
-        element = Substitution(dict(zip(axes, digits(offset, [axis.extent for axis in axes]))))(value)
-        total = reduced("add", value.dtype, axes_of(coordinates[dim] for dim in dims), element)
-        kept = [axis for dim, each in enumerate(coordinates) if dim not in dims for axis in each.axes]
-        self._emit.prepare([total])
-        return self._emit.arrangement.expanded(self._emit.typed(total, self._buffers[name].dtype), kept)
+    def _has_partial_sums(self, name: str) -> bool:
+        """Whether the kernel stores sums in the buffer, each element once, and any other element is zero."""
+        before, stores = self._buffers[name], self._stores(name)
+        values = [next(iter(arguments_of(piece.terms[1], "cast")), piece.terms[1]) for piece in stores]
+        if not before.dtype.is_floating_point or not any(isinstance(x, Reduce) and x.op == "add" for x in values):
+            return False
+        if any(access.kind != "store" for access in self._proof.writes[name]) or any(
+            x.mask is not TRUE for x in stores
+        ):
+            return False
+        placement = place(before.dims, [affine(0, (piece.terms[0], 1)) for piece in stores])
+        if placement is None or any(overlap(a, b) for a, b in itertools.combinations(placement.boxes, 2)):
+            return False
+        covered = sum(math.prod(map(len, box)) for box in placement.boxes)
+        return covered == size_of(before.dims) or self._builder.is_zeros(before.whole(self._builder))
+
+    def _total(self, name: str, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
+        """A sum of the programs' partial sums is one sum, in which their blocks no longer show."""
+        kept = [dim for dim in range(len(shape)) if dim not in dims]
+        sizes = [shape[dim] for dim in kept]
+        strides = [math.prod(sizes[place + 1 :]) for place in range(len(sizes))]
+        total, patches = Contents(dims_of(sizes, strides), self._buffers[name].dtype, None), []
+        for store in self._stores(name):
+            address, value = store.terms
+            coordinates = digits(affine(0, (address, 1)), shape)
+            target = flat_index([coordinates[dim] for dim in kept], sizes)
+            patches += [
+                self._patch(name, total, part, is_added=True) for part in pieces(Piece(address.axes, (target, value)))
+            ]
+        return patched(self._builder, total, patches).whole(self._builder)
 
 
 def _pieces_of(access: Access) -> list[Piece]:

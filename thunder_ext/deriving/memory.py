@@ -21,8 +21,8 @@ class Contents:
     dtype: torch.dtype
     # The elements in the order of memory, in any shape. None until something is written.
     tensor: Tensor | None
-    # Where the elements are partial sums: from a view's coordinates and offset, its total over some dimensions.
-    total: Callable[[Sequence[Affine], Affine, Sequence[int]], Tensor] | None = None
+    # Where the elements are partial sums: from a shape for them, their total over some of its dimensions.
+    total: Callable[[Sequence[int], Sequence[int]], Tensor] | None = None
 
     def whole(self, builder: Builder) -> Tensor:
         return self.tensor or builder.full((size_of(self.dims),), 0, self.dtype)
@@ -79,7 +79,9 @@ class _Patchwork:
             return self.builder.slice(self.builder.reshape(tensor, [*map(len, box)]), inside)
 
         if patch.is_added:
-            return self.builder.pointwise(operator.add, self.part(region, earlier), cut(patch.value))
+            if self.builder.is_zeros(below := self.part(region, earlier)):
+                return cut(patch.value)
+            return self.builder.pointwise(operator.add, below, cut(patch.value))
         if patch.mask is None:
             return cut(patch.value)
         return self.builder.pointwise(torch.where, cut(patch.mask), cut(patch.value), self.part(region, earlier))

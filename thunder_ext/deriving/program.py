@@ -142,17 +142,23 @@ class Builder:
     def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
         return self.call(shape, torch.full, tuple(shape), value, dtype=dtype, device=DEVICE)
 
+    def is_zeros(self, tensor: Tensor) -> bool:
+        return self._arguments(tensor, torch.full)[1:] == (0,)
+
     def cast(self, tensor: Tensor, old: torch.dtype, new: torch.dtype) -> Tensor:
         return tensor if old is new else self.call(tensor.shape, torch.Tensor.to, tensor, new)
+
+    def _refilled(self, tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
+        """A tensor of one value needs no rearranging."""
+        filled = self._arguments(tensor, torch.full)
+        return self.full(shape, filled[1], self._makers[tensor].kwargs["dtype"]) if filled else None
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         if earlier := self._arguments(tensor, torch.Tensor.reshape):
             tensor = earlier[0]
         if tensor.shape == (shape := tuple(shape)):
             return tensor
-        if filled := self._arguments(tensor, torch.full):
-            return self.full(shape, filled[1], self._makers[tensor].kwargs["dtype"])
-        return self.call(shape, torch.Tensor.reshape, tensor, shape)
+        return self._refilled(tensor, shape) or self.call(shape, torch.Tensor.reshape, tensor, shape)
 
     def permute(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
         if earlier := self._arguments(tensor, torch.Tensor.permute):
@@ -170,7 +176,7 @@ class Builder:
         key = [
             slice(None) if len(kept) == size else slice(kept.start, kept.stop) for kept, size in zip(box, tensor.shape)
         ]
-        return self.call(shape, operator.getitem, tensor, tuple(key))
+        return self._refilled(tensor, shape) or self.call(shape, operator.getitem, tensor, tuple(key))
 
     def unsqueeze(self, tensor: Tensor, is_kept: Sequence[bool]) -> Tensor:
         """With a dimension of size one at each False. The first ones are left to broadcasting."""

@@ -93,13 +93,14 @@ def _contents(cell: types.CellType) -> Any:
         return _MISSING
 
 
-def _is_foreign(module: object) -> bool:
+def is_foreign(module: object) -> bool:
+    """For a module's name: whether no launcher is written there."""
     return str(module).partition(".")[0] in _FOREIGN
 
 
 def _named_by(function: types.FunctionType, found: Scan) -> Iterator[Any]:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    if _is_foreign(function.__globals__.get("__name__")):
+    if is_foreign(function.__globals__.get("__name__")):
         yield from map(_contents, cells.values())  # It may be a decorator's wrapper.
         return
     for code in _codes(function.__code__):
@@ -138,7 +139,7 @@ class _Outer:
 
     def attribute(self, name: str) -> _Outer:
         owner = self.read()
-        is_fixed = self.is_fixed or (type(owner) is types.ModuleType and _is_foreign(owner.__name__))
+        is_fixed = self.is_fixed or (type(owner) is types.ModuleType and is_foreign(owner.__name__))
         return _Outer((*self.key, name), functools.partial(_attribute, self.read, name), is_fixed)
 
 

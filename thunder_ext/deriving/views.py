@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from ..upstream import fakes
-from .boxes import dims_of, has_overlap, is_dense
+from .boxes import dims_of, has_overlap, is_dense, size_of
 from .integers import affine, bound_counter
 from .memory import Contents, Patch, patched
 from .program import Builder, Tensor
@@ -64,30 +65,33 @@ class Views:
     def start_of(self, tensor: torch.Tensor) -> Affine:
         return affine(int(tensor.storage_offset() - self.buffer_of(tensor).root.storage_offset()))
 
-    def _addresses(self, tensor: torch.Tensor) -> tuple[list[Affine], Affine]:
+    def _addresses(self, tensor: torch.Tensor) -> Affine:
         if tensor.numel() == 0:
             raise Refused("has a tensor with no elements")
-        coordinates = [*map(bound_counter, tensor.shape)]
-        return coordinates, affine(0, (self.start_of(tensor), 1), *zip(coordinates, tensor.stride()))
+        return affine(0, (self.start_of(tensor), 1), *zip(map(bound_counter, tensor.shape), tensor.stride()))
 
     def _in_memory_order(self, tensor: torch.Tensor, value: Tensor) -> Tensor:
         return self._builder.permute(self._builder.slice(value, [*map(range, _distinct(tensor))]), _order(tensor))
 
     def read(self, tensor: torch.Tensor) -> Tensor:
         builder, order, distinct = self._builder, _order(tensor), _distinct(tensor)
-        if (found := self.buffer_of(tensor).contents.read(builder, self._addresses(tensor)[1])) is None:
+        if (found := self.buffer_of(tensor).contents.read(builder, self._addresses(tensor))) is None:
             raise Refused("takes a view that is no slice of its tensor")
         ordered = builder.reshape(found, [distinct[dim] for dim in order])
         return builder.expand(builder.permute(ordered, [*map(order.index, range(tensor.ndim))]), tensor.shape)
 
     def write(self, tensor: torch.Tensor, value: Tensor) -> None:
         buffer = self.buffer_of(tensor)
-        patch = Patch(self._addresses(tensor)[1], self._in_memory_order(tensor, value))
+        patch = Patch(self._addresses(tensor), self._in_memory_order(tensor, value))
         buffer.contents = patched(self._builder, buffer.contents, [patch])
 
     def total(self, tensor: torch.Tensor, dims: Sequence[int]) -> Tensor | None:
         """Its sum over these dimensions, in any shape, if a kernel has filled it with partial sums."""
         contents = self.buffer_of(tensor).contents
-        if contents.total is None or not is_dense(contents.dims):
+        is_all = tensor.is_contiguous() and is_dense(contents.dims) and tensor.numel() == size_of(contents.dims)
+        if contents.total is None or not is_all:
             return None
-        return contents.total(*self._addresses(tensor), dims)
+        # The stores need not follow these dimensions, and the plain sum is right in any case.
+        with contextlib.suppress(Refused):
+            return contents.total(tensor.shape, dims)
+        return None

@@ -17,8 +17,8 @@ from ..errors import brief
 
 # The IR's text and the private names below are those of this release.
 SUPPORTED = "3.6."
-# How many Python calls the front end may make for one kernel. Liger's cross-entropy takes about 130,000.
-_MOST_CALLS = 1_500_000
+# How many Python calls the front end may make for one kernel. Liger's cross-entropy takes about 35,000.
+_MOST_CALLS = 700_000
 
 # That of the custom ops which stand for bare launches.
 NAMESPACE = "triton_kernel"

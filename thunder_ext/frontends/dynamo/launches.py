@@ -28,7 +28,7 @@ _DIFFERENTIATED = Reason("its Triton kernel overwrites a tensor that needs a gra
 
 @dataclass(frozen=True)
 class _Form:
-    """What equal launches have in common. The op takes the tensors, the numbers, the grids, and the tensors' strides."""
+    """What equal launches have in common. The op takes the tensors, the numbers, the grids and the strides."""
 
     # For each tensor, the kernel's parameters that get it.
     tensors: tuple[tuple[str, ...], ...]
