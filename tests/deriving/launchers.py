@@ -176,3 +176,15 @@ def moments(x, fill, dims):
     partial = x.new_zeros(4, 3, x.shape[1]) if fill == 0 else x.new_full((4, 3, x.shape[1]), fill)
     moments_kernel[(triton.cdiv(x.shape[1], 8), 4)](x, partial, *x.shape, 8)
     return partial.sum(dims)
+
+
+@triton.jit
+def strided_kernel(self, Out, stride, step, n, BLOCK: tl.constexpr):
+    row, c = tl.program_id(0), tl.arange(0, BLOCK)
+    tl.store(Out + row * n + c, tl.load(self + row * stride + c * step, c < n) * 2, c < n)
+
+
+def doubled(x):
+    y = torch.empty(x.shape, device=x.device)
+    strided_kernel[(x.shape[0],)](x, y, *x.stride(), x.shape[1], 16)
+    return y

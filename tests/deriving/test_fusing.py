@@ -12,7 +12,7 @@ import thunder_ext
 from tests.deriving import launchers
 from tests.deriving.launchers import Norm, gate, gate_backward, turn_
 from tests.deriving.oracle import real_kernels
-from tests.support import ON_GPU, assert_like_eager, compiled, jit, randn
+from tests.support import DEVICE, ON_GPU, assert_like_eager, compiled, jit, randn
 from thunder_ext import CompilationError, FallbackWarning, OptionError, explain
 
 pytestmark = pytest.mark.nvfuser
@@ -121,6 +121,15 @@ def test_a_bare_launcher(kernels, launcher):
 
     fn = compiled(model, fullgraph=True)
     assert_like_eager(fn, model, randn(5, 21))
+    assert_all_in_one_region(fn)
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda x: x[:, 1:5], lambda x: x[0].expand(3, 7)])
+def test_a_bare_launch_that_is_given_strides(kernels, view):
+    def model(x):
+        return launchers.doubled(view(x + 1)).sin()
+
+    assert_like_eager(fn := compiled(model), model, randn(5, 7))
     assert_all_in_one_region(fn)
 
 
@@ -264,6 +273,68 @@ def test_a_launcher_that_reads_values_runs_as_it_is(kernels):
     fn = compiled(model)
     assert_like_eager(fn, model, randn(5, 7))
     assert any("reads the values in a tensor" in (call.reason or "") for call in explain(fn).calls)
+
+
+class Choosy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return gate(x, x), gate(x, x, 2.0)
+
+    backward = staticmethod(lambda ctx, first, second: first * 5 if second is None else first + second)
+
+
+class Dirty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return turn_(x, x[0, :3] * 1), None
+
+    backward = staticmethod(lambda ctx, dy, _: dy * 2)
+
+
+class Counted(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (gate(x, x), 3))
+    backward = staticmethod(lambda ctx, dy, _: dy * 2)
+
+
+class Viewing(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (gate(x, x), x.view(-1)))
+    backward = staticmethod(lambda ctx, dy, flat: dy + flat.view_as(dy))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (Choosy, "tells a missing gradient from zeros"),
+        (Dirty, "marks an input as dirty"),
+        (Counted, "returns something other than tensors"),
+        (Viewing, "returns a view of an argument"),
+    ],
+)
+def test_a_function_with_habits_of_its_own(kernels, function, reason):
+    def model(x):
+        return function.apply(x + 1)[0].sin()
+
+    assert_like_eager(fn := compiled(model), model, randn(5, 6, grad=True))
+    (call,) = (call for call in explain(fn).calls if call.op.endswith(function.__name__))
+    assert not call.fused and reason in call.reason
+
+
+def test_a_function_under_autocast(kernels):
+    class InFloat32(torch.autograd.Function):
+        forward = staticmethod(
+            torch.amp.custom_fwd(lambda ctx, x: gate(x, x), device_type=DEVICE.type, cast_inputs=torch.float32)
+        )
+        backward = staticmethod(torch.amp.custom_bwd(lambda ctx, dy: gate(dy, dy), device_type=DEVICE.type))
+
+    def model(x):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return InFloat32.apply(x * 2).sin()
+
+    result = assert_like_eager(fn := compiled(model), model, randn(5, 7, dtype=torch.bfloat16, grad=True))
+    assert result.dtype is torch.float32
+    assert_all_in_one_region(fn, trains=True)
 
 
 def test_an_undeclared_write_is_not_fused(kernels):

@@ -101,6 +101,7 @@ def rows(X, Y, T, n, WHICH: tl.constexpr, B: tl.constexpr):
     if WHICH == "the target of a row":
         target = tl.load(T + row)
         picked = tl.load(X + row * n + target)
+        tl.debug_barrier()
         tl.store(X + at, x * 2, live)
         tl.debug_barrier()
         tl.store(X + row * n + target, picked - 1)

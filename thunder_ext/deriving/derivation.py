@@ -80,20 +80,19 @@ class Derivation:
         return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines, f"return {returned}"]) + "\n"
 
 
-def on_some_device(attempt: Callable[[torch.device], _Result], device: torch.device) -> _Result:
+def _on_either(attempt: Callable[[torch.device], _Result], first: torch.device) -> _Result:
     """A launcher may insist on CUDA tensors, or ask about their GPU. With no GPU only one of these can be granted."""
-    if torch.cuda.is_available():
-        return attempt(device if device.type == "cuda" else torch.device("cuda", torch.cuda.current_device()))
     try:
-        return attempt(torch.device("cuda:0"))
-    except Refused as refused:
-        if refused.kernel is not None:
+        return attempt(first)
+    except Exception as error:
+        is_final = isinstance(error, Refused) and error.kernel is not None
+        if is_final or (first.type == "cuda" and torch.cuda.is_available()):
             raise
-        with contextlib.suppress(Exception):
+        if first.type == "cuda" and not isinstance(error, Refused):
             return attempt(torch.device("cpu"))
+        with contextlib.suppress(Exception):
+            return attempt(torch.device("cpu" if first.type == "cuda" else "cuda:0"))
         raise
-    except Exception:
-        return attempt(torch.device("cpu"))
 
 
 @contextlib.contextmanager
@@ -125,8 +124,11 @@ def derivation_of(
     run: Run, arguments: Any, device: torch.device, autocast: dict[str, torch.dtype] | None = None
 ) -> Derivation:
     """`arguments` has a `Given` for each tensor. Raises Refused, and nothing else."""
+    autocast = autocast or {}
+    # A simulation's autocast applies only to tensors on the CPU.
+    first = device if device.type == "cuda" or device.type in autocast else torch.device("cuda:0")
     with _as_refusals():
-        return on_some_device(functools.partial(_follow, run, arguments, autocast or {}), device)
+        return _on_either(functools.partial(_follow, run, arguments, autocast), first)
 
 
 def _stop_at(op: str) -> None:
@@ -198,6 +200,8 @@ def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
         ):
             return run(mapped(functools.partial(like, device), arguments))
 
+    if not given:
+        raise Refused("takes no tensor")
     home = next((tensor.device for tensor in given if tensor.device.type == "cuda"), given[0].device)
     with _as_refusals():
-        return mapped(functools.partial(like, home), on_some_device(attempt, home))
+        return mapped(functools.partial(like, home), _on_either(attempt, home))

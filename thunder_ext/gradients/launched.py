@@ -113,6 +113,8 @@ class Launched(Gradient):
                 rebind(result, numbered[number])
         else:
             context = self._python.set_up(numbered)
+        if not context.materializes_grads and len(self.differentiable) > 1:
+            raise Refused("tells a missing gradient from zeros, which a fused one could not")
         grads = [given[n] if n in given else torch.zeros_like(numbered[n]) for n in problem.output_numbers]
         return [
             None if grad is None else fit_to(TensorSpec.of(numbered[number]), grad, problem.label(number))

@@ -119,7 +119,12 @@ class DerivedLowering(Lowering):
     def _predict(self, values: Sequence[Any]) -> Any:
         if self.forward_scan.objection is not None:
             raise Refused(self.forward_scan.objection)
-        return predicted(functools.partial(self.launch, self._op), values)
+        if self._op.marks_dirty:
+            raise Refused("marks an input as dirty")
+        result = predicted(functools.partial(self.launch, self._op), values)
+        if not all(x is None or isinstance(x, torch.Tensor) for x in (result if type(result) is tuple else [result])):
+            raise Refused("returns something other than tensors")
+        return result
 
     def derivation(self, run: Run, arguments: Any, invocation: Invocation, subject: object = None) -> Derivation:
         """Raises Refused. Calls with equal arguments and `subject` share their work."""

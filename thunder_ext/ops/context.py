@@ -25,5 +25,9 @@ class Context:
     def mark_non_differentiable(self, *outputs: Any) -> None:
         self._non_differentiable = outputs
 
+    @property
+    def materializes_grads(self) -> bool:
+        return self._materialize
+
     def set_materialize_grads(self, value: bool) -> None:
         self._materialize = value

@@ -149,7 +149,12 @@ def _call_apply(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, k
     result = as_ever()
     added = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
     traced = next((node for node in added if node.target is graphs.TRACED_FUNCTION), None)
-    return result if traced is None or kwargs else _in_place_of(traced, tx, function, args, result)
+    if traced is None or kwargs:
+        return result
+    result = _in_place_of(traced, tx, function, args, result)
+    if is_derived and traced.meta.get(graphs.REPLACED) and dynamo.converting.frame is not None:
+        dynamo.converting.frame.left_out.pop(function, None)  # Its node gets the reason.
+    return result
 
 
 def _in_place_of(traced: torch.fx.Node, tx: Any, function: type, args: Any, result: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,14 @@ def identity_of(kernel: Any) -> Hashable:
     return identity_of(kernel.fn), repr(configs[0].all_kwargs())
 
 
-def grid_of(kernel: Any, grids: Sequence[tuple[int, ...]]) -> Any:
+def launch(kernel: Any, grids: Sequence[tuple[int, ...]], arguments: Mapping[str, Any]) -> None:
+    """By position as far as possible, since a parameter may be called `self`."""
+    rest = dict(arguments)
+    first = [rest.pop(name) for name in itertools.takewhile(arguments.__contains__, kernel.arg_names)]
+    kernel[_grid_of(kernel, grids)](*first, **rest)
+
+
+def _grid_of(kernel: Any, grids: Sequence[tuple[int, ...]]) -> Any:
     if len(grids) == 1:
         return grids[0]
 

@@ -71,7 +71,7 @@ def _converted(op: Op) -> Op:
     hinted = {name: x if isinstance(x, torch.Tensor) else graphs.hint_of(x) for name, x in examples.items()}
     written: set[str] = set()
     with triton.launches_go_to(lambda launch: written.update(written_parameters(launch))):
-        kernel[(1,)](**constants, **hinted)
+        kernel_nodes.launch(kernel, [(1,)], constants | hinted)
     if op.modes.grad and any(examples[name].requires_grad for name in written):
         return op.as_it_is(_DIFFERENTIATED)
     if not written:
@@ -130,7 +130,7 @@ def _launcher(kernel: Any, constants: Mapping[str, Any], form: _Form) -> Callabl
         named = {name: tensor for names, tensor in zip(form.tensors, ready) for name in names}
         named |= {name: value for (name, _), value in zip(form.numbers, values[len(given) :])}
         grids = [tuple(sizes[start : start + 3]) for start in range(0, len(sizes), 3)]
-        kernel[kernel_nodes.grid_of(kernel, grids)](**constants, **named)
+        kernel_nodes.launch(kernel, grids, {**constants, **named})
         for names, tensor, used in zip(form.tensors, given, ready):
             if used is not tensor and not form.written.isdisjoint(names):
                 tensor.copy_(used)
