@@ -77,7 +77,8 @@ class Derivation:
             lines += [] if returned == "None" else [f"result = {returned}"]
             lines += [f"{spellings[number]}.copy_({new})" for number, new in zip(self.written, news)]
             returned = "None" if returned == "None" else "result"
-        return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines, f"return {returned}"]) + "\n"
+        lines += [] if updates and returned == "None" else [f"return {returned}"]
+        return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
 
 
 def _on_either(attempt: Callable[[torch.device], _Result], first: torch.device) -> _Result:
