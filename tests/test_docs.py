@@ -34,7 +34,9 @@ def test_a_pages_code_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    # A launch, `kernel[grid](...)`, looks like a link.
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = (page.parent / path) if path else page
         assert target.exists(), f"{page.name} links to {path}"
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
