@@ -157,7 +157,8 @@ def test_the_dict_is_json_with_a_version_and_these_keys():
     # Losing one of these keys takes a new format.
     assert data["format"] == 1
     assert {key: " ".join(data[key][0]) for key in ("calls", "ops", "inputs", "regions")} == {
-        "calls": "op overload fused reason region source backward backward_reason remedy module op_id unconfirmed derived",
+        "calls": "op overload fused reason region source backward backward_reason remedy module op_id "
+        "unconfirmed derived",
         "ops": "id name source code module inputs reads results is_output forward backward has_gradient removed reason",
         "inputs": "name kind type used readers forward backward",
         "regions": "name ops op_ids inputs outputs bytes_saved ended_by kernels choice failure unconfirmed definition "
