@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import sizes
 from .modes import DispatchMode
@@ -81,6 +82,18 @@ def faking(*, unknown_sizes: bool = False, grad: bool = False) -> Iterator[None]
         yield
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Outside the caller's function modes and dispatch modes, so that new tensors are real."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(stack):
+            torch._C._push_on_torch_function_stack(mode)
+
+
 def empty_like_specs(tree: Any) -> Any:
     """Contiguous tensors for the specs in `tree`, and a stand-in for each number that is not known yet."""
 
@@ -141,6 +154,28 @@ class KernelSpy(DispatchMode):
             self.others_ran = True
             self.read_by_others += [x for x in leaves((args, [*kwargs.values()])) if isinstance(x, torch.Tensor)]
         return func(*args, **kwargs)
+
+
+class WithoutData(DispatchMode):
+    """Raises one of `NEEDS_DATA` also where a fake mode would make up a symbol, which its owner would then expect.
+
+    Any op outside torch's arithmetic, such as a collective, is first shown to `on_foreign`.
+    """
+
+    def __init__(self, on_foreign: Callable[[str], None]) -> None:
+        super().__init__()
+        self._on_foreign = on_foreign
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace not in ("aten", "prim", "prims", "profiler"):
+            self._on_foreign(func.name())
+        if func is torch.ops.aten.index.Tensor:
+            needs_data = any(index is not None and index.itemsize == 1 for index in args[1])
+        else:
+            needs_data = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+        if needs_data:
+            raise fake_tensor.DataDependentOutputException(func)
+        return func(*args, **kwargs or {})
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 
 from ... import progress, treatments
+from ...deriving.refusal import Refused
 from ...errors import FallbackWarning, brief
-from ...ops.operator import look_up
+from ...lowering.derived import BY_HAND, DerivedLowering
+from ...ops.operator import is_function_class, look_up
 from ...planning.required import lost
 from ...reasons import REMOVE_THE_BREAK, Reason
-from ...upstream import checkpoints, dynamo, functions, graphs, library, op_calls
+from ...upstream import checkpoints, dynamo, functions, graphs, kernel_nodes, library, op_calls
 from ...upstream.frames import Frame, headline
 from . import history, log
 from .compiler import Compiler
@@ -38,6 +40,7 @@ class Backend(dynamo.Backend):
     def __init__(self, compiler: Compiler) -> None:
         functions.record_as_nodes()
         op_calls.watch()
+        kernel_nodes.record_without_a_gpu()
         checkpoints.compile_inside()
         self.compiler = compiler
         self.last_call: log.Call | None = None
@@ -119,16 +122,26 @@ class Backend(dynamo.Backend):
         if not self.compiler.find.knows(function):
             return None
         treatment = self.compiler.find(function)
-        predict = treatment.lowering.reference or treatment.op
+        predict = treatment.lowering.predictor or treatment.op
         return lambda args: predict(treatment.op.schema.bind(tuple(args), {}))
+
+    def derived_state(self, target: Any) -> Callable[[], str] | None:
+        find = self.compiler.find
+        if not (find.knows(target) if is_function_class(target) else library.definition_of(target)):
+            return None
+        lowering = find(target).lowering
+        return lowering.state if isinstance(lowering, DerivedLowering) else None
 
     def keeps(self, target: Any) -> bool:
         return self.compiler.keeps(target)
 
     def on_unpredictable(self, function: type, error: Exception) -> None:
         reason = f"its result cannot be told from tensors without data: {brief(error)}"
+        remedy = "Have its reference use only shapes and dtypes."
+        if isinstance(error, Refused):
+            reason, remedy = f"its {error}", BY_HAND
         assert dynamo.converting.frame is not None
-        dynamo.converting.frame.left_out[function] = Reason(reason, "Have its reference use only shapes and dtypes.")
+        dynamo.converting.frame.left_out[function] = Reason(reason, remedy)
         if self.compiler.find(function).lowering.has_author:
             warnings.warn(f"{function.__name__} does not fuse, because {reason}.", FallbackWarning, 2)
 
