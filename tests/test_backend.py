@@ -263,3 +263,18 @@ def test_forward_mode_differentiation_gets_its_tangent():
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, tangent)
         torch.testing.assert_close(*(forward_ad.unpack_dual(run(dual)) for run in (runner, fn)))
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("layers", [2, 200])
+def test_a_small_table_is_not_compiled_for_a_long_graph(layers):
+    def fn(x, positions):
+        table = (positions * 0.1).cos().flip(0)
+        for _ in range(layers):
+            x = (x * table).sin().flip(0)
+        return x
+
+    assert_like_eager(runner := compiled(fn), fn, randn(8), randn(8))
+    ops = thunder_ext.explain(runner).ops
+    assert ("runs once" in (ops[1].reason or "")) == (layers == 200)
+    assert ops[-2].forward[0].startswith("nvFusion")

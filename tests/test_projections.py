@@ -7,7 +7,7 @@ from torch.nn import functional
 import thunder_ext
 from tests.support import assert_like_eager, compiled, kernel_names, randn, top_level
 from thunder_ext import explain
-from thunder_ext.regions import components, definition, program
+from thunder_ext.regions import components, program, staging
 
 pytestmark = pytest.mark.nvfuser
 
@@ -72,7 +72,7 @@ def rotary_arguments(batch, length, dtype=torch.float32, grad=False, width=32):
 @pytest.mark.parametrize("sizes", [(2, 5), (1, 5), (3, 1), (1, 1)], ids=str)
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_rope_that_is_written_out(has_norm, sizes, is_large, monkeypatch):
-    for module in (components, definition, program) if is_large else ():
+    for module in (components, program, staging) if is_large else ():
         monkeypatch.setattr(module, "LARGE", 1)
     runner, args = compiled(fn := rotary(has_norm)), rotary_arguments(*sizes, grad=True)
     assert_like_eager(runner, fn, *args)

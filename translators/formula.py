@@ -108,7 +108,8 @@ class Expr:
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
     maximum, minimum = _binary("maximum"), _binary("minimum")
     __neg__, __invert__, abs, reciprocal = _unary("neg"), _unary("bitwise_not"), _unary("abs"), _unary("reciprocal")
-    exp, expm1, log, log1p = _unary("exp"), _unary("expm1"), _unary("log"), _unary("log1p")
+    exp, exp2, expm1 = _unary("exp"), _unary("exp2"), _unary("expm1")
+    log, log1p = _unary("log"), _unary("log1p")
     sqrt, rsqrt, sigmoid, tanh, erf = _unary("sqrt"), _unary("rsqrt"), _unary("sigmoid"), _unary("tanh"), _unary("erf")
     sin, cos, round, floor, isnan = _unary("sin"), _unary("cos"), _unary("round"), _unary("floor"), _unary("isnan")
 

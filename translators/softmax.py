@@ -80,6 +80,11 @@ def _squashed(logits: Value, softcap: float) -> Value:
     return (wide(logits) * (1 / softcap)).tanh()
 
 
+def _exp(z: Value, logits: Value) -> Value:
+    """For 16-bit logits with fewer instructions. The product's rounding is far below their own."""
+    return (z * math.log2(math.e)).exp2() if logits.dtype.itemsize == 2 else z.exp()
+
+
 def _capped(logits: Value, softcap: float | None) -> Value:
     return wide(logits) if softcap is None else _squashed(logits, softcap) * softcap
 
@@ -95,12 +100,12 @@ def cross_entropy_formula(
     # The other classes are summed apart from the target, beside which a small loss would be rounded away.
     if isinstance(z, Expr) and 2 * largest_magnitude(z.value, z.fd) + math.log(z.shape[-1]) < _LARGEST_EXPONENT:
         # Capped logits cannot overflow, so one pass will do.
-        weights = z.exp()
+        weights = _exp(z, logits)
         losses = (choose(hit, 0.0, weights).sum(-1) / choose(hit, weights, 0.0).sum(-1)).log1p()
     else:
         top = z.amax(-1)
         below = choose(hit, z, 0.0).sum(-1) - top
-        losses = (choose(hit, 0.0, (z - top.unsqueeze(-1)).exp()).sum(-1) + below.expm1()).log1p() - below
+        losses = (choose(hit, 0.0, _exp(z - top.unsqueeze(-1), logits)).sum(-1) + below.expm1()).log1p() - below
     counts = target != ignore_index
     losses = choose(counts, losses, 0.0)
     if reduction == "none":
@@ -143,7 +148,7 @@ def logit_gradients(logits: Tensor, target: Tensor, softcap: float | None, grad:
     """For every row, ignored or not. `grad` is that of the rows' losses."""
     z = _capped(logits, softcap)
     hit = torch.arange(z.shape[-1], device=z.device) == target.unsqueeze(-1)
-    weights = (z - z.amax(-1, keepdim=True)).exp()
+    weights = _exp(z - z.amax(-1, keepdim=True), logits)
     # A target that leads its row has the weight 1. Without that, the one sum keeps what `softmax - 1` would cancel.
     weights = torch.where(hit, weights - 1.0, weights)
     rest = weights.sum(-1, keepdim=True)

@@ -17,9 +17,10 @@ from ..lowering.evaluate import evaluate
 from ..ops.layout import Layout
 from ..upstream import sizes
 from ..upstream.proxies import TensorProxy, TensorSpec, with_torch_sizes
-from .definition import Body, Definition, Runner, define_for_any_size
+from .definition import Body, Definition, Runner
 from .kernels import Automatic, Kernel, Plan, Whole, can_be_repeated
 from .repeating import Repeater
+from .staging import define_for_any_size
 from .templates import Outline, Template
 from .ways import Builder, Way
 

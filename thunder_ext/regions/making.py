@@ -14,8 +14,9 @@ from ..ops.layout import Layout
 from ..upstream import fakes, nvfuser, proxies, sizes, traces
 from ..upstream.proxies import TensorProxy
 from . import ways
-from .definition import Body, Definition, Runner, define, define_for_any_size, define_in_place
+from .definition import Body, Definition, Runner, define_in_place
 from .general import General
+from .staging import define, define_for_any_size
 from .tuning import tuned
 from .ways import Way
 
