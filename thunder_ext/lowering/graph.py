@@ -53,7 +53,7 @@ class Node:
     kwargs: dict[str, Any]
     results: Any = None
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Value]:
         return [leaf for leaf in leaves((self.args, [*self.kwargs.values()])) if isinstance(leaf, Value)]
 
