@@ -175,3 +175,24 @@ def test_what_is_overwritten_gets_a_gradient_of_zeros(overwrite, is_trained):
         return h * 3
 
     assert_like_eager(compiled(fn), fn, randn(4, grad=True), randn(4, grad=is_trained))
+
+
+def written_after_no_grad(x, y):
+    with torch.no_grad():
+        h = x * 2
+    h.copy_(x.sin())
+    z = h + y
+    with torch.no_grad():
+        z.mul_(0.5)
+    return z
+
+
+def written_after_detach(x, y):
+    h = x.sin() * y
+    (own := h.detach())[0] = h[1]
+    return h, own
+
+
+@pytest.mark.parametrize("fn", [written_after_no_grad, written_after_detach])
+def test_a_write_gives_a_history_to_what_had_none(fn):
+    assert_like_eager(compiled(fn), fn, randn(4, 3, grad=True), randn(4, 3))

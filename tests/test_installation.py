@@ -46,7 +46,10 @@ def test_a_wheel_holds_everything_and_works_outside_the_checkout(tmp_path):
         pytest.skip("needs uv")
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build"))
-    subprocess.run([uv, "build", "-q", "--python", sys.executable, "--out-dir", tmp_path, source], check=True)
+    subprocess.run(
+        [uv, "build", "-q", "--no-build-isolation", "--python", sys.executable, "--out-dir", tmp_path, source],
+        check=True,
+    )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}

@@ -104,15 +104,21 @@ def test_the_gradient_of_the_logits_can_be_asked_for():
 
 @pytest.mark.parametrize("ignore_index", [-100, 1])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_extreme_logits(reduction, ignore_index, chunks):
+@pytest.mark.parametrize("longest_part", [8, 40])
+def test_extreme_logits(reduction, ignore_index, longest_part, chunks, monkeypatch):
+    monkeypatch.setattr(loss, "_SHORTEST_PART", 8)
+    monkeypatch.setattr(loss, "_LONGEST_PART", longest_part)
+
     def fn(logits, target):
         return functional.cross_entropy(logits, target, reduction=reduction, ignore_index=ignore_index)
 
     logits, runner = randn(6, 40), compiled(fn)
     logits[0, 3], logits[1, ::2], logits[2], logits[3, 5] = 1e4, -torch.inf, -1e30, torch.nan
+    logits[4, :16] = -torch.inf
     for target in ([3, 3, 0, ignore_index, 39, 2], [2, 2, 0, 0, 0, 0], [ignore_index] * 6):
         assert_like_eager(runner, fn, logits.requires_grad_(), torch.tensor(target, device=DEVICE))
-    assert chunks == [40] * 3
+    assert_like_eager(runner, fn, torch.full_like(logits, -torch.inf).requires_grad_(), torch.arange(6, device=DEVICE))
+    assert chunks == [40] * 4
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="on a GPU it is an assertion, which ends the process's use of CUDA")

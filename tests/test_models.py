@@ -10,6 +10,8 @@ from examples import model_ops
 from tests.support import DEVICE, ON_GPU, compiled, jit
 from tests.tiny_models import NORMS, assert_same, batch, build, outcome, transformers
 from thunder_ext import Plugin, explain
+from thunder_ext.frontends.dynamo import history
+from thunder_ext.upstream.dynamo import backend_of
 
 pytestmark = [
     pytest.mark.nvfuser,
@@ -142,3 +144,12 @@ def test_the_example_names_a_folder_that_holds_no_model(tmp_path):
 
     with pytest.raises(SystemExit, match="cannot be loaded(.|\n)*--random-weights"):
         smollm.main([str(tmp_path)])
+
+
+@pytest.mark.nvfuser
+def test_what_comes_before_the_first_attention_shares_its_trace_with_the_later_layers():
+    model = build("qwen3", layers=4).train()
+    assert_same(outcome(runner := compiled(model), model, inputs := batch()), outcome(model, model, inputs))
+    legs = [leg for _, own in history.legs_of(backend_of(runner).last_call) for leg in own]
+    ropes = [leg for leg in legs if isinstance(leg, history.Traced) and "neg" in [op.name for op in leg.stretch.ops]]
+    assert len(ropes) == 4 and len({leg.compiled.forward for leg in ropes}) == 1

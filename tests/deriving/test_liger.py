@@ -64,6 +64,10 @@ def test_a_patched_model_trains():
         names.update(before)
     report = explain(fn)
     fused = collections.Counter(call.op.partition("::")[2] for call in report.calls if call.backward == "fused")
-    # On a GPU the kernels that have no neighbour run as they are.
-    assert all(call.fused or (ON_GPU and "no neighbour" in call.reason) for call in report.calls), report
-    assert fused["LigerRopeFunction"] == 1 and fused["LigerRMSNormFunction"] >= NORMS["qwen3"] - ON_GPU, report
+    if not ON_GPU:
+        assert all(call.fused for call in report.calls), report
+        assert fused["LigerRopeFunction"] == 1 and fused["LigerRMSNormFunction"] == NORMS["qwen3"], report
+        return
+    # Here a kernel that has no neighbour can run as it is. The rope then overwrites what such a kernel has made.
+    assert all(call.fused or "no neighbour" in call.reason or "Rope" in call.op for call in report.calls), report
+    assert fused["LigerRMSNormFunction"] == 2, report

@@ -95,3 +95,10 @@ def test_random_launches(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_many_random_launches(mode):
     assert count_derived(mode, range(60, 660)) >= 100
+
+
+@pytest.mark.parametrize("seed, mode", [(22, "partial sums"), (293, "reduce")])
+def test_programs_that_store_to_one_place_after_loops_of_different_lengths_race(seed, mode):
+    """The interpreter runs programs in order, and so would not show it."""
+    with pytest.raises(DerivationError, match="different values to one element"):
+        derive(launch)(*random_arguments(random.Random(seed).choice, mode))

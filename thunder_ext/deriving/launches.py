@@ -19,12 +19,12 @@ from .arithmetic import unsupported
 from .boxes import axes_in, dims_of, overlap, place, size_of
 from .emitting import Emitter
 from .execution import Execution
-from .integers import affine, digits, flat_index
+from .integers import affine, bounds, digits, flat_index
 from .memory import Contents, Patch, patched
 from .pieces import Piece, pieces
 from .program import Builder, Tensor
 from .proofs import prove
-from .refusal import Refused, at_line
+from .refusal import Refused, at_line, spend
 from .terms import TRUE, Load, Reduce, Term, arguments_of, find
 
 _WRITING = ("store", "atomic_rmw", "atomic_cas")
@@ -122,6 +122,8 @@ class _Writer:
     def _contents_after(self, name: str, count: int) -> Contents:
         writes = self._proof.writes[name][:count] if count else []
         found = [(access, piece) for access in writes for piece in self._pieces(access)]
+        for access in (each for each in writes if each.kind == "store"):
+            self._refuse_if_its_pieces_meet(access)
         patches = []
         for index, (access, piece) in enumerate(found):
             # Of the two sides of an `if`, the first need not keep what the second overwrites.
@@ -132,6 +134,17 @@ class _Writer:
                 patches.append(self._patch(name, self._buffers[name], piece, is_added=access.kind == "add"))
         with at_line(writes[-1].line if writes else None):
             return patched(self._builder, self._buffers[name], patches)
+
+    def _refuse_if_its_pieces_meet(self, store: Access) -> None:
+        """A store is cut where its value changes form too, and the proof has only seen where its mask does."""
+        offsets = [affine(0, (piece.terms[0], 1)) for piece in self._pieces(store)]
+        for pair in itertools.combinations(offsets, 2):
+            spend()
+            (low, high), (other_low, other_high) = map(bounds, pair)
+            if high < other_low or other_high < low:
+                continue
+            if (placement := place(self._buffers[store.buffer].dims, pair)) is None or overlap(*placement.boxes):
+                raise Refused(f"may store different values to one element of `{store.buffer}`", store.line)
 
     def _is_unread(self, access: Access) -> bool:
         """Whether nothing builds on what the write leaves in the buffer."""

@@ -46,6 +46,10 @@ class Flow:
     def add(self, tensors: Sequence[Proxy]) -> None:
         self._names.update(t.name for t in tensors if TensorSpec.of(t).can_have_gradient and not proxies.is_detached(t))
 
+    def add_written(self, tensors: Sequence[Proxy]) -> None:
+        """A write gives a history also to what was made under `no_grad`."""
+        self._names.update(t.name for t in tensors if TensorSpec.of(t).can_have_gradient)
+
     def discard(self, tensors: Sequence[Proxy]) -> None:
         self._names.difference_update(tensor.name for tensor in tensors)
 

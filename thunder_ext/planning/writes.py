@@ -157,7 +157,7 @@ def _mark_differentiated(
                 ):
                     raise _unsupported(line, "writes in place to an input that requires a gradient", "Write to a clone")
                 storage.differentiated = True
-                flow.add(storage.members)
+                flow.add_written([member for member in storage.members if _detach_of(member, memory) is None])
         if not traces.is_copy(line) and (needing := flow.follow(line)) and not traces.is_input(line):
             maybe_saved.update(memory[tensor].storage for tensor in traces.tensor_inputs(line))
             for tensor in needing:

@@ -14,7 +14,7 @@ from ..ops.layout import Layout
 from ..upstream import fakes, nvfuser, proxies, sizes, traces
 from ..upstream.proxies import TensorProxy
 from . import ways
-from .definition import Body, Definition, Runner, define_in_place
+from .definition import Body, Definition, Runner, as_written, define_in_place
 from .general import General
 from .staging import define, define_for_any_size
 from .tuning import tuned
@@ -49,7 +49,9 @@ class Maker:
         makers: list[Callable[[Any], Way | None]] = []
         makers += [self.general_way, functools.partial(self.general_way, may_be_whole=False)] if general else []
         makers.append(functools.partial(self.own_way, in_place=in_place))
-        makers += [] if self.body.simulated else [self._automatic_way, self._second_way, self._separated_way]
+        makers += (
+            [] if self.body.simulated else [self._automatic_way, self._second_way, self._separated_way, self._plain_way]
+        )
         return [functools.partial(self._waiting, make, plain, args) for make in makers]
 
     @staticmethod
@@ -84,6 +86,9 @@ class Maker:
         if len((definition := define_for_any_size(self.body, args)).stages) < 2:
             return None
         return self._finished(self._cautious(definition, args).untuned(), SEPARATED)
+
+    def _plain_way(self, args: Sequence[Any]) -> Way | None:
+        return self._finished(self._cautious(as_written(self.body, args), args).untuned(), AUTOMATIC)
 
     def _cautious(self, definition: Definition, args: Sequence[Any]) -> ways.Builder:
         """It leaves every choice to nvFuser."""

@@ -63,7 +63,7 @@ def _in_components(body: Body, args: Sequence[Any], program: Program, unrolls: b
         simple = hoist(in_one_order(outputs))
         simple = simplified(squeezed(simple) if may_be_a_rope else simple)
         joined = tied(simple)
-        is_changed |= chosen != component or results.is_turned or joined != simple
+        is_changed |= chosen != component or (results.is_turned and graph.uses(["slice"])) or joined != simple
         results.made_as(component, outputs, joined)
         count = len(args) + sum(map(len, parts))
         own, places = in_stages(joined, count)

@@ -21,12 +21,21 @@ Fusing = Callable[..., Sequence[Tensor]]
 _CHUNKS, _LEAST_CHUNK_BYTES = 4, 2**24
 # In classes. It keeps each chunk aligned for the widest loads.
 _CHUNK_STEP = 16
+_SHORTEST_PART, _LONGEST_PART, _VECTOR = 1024, 16384, 8
 
 
 def _row_statistics(logits: Tensor) -> tuple[Tensor, Tensor]:
     wide = logits.float()
-    top = wide.amax(-1, keepdim=True)
+    # A part of a row may be all minus infinity.
+    top = wide.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
     return top, (wide - top).exp().sum(-1, keepdim=True).log()
+
+
+def _parts_of_a_row(logits: Tensor) -> int:
+    """A long row needs a cluster of blocks, and such a kernel is slower to launch and is not kept on disk."""
+    width = logits.shape[1]
+    counts = range(-(-width // _LONGEST_PART), width // _SHORTEST_PART + 1) if logits.is_contiguous() else ()
+    return next((count for count in counts if width % (count * _VECTOR) == 0), 1)
 
 
 @functools.cache
@@ -49,7 +58,11 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, logits: Tensor, target: Tensor, ignore_index: int, fusing: Fusing) -> Rows:
-        top, log_total = fusing(_row_statistics, logits)
+        count = _parts_of_a_row(logits)
+        top, log_total = (x.view(-1, count) for x in fusing(_row_statistics, logits.reshape(len(logits) * count, -1)))
+        if count > 1:
+            tops, top = top, top.amax(-1, keepdim=True)
+            log_total = (log_total + (tops - top)).exp().sum(-1, keepdim=True).log()
         counts = (target != ignore_index).unsqueeze(1)
         return cls(top, log_total, target.unsqueeze(1) * counts, counts)
 

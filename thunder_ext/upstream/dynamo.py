@@ -145,6 +145,8 @@ def _configured() -> Any:
         skip_tensor_guards_with_matching_dict_tags=False,
         skip_guards_on_constant_func_defaults=False,
         use_recursive_dict_tags_for_guards=False,
+        # The collector walks the same objects again once it is turned back on.
+        run_gc_after_compile=False,
         # Under `dynamic=True` every `eps` would be an input.
         specialize_float=config.specialize_float or not config.assume_static_by_default,
     )

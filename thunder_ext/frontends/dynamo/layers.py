@@ -16,6 +16,8 @@ from .traceable import PRODUCTS, VIEWS, unpacks
 _WORTH_CUTTING = 100
 # In ops that need not be traced: what one more piece costs each call, and what each value that enters a piece does.
 _PIECE_COST, _INPUT_COST = 1.0, 0.1
+# In ops, and in layers.
+_LONG_TAIL, _WORTH_SHARING = 32, 3
 
 
 def in_layers(run: Sequence[Op]) -> list[Sequence[Op]]:
@@ -44,6 +46,28 @@ def in_layers(run: Sequence[Op]) -> list[Sequence[Op]]:
 
     best = min(candidates, key=cost, default=[])
     return [run[start:end] for start, end in bounds(best if cost(best) < len(run) / 1.5 else [])]
+
+
+def with_shared_tails(runs: Sequence[Sequence[Op]]) -> list[Sequence[Op]]:
+    """Attention makes a model's first run the tail of all the later ones. Cut there, it is traced once."""
+    spellings = [tuple((op.func, op.source) for op in run) if _is_trained(run) else () for run in runs]
+    counts = collections.Counter(filter(None, spellings))
+    common, count = (counts.most_common(1) or [((), 0)])[0]
+    tail: tuple[Hashable, ...] = ()
+    for run, spelling in zip(runs, spellings) if count >= _WORTH_SHARING else ():
+        start = next((index for index, op in enumerate(run) if op.custom is None and op.name in PRODUCTS), len(run))
+        if _LONG_TAIL <= len(own := spelling[start:]) < len(common) and common[-len(own) :] == own:
+            tail = max(tail, own, key=len)
+    parts = (
+        [run[: -len(tail)], run[-len(tail) :]] if tail and own[-len(tail) :] == tail else [run]
+        for run, own in zip(runs, spellings)
+    )
+    return [part for pair in parts for part in pair if part]
+
+
+def _is_trained(run: Sequence[Op]) -> bool:
+    """Without a gradient, tracing twice costs less than one more piece in each call."""
+    return len(run) >= _LONG_TAIL and any(x.requires_grad for x in examples_in(run[-1].node))
 
 
 def _token(op: Op) -> Hashable:

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from ... import reasons
 from ...ops.operator import is_function_class
-from ...reasons import Reason
+from ...reasons import WRITE_TO_A_CLONE, Reason
 from ...treatments import Finder
 from ...upstream import fakes, graphs, kernel_nodes, traces
 from ...upstream.proxies import leaves
@@ -115,6 +115,8 @@ def _why_not_builtin(op: Op, executors: Sequence[Any]) -> Reason | None:
         return Reason("Thunder lacks one of its keywords")
     if op.name in ("getitem", "setitem") and not _is_plain_index(op.args[1]):
         return Reason("it indexes with tensors or lists")
+    if op.name == "detach" and op.example.requires_grad:
+        return Reason("a later write gives its result a history of its own", WRITE_TO_A_CLONE)
     if any(example.requires_grad for example in examples_in(op.node)) and not _has_torchs_gradient(op):
         return Reason("Thunder's gradient of it is not torch's at some values")
     if op.name in ("max", "min") and (len(op.args) > 1 or op.kwargs):

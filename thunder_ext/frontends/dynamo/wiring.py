@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,10 @@ class Wiring:
         self._readers.update(values_in(listing.outputs))
         self._last_writes = {storage: place for place, op in enumerate(ops) for storage in op.may_write}
 
+    @functools.cached_property
+    def _given(self) -> frozenset[int]:
+        return storages_in(self._listing.inputs)
+
     def builtin(self, value: Any) -> Op | None:
         """The built-in op that makes it."""
         op = self._ops[self._places[value]] if isinstance(value, Node) and value in self._places else None
@@ -41,7 +46,7 @@ class Wiring:
 
     def is_the_callers(self, node: Node) -> bool:
         """Whether its memory is that of one of the graph's inputs."""
-        return not storages_in(node).isdisjoint(storages_in(self._listing.inputs))
+        return not storages_in(node).isdisjoint(self._given)
 
 
 def is_plain_call(op: Op, func: Any) -> bool:
