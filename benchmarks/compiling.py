@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import importlib
 import json
 import multiprocessing
 import os
@@ -19,9 +20,6 @@ from typing import Any
 
 import torch
 import transformers
-
-import thunder_ext
-from examples import model_ops
 
 from .arguments import output_file
 from .measuring import cache_variables, relative_error, synchronize
@@ -93,26 +91,29 @@ def _timed(step: Callable[[Any], list[torch.Tensor]], runner: Any, model: Any) -
 
 
 @contextlib.contextmanager
-def _model(case: Case) -> Iterator[Any]:
-    model = build("qwen3-0.6b", tiny=case.small, num_hidden_layers=case.layers)
-    with contextlib.ExitStack() as stack:
-        if case.way == "custom":
-            stack.enter_context(model_ops.patched(model))
-            stack.enter_context(model_ops.registered(backward="fused"))
-        yield model.train(case.job == "train")
+def _with_custom_ops(model: Any) -> Iterator[None]:
+    from examples import model_ops
+
+    with model_ops.patched(model), model_ops.registered(backward="fused"):
+        yield
 
 
 def _in_this_process(case: Case, caches: str, lengths: Sequence[int]) -> dict[str, Any]:
     os.environ.update(cache_variables(Path(caches)))
-    with _model(case) as model:
+    model = build("qwen3-0.6b", tiny=case.small, num_hidden_layers=case.layers).train(case.job == "train")
+    # torch.compile imports Inductor at the first call. So our import is on the clock too.
+    start = time.perf_counter()
+    thunder_ext = importlib.import_module("thunder_ext") if case.way in ("ours", "custom") else None
+    importing = time.perf_counter() - start
+    with _with_custom_ops(model) if case.way == "custom" else contextlib.nullcontext():
         steps = [_training(model, length) for length in lengths] if case.job == "train" else [_decoding(model)]
         # CUDA's own libraries start up for any way alike.
         steps[0](model)
         start = time.perf_counter()
         runner = _compiled(model, case)
-        setup = time.perf_counter() - start
+        setup = importing + time.perf_counter() - start
         first, *later = [_timed(step, runner, model) for step in steps]
-    report = thunder_ext.explain(runner) if case.way in ("ours", "custom") else None
+    report = thunder_ext and thunder_ext.explain(runner)
     if report is not None and not all(call.fused for call in report.calls):
         raise RuntimeError("a custom op did not fuse")
     return {"first_s": setup + first, "lengths_s": later, "recompilations": report and len(report.recompilations)}

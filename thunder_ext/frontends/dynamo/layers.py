@@ -56,7 +56,7 @@ def with_shared_tails(runs: Sequence[Sequence[Op]]) -> list[Sequence[Op]]:
     tail: tuple[Hashable, ...] = ()
     for run, spelling in zip(runs, spellings) if count >= _WORTH_SHARING else ():
         start = next((index for index, op in enumerate(run) if op.custom is None and op.name in PRODUCTS), len(run))
-        if _LONG_TAIL <= len(own := spelling[start:]) < len(common) and common[-len(own) :] == own:
+        if spelling != common and len(own := spelling[start:]) >= _LONG_TAIL and common[-len(own) :] == own:
             tail = max(tail, own, key=len)
     parts = (
         [run[: -len(tail)], run[-len(tail) :]] if tail and own[-len(tail) :] == tail else [run]
