@@ -10,7 +10,15 @@ import torch
 
 from ..lowering.graph import Node, Value
 from ..upstream import nvfuser
-from .terms import Term, align, rebuilt, reshape
+from .terms import (
+    Elementwise,
+    Result,
+    Slice,
+    Term,
+    align,
+    rebuilt,
+    reshape,
+)
 
 # Each element reads all the parts.
 _MOST_PARTS = 4
@@ -21,8 +29,8 @@ def with_choices(outputs: Sequence[Term], *, only_of_slices: bool = False) -> li
     counter_to = functools.cache(counter)
 
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
-        term = term if operands == term.operands else term.but(operands=operands)
-        parts = _parts(term) if term.kind == "result" else ()
+        term = term.on(operands)
+        parts = _parts(term) if isinstance(term, Result) else ()
         if not 1 < len(parts) <= _MOST_PARTS or (only_of_slices and not all(map(_is_a_slice, _tensors(parts)))):
             return term
         return _chosen(term, parts, counter_to(len(parts)))
@@ -36,33 +44,33 @@ def _tensors(parts: Sequence[Term | int]) -> list[Term]:
 
 def _is_a_slice(term: Term) -> bool:
     """Or a function of one, such as its negative."""
-    while term.kind == "elementwise" and len(term.operands) == 1:
+    while isinstance(term, Elementwise) and len(term.operands) == 1:
         term = term.operands[0]
-    return term.kind == "slice"
+    return isinstance(term, Slice)
 
 
 def counter(count: int) -> Term:
-    counting = Term("call", (), None, (), Node("iota", (count, 0, 1, nvfuser.lcdtype_to_nvdtype(torch.int64)), {}))
-    return Term("result", (count,), torch.int64, (counting,), 0)
+    counting = Node("iota", (count, 0, 1, nvfuser.lcdtype_to_nvdtype(torch.int64)), {})
+    return Result.made_by(counting, (count,), torch.int64)
 
 
 def _without_sign(part: Term | int) -> tuple[Term | int, float]:
     """`-x` as x and -1. Widening and narrowing again changes nothing."""
     term, sign = part, 1.0
-    while isinstance(term, Term) and term.kind == "elementwise" and term.detail.op in ("cast", "neg", "set"):
+    while isinstance(term, Elementwise) and term.node.op in ("cast", "neg", "set"):
         assert isinstance(part, Term)
         if term.dtype not in (part.dtype, torch.float32) or part.dtype not in _AT_MOST_FLOAT32:
             break
-        term, sign = term.operands[0], -sign if term.detail.op == "neg" else sign
+        sign = -sign if term.node.op == "neg" else sign
+        term = term.operands[0]
         if sign < 0 and term.dtype == part.dtype:
             return term, sign
     return part, 1.0
 
 
-def _parts(term: Term) -> Sequence[Term | int]:
+def _parts(term: Result) -> Sequence[Term | int]:
     """The tensors and constants that its last dimension consists of, if they are equally long."""
-    (call,) = term.operands
-    node: Node = call.detail
+    call, node = term.call, term.call.node
     tensors = [operand for operand in call.operands if operand.dtype]
     if node.op not in ("cat", "pad") or {x.shape[:-1] for x in tensors} != {term.shape[:-1]}:
         return ()
@@ -81,7 +89,7 @@ def _parts(term: Term) -> Sequence[Term | int]:
 
 def elementwise(op: str, shape: tuple[int, ...], dtype: torch.dtype | None, *args: Any) -> Term:
     node = Node(op, tuple(Value() if isinstance(arg, Term) else arg for arg in args), {})
-    return Term("elementwise", shape, dtype, tuple(arg for arg in args if isinstance(arg, Term)), node)
+    return Elementwise(shape, dtype, tuple(arg for arg in args if isinstance(arg, Term)), node)
 
 
 def _chosen(term: Term, parts: Sequence[Term | int], counted: Term) -> Term:
@@ -111,11 +119,11 @@ def _chosen(term: Term, parts: Sequence[Term | int], counted: Term) -> Term:
 def _as_one_of_many(part: Term) -> Term:
     """With a dimension of size one before its last. A slice of a row becomes a slice in that dimension."""
     *outer, length = part.shape
-    if part.kind == "slice" and part.detail[0] == len(outer):
+    if isinstance(part, Slice) and part.dim == len(outer):
         (whole,) = part.operands
-        if part.detail[1] % length == whole.shape[-1] % length == 0:
+        if part.start % length == whole.shape[-1] % length == 0:
             pieces = reshape(whole, (*outer, whole.shape[-1] // length, length))
-            return Term("slice", (*outer, 1, length), part.dtype, (pieces,), (len(outer), part.detail[1] // length))
+            return Slice((*outer, 1, length), part.dtype, (pieces,), len(outer), part.start // length)
     return align(part, [*range(len(outer)), None, len(outer)])
 
 

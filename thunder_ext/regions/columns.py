@@ -9,8 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..ops.layout import Layout
-from .terms import Term, in_order, rebuilt
+from .terms import (
+    Argument,
+    Reduce,
+    Term,
+    in_order,
+    rebuilt,
+)
 
 # A shorter row leaves most of a block's threads idle.
 _SHORT_ROW = 512
@@ -20,9 +25,9 @@ _READ_TWICE = 3 * 2**22
 _JOINED_APART = range(2**20, 2**23)
 
 
-def _is_along_rows(term: Term) -> bool:
+def _is_along_rows(term: Reduce) -> bool:
     sizes = term.operands[0].shape
-    return max((dim for dim, size in enumerate(sizes) if size > 1), default=None) in term.detail[1]
+    return max((dim for dim, size in enumerate(sizes) if size > 1), default=None) in term.dims
 
 
 def _length(term: Term) -> int:
@@ -34,19 +39,19 @@ def in_stages(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Term
 
     A stage's outputs are further inputs of the later ones, numbered from `input_count`.
     """
-    reductions = [term for term in in_order(outputs) if term.kind == "reduce"]
+    reductions = [term for term in in_order(outputs) if isinstance(term, Reduce)]
     rows = [term for term in reductions if _is_along_rows(term)]
     columns = [term for term in reductions if term not in rows]
     whole = [[*outputs]], [*range(len(outputs))]
     if not rows or not columns or not set(columns).isdisjoint(in_order(rows)):
         return whole
-    kinds = {(term.operands[0].shape, term.detail[1]) for term in columns}
+    kinds = {(term.operands[0].shape, term.dims) for term in columns}
     is_big = math.prod(columns[0].operands[0].shape) > _READ_TWICE
     if len(kinds) == 1 and max(map(_length, rows)) >= _SHORT_ROW and is_big:
         return whole
     first, late, places = _cut(outputs, rows, columns, input_count)
     late = rebuilt(late, lambda term, operands: _in_two_steps(term.but(operands=operands) if operands else term, kinds))
-    joins = [term for term in in_order(late) if term.kind == "reduce" and term.operands[0].kind == "reduce"]
+    joins = [term for term in in_order(late) if isinstance(term, Reduce) and isinstance(term.operands[0], Reduce)]
     if not joins or len(kinds) == 1 or math.prod(columns[0].operands[0].shape) not in _JOINED_APART:
         return [first, late], places
     # Alone in its stage the first step is scheduled whole, and one fill serves all its sums. That pays at such sizes.
@@ -64,8 +69,7 @@ def _cut(
 
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
         if term in handed_on:
-            detail = input_count + first.index(term), Layout.contiguous(term.shape)
-            return Term("input", term.shape, term.dtype, (), detail)
+            return Argument.holding(term, input_count + first.index(term))
         return term.but(operands=operands) if operands else term
 
     places = [first.index(output) if output in first else len(first) + late.index(output) for output in outputs]
@@ -74,14 +78,16 @@ def _cut(
 
 def _in_two_steps(term: Term, kinds: set[tuple[tuple[int, ...], tuple[int, ...]]]) -> Term:
     """First over the dimensions of another sum, so that the two read their inputs together; or over all but one."""
-    if term.kind != "reduce":
+    if not isinstance(term, Reduce):
         return term
-    op, dims = term.detail
-    (operand,) = term.operands
+    (operand,), dims = term.operands, term.dims
     is_narrow = len(dims) > 1 and math.prod(term.shape) < _SHORT_ROW and math.prod(operand.shape) in _JOINED_APART
-    for shape, fewer in [*sorted(kinds), *[(operand.shape, dims[:-1])] * is_narrow]:
+    first_steps = sorted(kinds)
+    if is_narrow:
+        first_steps.append((operand.shape, dims[:-1]))
+    for shape, fewer in first_steps:
         if shape == operand.shape and set(fewer) < set(dims):
             kept = [dim for dim in range(len(shape)) if dim not in fewer]
-            partial = term.but(shape=tuple(shape[dim] for dim in kept), detail=(op, fewer))
-            return term.but(operands=(partial,), detail=(op, tuple(kept.index(d) for d in dims if d not in fewer)))
+            partial = term.but(shape=tuple(shape[dim] for dim in kept), dims=fewer)
+            return term.but(operands=(partial,), dims=tuple(kept.index(d) for d in dims if d not in fewer))
     return term

@@ -5,11 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..lowering.graph import REDUCTIONS
 from .program import LARGE
-from .terms import Term, in_order
+from .terms import (
+    Call,
+    Reduce,
+    Slice,
+    Term,
+    in_order,
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class _Component:
 
     @property
     def is_light(self) -> bool:
-        return self.size < LARGE and not any(_reduces(term) or term.kind == "slice" for term in self.terms)
+        return self.size < LARGE and not any(_reduces(term) or isinstance(term, Slice) for term in self.terms)
 
     def shares_work_with(self, other: _Component) -> bool:
         half, shared = max(self.size, other.size) / 2, self.terms & other.terms
@@ -31,12 +36,12 @@ class _Component:
         return is_alike or any(_reduces(term) or math.prod(term.shape) >= half for term in shared)
 
     @property
-    def reduced(self) -> set[tuple[tuple[int, ...], Any]]:
-        return {(term.operands[0].shape, term.detail[1]) for term in self.terms if term.kind == "reduce"}
+    def reduced(self) -> set[tuple[tuple[int, ...], tuple[int, ...]]]:
+        return {(term.operands[0].shape, term.dims) for term in self.terms if isinstance(term, Reduce)}
 
 
 def _reduces(term: Term) -> bool:
-    return term.kind == "reduce" or (term.kind == "call" and term.detail.op in REDUCTIONS)
+    return isinstance(term, Reduce) or (isinstance(term, Call) and term.node.op in REDUCTIONS)
 
 
 def _joined(components: Sequence[_Component]) -> _Component:

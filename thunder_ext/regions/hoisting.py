@@ -8,13 +8,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from ..lowering.graph import Value
 from ..ops.layout import Layout
 from ..upstream.nvfuser import MAX_RANK
-from ..upstream.proxies import map_leaves
-from .terms import Term, align, in_order, rebuilt, reshape
+from .terms import (
+    Align,
+    Argument,
+    Call,
+    Elementwise,
+    Lookup,
+    Reduce,
+    Reshape,
+    Slice,
+    Term,
+    align,
+    in_order,
+    rebuilt,
+    reshape,
+    spelling_of,
+)
 
 # One dimension of one term.
 Axis = tuple[Term, int]
@@ -41,11 +53,9 @@ def _hoist_slices(outputs: Sequence[Term]) -> list[Term]:
         if (key := (term, dim, start, length)) in done:
             return done[key]
         shape, sources = _with(term.shape, dim, [length]), term.sources(dim)
-        if term.kind == "input":
-            position, layout = term.detail
-            moved = Layout(shape, layout.strides, layout.offset + start * layout.strides[dim])
-            done[key] = term.but(shape=shape, detail=(position, moved))
-        elif sources is None or term.kind == "reduce" or depth > _MAX_DEPTH:
+        if isinstance(term, Argument):
+            done[key] = term.narrowed(dim, start, length)
+        elif sources is None or isinstance(term, Reduce) or depth > _MAX_DEPTH:
             done[key] = None
         else:
             operands = tuple(
@@ -56,11 +66,9 @@ def _hoist_slices(outputs: Sequence[Term]) -> list[Term]:
         return done[key]
 
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
-        if term.kind == "slice":
-            dim, start = term.detail
-            if (hoisted := narrowed(operands[0], dim, start, term.shape[dim])) is not None:
-                return hoisted
-        return term if operands == term.operands else term.but(operands=operands)
+        if isinstance(term, Slice):
+            return narrowed(operands[0], term.dim, term.start, term.shape[term.dim]) or term.on(operands)
+        return term.on(operands)
 
     return rebuilt(outputs, rule)
 
@@ -70,8 +78,8 @@ def _choose_early(term: Term, operands: tuple[Term, ...]) -> Term:
 
     That halves the work, and nvFuser keeps no reduction in one kernel with a use of it on a smaller domain.
     """
-    term = term if operands == term.operands else term.but(operands=operands)
-    if term.kind != "elementwise" or term.detail.op != "where" or len(operands) != 3:
+    term = term.on(operands)
+    if not isinstance(term, Elementwise) or term.node.op != "where" or len(operands) != 3:
         return term
     condition = operands[0]
     done: dict[tuple[Term, Term], Term | None] = {}
@@ -98,12 +106,7 @@ def _choose_early(term: Term, operands: tuple[Term, ...]) -> Term:
 
 def _is_same_step(a: Term, b: Term) -> bool:
     """Whether both apply one elementwise op with the same constants."""
-
-    def spelled(node: Any) -> str:
-        blanked = map_leaves(lambda x: None if isinstance(x, Value) else x, (node.args, [*node.kwargs.items()]))
-        return repr((node.op, blanked))
-
-    return a.kind == b.kind == "elementwise" and spelled(a.detail) == spelled(b.detail)
+    return isinstance(a, Elementwise) and isinstance(b, Elementwise) and spelling_of(a.node) == spelling_of(b.node)
 
 
 def _reshape_groups(term: Term) -> Iterator[tuple[list[Axis], list[Axis]]]:
@@ -128,18 +131,18 @@ def _next_split(outputs: Sequence[Term]) -> tuple[set[Axis], tuple[int, ...]] | 
         linked.setdefault(second, []).append(first)
 
     for term in in_order(outputs):
-        if term.kind == "reshape":
+        if isinstance(term, Reshape):
             for one, many in (sorted(sides, key=len) for sides in _reshape_groups(term)):
                 if len(many) == 1:
                     link(one[0], many[0])
                 elif len(one) == 1:
                     wishes.append((one[0], tuple(t.shape[dim] for t, dim in many)))
             continue
-        if term.kind == "call":
+        if isinstance(term, Call):
             fixed.update((operand, dim) for operand in term.operands for dim in range(len(operand.shape)))
-        elif term.kind in ("slice", "lookup"):
-            dim = term.detail if term.kind == "lookup" else term.detail[0]
-            fixed.update([(term.operands[0], dim), *((t, d) for t in term.operands[1:] for d in range(len(t.shape)))])
+        elif isinstance(term, (Slice, Lookup)):
+            fixed.add((term.operands[0], term.dim))
+            fixed.update((index, dim) for index in term.operands[1:] for dim in range(len(index.shape)))
         for dim in range(len(term.shape)):
             if (sources := term.sources(dim)) is None:
                 fixed.add((term, dim))
@@ -165,35 +168,36 @@ def _split(outputs: Sequence[Term], axes: set[Axis], sizes: tuple[int, ...]) -> 
     def renumber(term: Term, dim: int) -> list[int]:
         """What a dimension of the old term has become."""
         at = split_dim.get(term, math.inf)
-        return [dim] if dim < at else list(range(dim, dim + extra + 1)) if dim == at else [dim + extra]
+        if dim == at:
+            return list(range(dim, dim + extra + 1))
+        return [dim if dim < at else dim + extra]
 
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
         dim = split_dim.get(term)
         shape = term.shape if dim is None else _with(term.shape, dim, sizes)
-        detail = term.detail
-        if term.kind == "reshape":
-            return reshape(operands[0], shape)
-        if term.kind == "input" and dim is not None:
-            position, layout = detail
-            inner = [layout.strides[dim] * stride for stride in Layout.contiguous(sizes).strides]
-            detail = position, Layout(shape, _with(layout.strides, dim, inner), layout.offset)
-        elif term.kind == "elementwise" and dim is not None:
-            spread = [*range(dim + 1), *[None] * extra, *range(dim + 1, len(term.shape))]
-            operands = tuple(
-                new if old in split_dim or not old.dtype else align(new, spread)
-                for old, new in zip(term.operands, operands)
-            )
-        elif term.kind == "align":
-            detail = ()
-            for own, source in enumerate(term.detail):
-                moved: list[int | None] = [None] if source is None else [*renumber(term.operands[0], source)]
-                detail += (*moved, *[None] * (len(renumber(term, own)) - len(moved)))
-        elif term.kind == "reduce":
-            detail = detail[0], tuple(new for old in detail[1] for new in renumber(term.operands[0], old))
-        elif term.kind == "slice":
-            detail = renumber(term, detail[0])[0], detail[1]
-        elif term.kind == "lookup":
-            (detail,) = renumber(term, detail)
-        return term.but(shape=shape, operands=operands, detail=detail)
+        match term:
+            case Reshape():
+                return reshape(operands[0], shape)
+            case Argument() if dim is not None:
+                inner = [term.layout.strides[dim] * stride for stride in Layout.contiguous(sizes).strides]
+                return term.viewed(shape, _with(term.layout.strides, dim, inner))
+            case Elementwise() if dim is not None:
+                spread = [*range(dim + 1), *[None] * extra, *range(dim + 1, len(term.shape))]
+                operands = tuple(
+                    new if old in split_dim or not old.dtype else align(new, spread)
+                    for old, new in zip(term.operands, operands)
+                )
+            case Align():
+                dims: list[int | None] = []
+                for own, source in enumerate(term.dims):
+                    moved = [] if source is None else renumber(term.operands[0], source)
+                    dims += [*moved, *[None] * (len(renumber(term, own)) - len(moved))]
+                return Align(shape, term.dtype, operands, tuple(dims))
+            case Reduce():
+                gone = tuple(new for old in term.dims for new in renumber(term.operands[0], old))
+                return Reduce(shape, term.dtype, operands, term.op, gone)
+            case Slice() | Lookup():
+                return term.but(shape=shape, operands=operands, dim=renumber(term, term.dim)[0])
+        return term.but(shape=shape, operands=operands)
 
     return rebuilt(outputs, rule)

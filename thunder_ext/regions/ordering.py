@@ -5,8 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from ..ops.layout import Layout
-from .terms import Term, align, in_order, rebuilt
+from .terms import (
+    Align,
+    Argument,
+    Elementwise,
+    Reduce,
+    Term,
+    align,
+    in_order,
+    rebuilt,
+)
 
 # A term with its dimensions in another order, if that can be had from its inputs' strides. It also takes the depth.
 Permuting = Callable[[Term, tuple[int, ...], int], Term | None]
@@ -19,7 +27,7 @@ def before_transposing(outputs: Sequence[Term]) -> list[tuple[Term, tuple[int, .
     """For each that is elementwise in tensors transposed alike: it without the transpose, and that. Else it, and ()."""
     permuted, found = _permuting(), []
     for output in outputs:
-        way_down = in_order([output], stop=lambda term: term.kind != "elementwise")
+        way_down = in_order([output], stop=lambda term: not isinstance(term, Elementwise))
         turns = {dims for term in way_down if term.shape == output.shape and (dims := _transpose_in(term))}
         dims = turns.pop() if len(turns) == 1 else ()
         moved = permuted(output, tuple(map(dims.index, range(len(dims)))), 0) if [*dims] != sorted(dims) else None
@@ -29,26 +37,31 @@ def before_transposing(outputs: Sequence[Term]) -> list[tuple[Term, tuple[int, .
 
 def _transpose_in(term: Term) -> tuple[int, ...]:
     """For each dimension, its place in memory. Nothing for a tensor that is computed or broadcast."""
-    if term.kind != "input" or not term.dtype:
-        return term.detail if is_a_transpose(term) else ()
-    strides, long = term.detail[1].strides, [dim for dim, size in enumerate(term.shape) if size > 1]
+    if not isinstance(term, Argument) or not term.dtype:
+        return permutation_in(term)
+    strides, long = term.layout.strides, [dim for dim, size in enumerate(term.shape) if size > 1]
     order = _among(len(strides), sorted(long, key=lambda dim: -strides[dim]))
     return () if any(strides[dim] == 0 for dim in long) else tuple(map(order.index, range(len(order))))
 
 
-def is_a_transpose(term: Term) -> bool:
-    if term.kind != "align" or None in term.detail or math.prod(term.shape) != math.prod(term.operands[0].shape):
-        return False
-    return [*term.detail] != sorted(term.detail) == [*range(len(term.operands[0].shape))]
+def permutation_in(term: Term) -> tuple[int, ...]:
+    """For each dimension the operand's, if it is a transpose and no more. Otherwise nothing."""
+    if not isinstance(term, Align) or math.prod(term.shape) != math.prod(term.operands[0].shape):
+        return ()
+    dims = tuple(dim for dim in term.dims if dim is not None)
+    is_whole = len(dims) == len(term.dims) == len(term.operands[0].shape)
+    return dims if is_whole and [*dims] != sorted(dims) else ()
 
 
 def in_one_order(outputs: Sequence[Term]) -> list[Term]:
     permuted = _permuting()
 
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
-        kept = [dim for dim in term.detail if dim is not None] if term.kind == "align" else []
-        moved = _aligned(permuted, operands[0], term.detail, term.shape, 0) if kept != sorted(kept) else None
-        return moved or (term if operands == term.operands else term.but(operands=operands))
+        if isinstance(term, Align):
+            kept = [dim for dim in term.dims if dim is not None]
+            if kept != sorted(kept):
+                return _aligned(permuted, operands[0], term.dims, term.shape, 0) or term.on(operands)
+        return term.on(operands)
 
     return rebuilt(outputs, rule)
 
@@ -74,17 +87,13 @@ def _permuting() -> Permuting:
 
     def permute(term: Term, order: tuple[int, ...], depth: int) -> Term | None:
         shape = tuple(term.shape[dim] for dim in order)
-        if term.kind == "input":
-            position, layout = term.detail
-            strides = tuple(layout.strides[dim] for dim in order)
-            return term.but(shape=shape, detail=(position, Layout(shape, strides, layout.offset)))
-        if term.kind == "align":
-            return _aligned(permuted, term.operands[0], [term.detail[dim] for dim in order], shape, depth)
-        if term.kind == "reduce":
-            rank = len(term.operands[0].shape)
-            kept = [dim for dim in range(rank) if dim not in term.detail[1]]
-            order = _among(rank, [kept[dim] for dim in order])
-        elif term.kind != "elementwise":
+        if isinstance(term, Argument):
+            return term.viewed(shape, [term.layout.strides[dim] for dim in order])
+        if isinstance(term, Align):
+            return _aligned(permuted, term.operands[0], [term.dims[dim] for dim in order], shape, depth)
+        if isinstance(term, Reduce):
+            order = _among(len(term.operands[0].shape), [term.kept[dim] for dim in order])
+        elif not isinstance(term, Elementwise):
             return None
         operands = tuple(permuted(operand, order, depth) for operand in term.operands)
         return None if None in operands else term.but(shape=shape, operands=operands)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .ordering import before_transposing, is_a_transpose
-from .terms import Term
+from .ordering import before_transposing, permutation_in
+from .terms import Align, Argument, Reshape, Term
 from .viewing import Viewing
 
 
@@ -13,9 +13,11 @@ class Results:
     def __init__(self, outputs: Sequence[Term]) -> None:
         self._results = [*map(_without_views, outputs)]
         # An argument's view is no kernel's work.
-        self.computed = [*dict.fromkeys(term for term, _ in self._results if term.kind != "input")]
+        self.computed = [*dict.fromkeys(term for term, _ in self._results if not isinstance(term, Argument))]
         self._views: dict[Term, tuple[Viewing, ...]] = dict.fromkeys(self.computed, ())
-        self._positions = {term: term.detail[0] for term, _ in self._results if term.kind == "input"}
+        self._positions: dict[Term, int] = {
+            term: term.position for term, _ in self._results if isinstance(term, Argument)
+        }
         self.is_turned = False
 
     def made_as(self, computed: Sequence[Term], old: Sequence[Term], new: Sequence[Term]) -> None:
@@ -46,8 +48,9 @@ def _without_views(term: Term) -> tuple[Term, tuple[Viewing, ...]]:
     """What `term` is a view of, and the steps from there. A reshape of a transpose is left for the kernel to write."""
     steps: tuple[Viewing, ...] = ()
     kept = None
-    while term.kind in ("align", "reshape"):
-        if kept is None and is_a_transpose(term) and any(step.dims is None for step in steps):
+    while isinstance(term, (Align, Reshape)):
+        if kept is None and permutation_in(term) and any(step.dims is None for step in steps):
             kept = term, steps
-        term, steps = term.operands[0], (Viewing(term.shape, term.detail), *steps)
-    return (term, steps) if kept is None or term.kind == "input" else kept
+        step = Viewing(term.shape, term.dims if isinstance(term, Align) else None)
+        term, steps = term.operands[0], (step, *steps)
+    return (term, steps) if kept is None or isinstance(term, Argument) else kept

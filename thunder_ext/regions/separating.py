@@ -13,7 +13,17 @@ from ..ops.layout import Layout
 from .choosing import with_choices
 from .hoisting import hoist
 from .ordering import in_one_order
-from .terms import Term, in_order, rebuilt
+from .terms import (
+    Align,
+    Argument,
+    Reduce,
+    Reshape,
+    Result,
+    Slice,
+    Term,
+    in_order,
+    rebuilt,
+)
 
 
 @dataclass(frozen=True)
@@ -24,8 +34,8 @@ class _Kind:
     dims: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, reduction: Term) -> _Kind:
-        return cls(reduction.operands[0].shape, reduction.detail[1])
+    def of(cls, reduction: Reduce) -> _Kind:
+        return cls(reduction.operands[0].shape, reduction.dims)
 
     @property
     def is_along_rows(self) -> bool:
@@ -41,10 +51,10 @@ def in_kernels(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Ter
     A stage's outputs are further inputs of the later ones, numbered from `input_count`.
     """
     # A slice of a sum cannot be moved to the inputs, and would keep every reshape near it in place.
-    sliced = in_order([term for term in in_order(outputs) if term.kind == "slice"])
-    sums = [term for term in sliced if term.kind == "reduce" and not _Kind.of(term).is_along_rows]
+    sliced = in_order([term for term in in_order(outputs) if isinstance(term, Slice)])
+    sums = [term for term in sliced if isinstance(term, Reduce) and not _Kind.of(term).is_along_rows]
     early, places = _separated(_simplified(sums), input_count)
-    read = {term: _input(term, input_count + place) for term, place in zip(sums, places)}
+    read: dict[Term, Term] = {term: Argument.holding(term, input_count + place) for term, place in zip(sums, places)}
     rest = _simplified(rebuilt(outputs, lambda term, operands: read.get(term) or term.but(operands=operands)))
     count = sum(map(len, early))
     late, places = _separated(rest, input_count + count)
@@ -55,10 +65,6 @@ def _simplified(outputs: Sequence[Term]) -> list[Term]:
     return hoist(in_one_order(with_choices(outputs)))
 
 
-def _input(term: Term, position: int) -> Term:
-    return Term("input", term.shape, term.dtype, (), (position, Layout.contiguous(term.shape)))
-
-
 def _separated(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Term]], list[int]]:
     order, stored = in_order(outputs), set[Term]()
     while isinstance(kinds := _kinds(order, stored), list):
@@ -67,7 +73,9 @@ def _separated(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Ter
     places = {term: place for place, term in enumerate(term for group in groups for term in group)}
     stages = []
     for group in groups:
-        new = {term: _input(term, input_count + places[term]) for term in stored if term not in group}
+        new: dict[Term, Term] = {
+            term: Argument.holding(term, input_count + places[term]) for term in stored if term not in group
+        }
         for term in _trees(group, stored):
             if term not in new:
                 new[term] = _of_an_input(term.but(operands=tuple(map(new.__getitem__, term.operands))))
@@ -76,21 +84,21 @@ def _separated(outputs: Sequence[Term], input_count: int) -> tuple[list[list[Ter
 
 
 def _own_kind(term: Term) -> _Kind | None:
-    if term.kind == "reduce":
+    if isinstance(term, Reduce):
         return _Kind.of(term)
-    if term.kind != "result":
+    if not isinstance(term, Result):
         return None
-    (call,) = term.operands
-    if call.detail.op not in REDUCTIONS:
-        return _RESIZING if call.detail.op in ("pad", "cat") else None
-    shape, given = call.operands[0].shape, (*call.detail.args, *call.detail.kwargs.values())
+    call = term.call
+    if call.node.op not in REDUCTIONS:
+        return _RESIZING if call.node.op in ("pad", "cat") else None
+    shape, given = call.operands[0].shape, (*call.node.args, *call.node.kwargs.values())
     dims = next((leaf for leaf in given if isinstance(leaf, (list, tuple)) and leaf), range(len(shape)))
     return _Kind(shape, tuple(sorted(dim % len(shape) for dim in dims)))
 
 
 def _operands(term: Term) -> list[Term]:
     """The tensors that it is computed from."""
-    return [x for x in (term.operands[0].operands if term.kind == "result" else term.operands) if x.dtype]
+    return [x for x in (term.operands[0].operands if isinstance(term, Result) else term.operands) if x.dtype]
 
 
 def _is_a_copy(term: Term) -> bool:
@@ -102,18 +110,18 @@ def _kinds(order: Sequence[Term], stored: Collection[Term]) -> dict[Term, _Kind 
     """The kind of kernel that each term needs; or else some more terms that have to be stored."""
 
     def is_in_memory(term: Term) -> bool:
-        is_view = term.kind in ("slice", "reshape")
-        return term.kind == "input" or term in stored or (is_view and is_in_memory(term.operands[0]))
+        is_view = isinstance(term, (Slice, Reshape))
+        return isinstance(term, Argument) or term in stored or (is_view and is_in_memory(term.operands[0]))
 
     kinds: dict[Term, _Kind | None] = {}
     for term in (term for term in order if term.dtype):
         computed = [operand for operand in _operands(term) if not is_in_memory(operand)]
-        if computed and (term.kind in ("reshape", "slice") or _is_a_copy(term)):
+        if computed and (isinstance(term, (Reshape, Slice)) or _is_a_copy(term)):
             return computed
         if _is_a_copy(term) and term not in stored:
             return [term]
         kind = kinds[term] = _own_kind(term) or next(filter(None, map(kinds.get, computed)), None)
-        if term.kind == "align" and kind is not None and kind.dims and not kind.is_along_rows:
+        if isinstance(term, Align) and kind is not None and kind.dims and not kind.is_along_rows:
             # Only a row is short enough to be kept until its sum is known.
             kind = None
         for operand in (operand for operand in computed if kinds[operand] not in (None, kind)):
@@ -153,13 +161,8 @@ def _grouped(roots: Sequence[Term], kinds: dict[Term, _Kind | None], stored: Col
 
 def _of_an_input(term: Term) -> Term:
     """A slice or a reshape of an input as a view of it. Any other term as it is."""
-    if term.kind not in ("slice", "reshape") or term.operands[0].kind != "input":
+    if not isinstance(term, (Slice, Reshape)) or not isinstance(whole := term.operands[0], Argument):
         return term
-    position, layout = term.operands[0].detail
-    if term.kind == "slice":
-        layout = Layout(term.shape, layout.strides, layout.offset + term.detail[1] * layout.strides[term.detail[0]])
-    elif layout.is_contiguous:
-        layout = Layout(term.shape, Layout.contiguous(term.shape).strides, layout.offset)
-    else:
-        return term
-    return Term("input", term.shape, term.dtype, (), (position, layout))
+    if isinstance(term, Slice):
+        return whole.narrowed(term.dim, term.start, term.shape[term.dim])
+    return whole.viewed(term.shape, Layout.contiguous(term.shape).strides) if whole.layout.is_contiguous else term

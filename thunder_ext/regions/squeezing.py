@@ -4,8 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..ops.layout import Layout
-from .terms import Term, align, in_order, rebuilt
+from .terms import (
+    Align,
+    Argument,
+    Call,
+    Elementwise,
+    Reduce,
+    Result,
+    Term,
+    align,
+    in_order,
+    rebuilt,
+)
 
 
 def squeezed(outputs: Sequence[Term]) -> list[Term]:
@@ -17,11 +27,11 @@ def squeezed(outputs: Sequence[Term]) -> list[Term]:
 
 
 def _can_be_squeezed(term: Term) -> bool:
-    if term.kind in ("call", "result"):
+    if isinstance(term, (Call, Result)):
         return 1 not in term.shape and not any(operand.dtype for operand in term.operands)
-    if term.kind == "reduce":
-        return any(term.operands[0].shape[dim] > 1 for dim in term.detail[1])
-    return term.kind in ("input", "elementwise", "align")
+    if isinstance(term, Reduce):
+        return any(term.operands[0].shape[dim] > 1 for dim in term.dims)
+    return isinstance(term, (Argument, Elementwise, Align))
 
 
 def _kept(term: Term) -> list[int]:
@@ -29,7 +39,7 @@ def _kept(term: Term) -> list[int]:
 
 
 def _squeezed(term: Term, operands: tuple[Term, ...]) -> Term:
-    if not term.dtype or term.kind == "result":
+    if not term.dtype or isinstance(term, Result):
         return term
     kept = _kept(term)
     shape = tuple(term.shape[dim] for dim in kept)
@@ -38,15 +48,12 @@ def _squeezed(term: Term, operands: tuple[Term, ...]) -> Term:
         own = _kept(old)
         return [own.index(dim) if dim in own else None for dim in dims]
 
-    if term.kind == "input":
-        position, layout = term.detail
-        return term.but(
-            shape=shape, detail=(position, Layout(shape, tuple(layout.strides[d] for d in kept), layout.offset))
-        )
-    if term.kind == "align":
-        return align(operands[0], places(term.operands[0], [term.detail[dim] for dim in kept]), shape)
-    if term.kind == "reduce":
-        gone = tuple(dim for dim in places(term.operands[0], term.detail[1]) if dim is not None)
-        return term.but(shape=shape, operands=operands, detail=(term.detail[0], gone))
+    if isinstance(term, Argument):
+        return term.viewed(shape, [term.layout.strides[dim] for dim in kept])
+    if isinstance(term, Align):
+        return align(operands[0], places(term.operands[0], [term.dims[dim] for dim in kept]), shape)
+    if isinstance(term, Reduce):
+        gone = tuple(dim for dim in places(term.operands[0], term.dims) if dim is not None)
+        return term.but(shape=shape, operands=operands, dims=gone)
     lifted = (align(new, places(old, kept)) if old.dtype else new for old, new in zip(term.operands, operands))
     return term.but(shape=shape, operands=tuple(lifted))

@@ -23,6 +23,7 @@ from .results import Results
 from .separating import in_kernels
 from .simplifying import simplified
 from .squeezing import squeezed
+from .terms import Argument, Reduce, Slice, Term
 from .tying import tied
 from .unrolling import Unrolled, unrolled
 from .viewing import Viewing
@@ -56,7 +57,7 @@ def _in_components(body: Body, args: Sequence[Any], program: Program, unrolls: b
         graph.uses(["permute"]) or (graph.uses(["reshape"]) and not _hoists(body, graph))
     )
     is_changed = len(components) > 1 or reduces_views
-    parts: list[list[terms.Term]] = []
+    parts: list[list[Term]] = []
     for component in components:
         chosen = with_choices(component, only_of_slices=True)
         outputs = results.in_eagers_order(component, hoist(chosen))
@@ -75,8 +76,8 @@ def _in_components(body: Body, args: Sequence[Any], program: Program, unrolls: b
     return Definition(_stages(body, program, parts, pieces), results.sources())
 
 
-def _is_large(outputs: Sequence[terms.Term]) -> bool:
-    ends = [*outputs, *(term for term in terms.in_order(outputs) if term.kind == "input")]
+def _is_large(outputs: Sequence[Term]) -> bool:
+    ends = [*outputs, *(term for term in terms.in_order(outputs) if isinstance(term, Argument))]
     return any(math.prod(term.shape) >= LARGE for term in ends)
 
 
@@ -95,7 +96,7 @@ def _rearranged(body: Body, args: Sequence[Any], program: Program, unrolls: bool
     outputs = hoist(outputs) if hoists else outputs
     parts, places = in_stages(outputs, len(args))
     pieces = [(unrolls and _in_slices(part)) or part for part in parts]
-    if pieces == [original] and not any(term.is_thin_slice for term in terms.in_order(outputs)):
+    if pieces == [original] and not any(isinstance(term, Slice) and term.is_thin for term in terms.in_order(outputs)):
         return None
     steps = [Viewing.between(new, old) for new, old in zip(outputs, original)]
     return Definition(_stages(body, program, parts, pieces), [(len(args) + n, own) for n, own in zip(places, steps)])
@@ -118,7 +119,7 @@ def define_for_any_size(body: Body, args: Sequence[Any]) -> Definition:
 
 
 def _stages(
-    body: Body, program: Program, parts: Sequence[Sequence[terms.Term]], pieces: Sequence[Sequence[Unrolled]]
+    body: Body, program: Program, parts: Sequence[Sequence[Term]], pieces: Sequence[Sequence[Unrolled]]
 ) -> list[Stage]:
     known, stages = [*program.inputs], []
     for part, own in zip(parts, pieces):
@@ -128,10 +129,10 @@ def _stages(
     return stages
 
 
-def _in_slices(outputs: Sequence[terms.Term]) -> list[Unrolled] | None:
+def _in_slices(outputs: Sequence[Term]) -> list[Unrolled] | None:
     """nvFuser takes every destination to be aligned for the widest stores."""
     # A stage that writes slices has to be one kernel, and a sum of sums is two.
-    if any(term.kind == term.operands[0].kind == "reduce" for term in terms.in_order(outputs) if term.operands):
+    if any(isinstance(term, Reduce) and isinstance(term.operands[0], Reduce) for term in terms.in_order(outputs)):
         return None
     found = unrolled(outputs)
     cuts = [(whole, own[0]) for whole, own in zip(outputs, found or ()) if isinstance(own, tuple)]
@@ -142,16 +143,15 @@ def _in_slices(outputs: Sequence[terms.Term]) -> list[Unrolled] | None:
 def _stage(outputs: Sequence[Unrolled], specs: Sequence[TensorSpec], known: Sequence[Input]) -> Stage:
     returned = [output for output in outputs if not isinstance(output, tuple)]
     written = [piece for output in outputs if isinstance(output, tuple) for piece in output[1]]
-    leaves = [term for term in terms.in_order([*returned, *written]) if term.kind == "input"]
+    leaves = [term for term in terms.in_order([*returned, *written]) if isinstance(term, Argument)]
     inputs: list[Input] = []
     picks: list[tuple[int, Layout | None]] = []
-    for position, layout in (term.detail for term in leaves):
-        whole = given = known[position]
+    for leaf in leaves:
+        whole = given = known[leaf.position]
         if isinstance(whole, TensorInput):
-            given = TensorInput(dataclasses.replace(whole.spec, shape=layout.shape), layout.strides, whole.on_host)
-            layout = None if given == whole else layout
+            given = TensorInput(dataclasses.replace(whole.spec, shape=leaf.shape), leaf.layout.strides, whole.on_host)
         inputs.append(given)
-        picks.append((position, layout))
+        picks.append((leaf.position, None if given == whole else leaf.layout))
     assembled = {}
     for position, (output, spec) in enumerate(zip(outputs, specs)):
         if isinstance(output, tuple):

@@ -11,17 +11,24 @@ from collections.abc import Sequence
 import torch
 
 from .choosing import counter, elementwise
-from .terms import Term, align, in_order, rebuilt
+from .terms import (
+    Elementwise,
+    Reduce,
+    Term,
+    align,
+    in_order,
+    rebuilt,
+)
 
 
 def tied(outputs: Sequence[Term]) -> list[Term]:
     ordered = in_order(outputs)
-    sums = [term for term in ordered if term.kind == "reduce"]
+    sums = [term for term in ordered if isinstance(term, Reduce)]
     if not sums or not all(map(_is_a_product, sums)) or len({term.operands[0].shape for term in sums}) > 1:
         return [*outputs]
-    after, others = set(sums), list[Term]()
+    after, others = set[Term](sums), list[Term]()
     for term in (term for term in ordered if not after.isdisjoint(term.operands)):
-        if term.kind != "elementwise" or term.shape != sums[0].shape:
+        if not isinstance(term, Elementwise) or term.shape != sums[0].shape:
             return [*outputs]
         after.add(term)
         others += [operand for operand in term.operands if operand.dtype and operand not in after]
@@ -36,14 +43,16 @@ def tied(outputs: Sequence[Term]) -> list[Term]:
         for condition in conditions if term in sums else ():
             (value,) = operands
             operands = (elementwise("where", value.shape, value.dtype, condition, value, value),)
-        return term if operands == term.operands else term.but(operands=operands)
+        return term.on(operands)
 
     return rebuilt(outputs, rule)
 
 
-def _is_a_product(term: Term) -> bool:
+def _is_a_product(term: Reduce) -> bool:
     """Of one row with a matrix."""
     (operand,) = term.operands
-    if term.detail != ("sum", (len(term.shape),)) or operand.kind != "elementwise" or operand.detail.op != "mul":
+    if (term.op, term.dims) != ("sum", (len(term.shape),)):
+        return False
+    if not isinstance(operand, Elementwise) or operand.node.op != "mul":
         return False
     return bool(term.shape) and all(size == 1 for size in term.shape[:-1])

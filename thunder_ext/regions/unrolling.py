@@ -7,12 +7,20 @@ the pieces from the same loads, and each piece goes into its own slice of the ou
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from ..lowering.graph import Node, Value
-from ..ops.layout import Layout
 from ..upstream import nvfuser
-from .terms import Term, align, in_order
+from .terms import (
+    Align,
+    Argument,
+    Elementwise,
+    Reduce,
+    Result,
+    Term,
+    align,
+    in_order,
+)
 
 _MOST_PIECES = 4
 _JOINS = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -42,13 +50,13 @@ def unrolled(outputs: Sequence[Term]) -> list[Unrolled] | None:
     return result if not dims.keys().isdisjoint(outputs) and all(isinstance(p, Term) for p in pieces) else None
 
 
-def _made_by(term: Term, op: str) -> bool:
-    return term.kind == "result" and term.operands[0].detail.op == op
+def _made_by(term: object, op: str) -> TypeGuard[Result]:
+    return isinstance(term, Result) and term.call.node.op == op
 
 
 def _constant(number: float, like: Term) -> Term:
     filling = Node("full", ([1], number, nvfuser.lcdtype_to_nvdtype(like.dtype)), {})
-    return Term("result", (1,), like.dtype, (Term("call", (), None, (), filling),), 0)
+    return Result.made_by(filling, (1,), like.dtype)
 
 
 def _dims_along(counter: Term, ordered: Sequence[Term]) -> dict[Term, int]:
@@ -71,7 +79,7 @@ def _dims_along(counter: Term, ordered: Sequence[Term]) -> dict[Term, int]:
 
 
 class _Unroller:
-    def __init__(self, counter: Term, dims: dict[Term, int]) -> None:
+    def __init__(self, counter: Result, dims: dict[Term, int]) -> None:
         self._counter, self._dims, self._count = counter, dims, counter.shape[0]
         # One for each index, or just one for a term without the dimension. What follows from the index is a number.
         self.pieces: dict[Term, list[Any]] = {}
@@ -79,14 +87,13 @@ class _Unroller:
 
     def add(self, term: Term) -> None:
         if term is self._counter:
-            call = term.operands[0]
-            _, *start_and_step = self._arguments(call.detail, call.operands)[:3]
+            _, *start_and_step = self._arguments(self._counter.call.node, self._counter.call.operands)[:3]
             if start_and_step != [0, 1]:
                 raise _CannotUnroll
             self.pieces[term] = [*range(self._count)]
         elif term in self._dims:
             self.pieces[term] = [self._piece(term, index) for index in range(self._count)]
-        elif term.kind == "reduce" and term.operands[0] in self._dims:
+        elif isinstance(term, Reduce) and term.operands[0] in self._dims:
             self.pieces[term] = [self._reduced(term)]
         elif any(operand in self._dims for operand in term.operands):
             raise _CannotUnroll
@@ -95,36 +102,33 @@ class _Unroller:
 
     def _once(self, term: Term) -> Term:
         """The partner half is the other piece of the same input, and is to be loaded once."""
-        return self._made.setdefault((term.kind, term.shape, term.dtype, term.operands, term.detail), term)
+        return self._made.setdefault(term.structure, term)
 
     def _arguments(self, node: Node, operands: Sequence[Any]) -> list[Any]:
         """The call's positional arguments, with constants as numbers."""
         remaining = iter(operands)
         given = [next(remaining) if isinstance(arg, Value) else arg for arg in node.args]
-        constants = {x: x.operands[0].detail for x in given if isinstance(x, Term) and _made_by(x, "define_scalar")}
-        return [(*constants[x].args, None)[0] if isinstance(x, Term) and x in constants else x for x in given]
+        return [(*x.call.node.args, None)[0] if _made_by(x, "define_scalar") else x for x in given]
 
     def _piece(self, term: Term, index: int) -> Any:
         dim = self._dims[term]
         shape = (*term.shape[:dim], 1, *term.shape[dim + 1 :])
-        if term.kind == "input":
-            position, layout = term.detail
-            moved = Layout(shape, layout.strides, layout.offset + index * layout.strides[dim])
-            return self._once(term.but(shape=shape, detail=(position, moved)))
-        if term.kind not in ("elementwise", "align", "reduce"):
+        if isinstance(term, Argument):
+            return self._once(term.narrowed(dim, index, 1))
+        if not isinstance(term, (Elementwise, Align, Reduce)):
             raise _CannotUnroll
         operands = tuple(self.pieces[operand][index if operand in self._dims else 0] for operand in term.operands)
         if not all(isinstance(operand, Term) for operand in operands):
             return self._folded(term, operands, shape)
-        if term.kind == "align":
-            return self._once(align(operands[0], term.detail, shape))
+        if isinstance(term, Align):
+            return self._once(align(operands[0], term.dims, shape))
         return self._once(term.but(shape=shape, operands=operands))
 
     def _folded(self, term: Term, operands: Sequence[Any], shape: tuple[int, ...]) -> Any:
-        if term.kind == "align" or (term.kind == "elementwise" and term.detail.op == "set"):
+        if isinstance(term, Align) or (isinstance(term, Elementwise) and term.node.op == "set"):
             return operands[0]
-        if term.kind == "elementwise":
-            op, (first, *others) = term.detail.op, self._arguments(term.detail, operands)
+        if isinstance(term, Elementwise):
+            op, (first, *others) = term.node.op, self._arguments(term.node, operands)
             if op == "eq" and all(type(x) is int for x in (first, *others)):
                 return first == others[0]
             if op == "where" and type(first) is bool and len(others) == 2:
@@ -135,14 +139,14 @@ class _Unroller:
                     return align(_constant(chosen, term), [*[None] * (len(shape) - 1), 0], shape)
         raise _CannotUnroll
 
-    def _reduced(self, term: Term) -> Term:
+    def _reduced(self, term: Reduce) -> Term:
         """A reduction across the pieces first joins them, element by element."""
         (operand,) = term.operands
         joined, *others = pieces = self.pieces[operand]
         # nvFuser would widen a narrower type.
         if not all(isinstance(piece, Term) for piece in pieces) or operand.dtype != term.dtype:
             raise _CannotUnroll
-        join = Node(_JOINS[term.detail[0]], (Value(), Value()), {})
+        join = Node(_JOINS[term.op], (Value(), Value()), {})
         for piece in others:
-            joined = Term("elementwise", joined.shape, joined.dtype, (joined, piece), join)
+            joined = Elementwise(joined.shape, joined.dtype, (joined, piece), join)
         return term.but(operands=(joined,))
