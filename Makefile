@@ -15,6 +15,7 @@ lint: .venv/.ready
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	.venv/bin/lint-imports --no-cache
 
 benchmark: .venv/.ready
 	$(PYTHON) -m benchmarks

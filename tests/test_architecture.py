@@ -1,4 +1,4 @@
-"""Imports run one way, and private names stay in the adapter."""
+"""No modules import each other, and private names stay in the adapter. import-linter checks the layers."""
 
 import ast
 import graphlib
@@ -7,9 +7,6 @@ import pathlib
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
-# Each may import only those before it.
-LAYERS = """errors reasons upstream config progress cache ops deriving comparing lowering gradients regions runtime
-planning bindings treatments frontends registry plugin backend report testing exporting __init__ __main__""".split()  # noqa: SIM905
 CORE = sorted((ROOT / "thunder_ext").rglob("*.py"))
 LIBRARY = sorted((ROOT / "translators").rglob("*.py"))
 
@@ -22,14 +19,6 @@ def imports(path):
         elif isinstance(node, ast.ImportFrom):
             base = [*package[: len(package) - node.level + 1]] if node.level else []
             yield from ([*base, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
-
-
-def test_imports_run_one_way():
-    for path in CORE:
-        own = LAYERS.index(path.relative_to(ROOT).with_suffix("").parts[1])
-        for name in imports(path):
-            if name[0] == "thunder_ext" and len(name) > 1:
-                assert LAYERS.index(name[1]) <= own, f"{path} imports {'.'.join(name)}"
 
 
 def test_no_modules_import_each_other():

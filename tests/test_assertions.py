@@ -8,7 +8,7 @@ from tests import report_models
 from tests.report_models import DOUBLE, double, negate
 from tests.support import define
 from thunder_ext import explain, testing
-from thunder_ext.regions.making import Maker
+from thunder_ext.kernels.making import Maker
 from thunder_ext.testing import (
     assert_backward,
     assert_fused,

@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from thunder_ext import OptionError, cache
+from thunder_ext.kernels.relaunching import Form, Recording, has_plain_parameters, laid_out
 from thunder_ext.upstream.driver import Event, Launch, NotRepeatable
-from thunder_ext.upstream.relaunching import Form, Recording, has_plain_parameters, laid_out
 
 KEY = {"kernel": "a"}
 

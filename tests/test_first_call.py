@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import thunder_ext
 from tests.support import DEVICE, assert_like_eager, compiled, define, jit, launches, randn, save_inputs
 from thunder_ext import explain, translators
+from thunder_ext.kernels import confirming, making
 from thunder_ext.planning import sides
-from thunder_ext.regions import confirming, making
 from thunder_ext.translators import formula
 
 pytestmark = pytest.mark.nvfuser

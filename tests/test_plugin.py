@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tests.support import DEVICE, assert_like_eager, define, jit, launches, randn, regions
 from thunder_ext import CompilationError, Decline, Plugin, RegistrationError, getnv, register
-from thunder_ext.regions.region import region_of
+from thunder_ext.runtime.region import region_of
 
 pytestmark = pytest.mark.nvfuser
 

@@ -7,7 +7,8 @@ from torch.nn import functional
 import thunder_ext
 from tests.support import assert_like_eager, compiled, kernel_names, randn, top_level
 from thunder_ext import explain
-from thunder_ext.regions import components, program, staging
+from thunder_ext.ir import program, staging
+from thunder_ext.ir.passes import components
 
 pytestmark = pytest.mark.nvfuser
 

@@ -9,8 +9,9 @@ import torch
 
 import thunder_ext
 from tests.support import assert_like_eager, define, jit, launches, randn
+from thunder_ext.kernels import making
 from thunder_ext.ops.layout import Layout
-from thunder_ext.regions import making, region
+from thunder_ext.runtime import region
 from thunder_ext.testing import assert_fused, assert_not_fused
 from thunder_ext.translators import formula, iota, where
 

@@ -15,8 +15,8 @@ from tests import report_models
 from tests.report_models import DOUBLE, NEGATE, Net, arguments, double, expected_ops, negate, source
 from tests.support import DEVICE, define, randn
 from thunder_ext import explain
-from thunder_ext.regions.making import Maker
-from thunder_ext.regions.region import Region
+from thunder_ext.kernels.making import Maker
+from thunder_ext.runtime.region import Region
 from thunder_ext.testing import assert_fused
 
 pytestmark = pytest.mark.nvfuser

@@ -7,8 +7,8 @@ from torch.nn import functional
 from examples import model_ops
 from tests.support import ON_GPU, assert_like_eager, compiled, define, randn
 from thunder_ext import Decline, explain, getnv, register
-from thunder_ext.regions import general, region
-from thunder_ext.runtime import attention
+from thunder_ext.kernels import general
+from thunder_ext.runtime import attention, region
 from thunder_ext.testing import assert_fused, assert_not_fused
 
 pytestmark = pytest.mark.nvfuser

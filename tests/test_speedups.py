@@ -14,11 +14,13 @@ from benchmarks.run import Workload
 from benchmarks.ways import WAYS
 from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
 from thunder_ext import translators
+from thunder_ext.ir import program
+from thunder_ext.ir.definition import as_written
+from thunder_ext.ir.passes import column_sums
+from thunder_ext.kernels import making
+from thunder_ext.kernels.keeping import kept_bytes
+from thunder_ext.kernels.schedules import Rows
 from thunder_ext.ops import layout
-from thunder_ext.regions import columns, making, program
-from thunder_ext.regions.definition import as_written
-from thunder_ext.regions.keeping import kept_bytes
-from thunder_ext.regions.schedules import Rows
 from thunder_ext.testing import assert_backward, assert_fused
 
 pytestmark = pytest.mark.nvfuser
@@ -85,20 +87,20 @@ def test_column_sums_leave_a_kernel_that_they_would_slow(name, stages, definitio
 
 @pytest.mark.parametrize(("limit", "stages"), [(2**20, 2), (0, 1)])
 def test_the_backward_of_a_norm_with_long_rows_is_one_stage_only_if_it_is_big(limit, stages, definitions, monkeypatch):
-    monkeypatch.setattr(columns, "_READ_TWICE", limit)
+    monkeypatch.setattr(column_sums, "_READ_TWICE", limit)
     monkeypatch.setattr(SMALL, "hidden", 1024)
     trained("add_rms")
     assert [len(definition.stages) for definition in definitions] == [1, stages]
 
 
 def test_a_sum_into_few_columns_takes_two_steps(definitions, monkeypatch):
-    monkeypatch.setattr(columns, "_JOINED_APART", range(2**20))
+    monkeypatch.setattr(column_sums, "_JOINED_APART", range(2**20))
     trained("qknorm_rope")
     assert definitions[1].stages[1].program.reductions() == [(256, 32), (128, 2)]
 
 
 def test_sums_of_two_kinds_are_joined_in_a_third_stage(definitions, monkeypatch):
-    monkeypatch.setattr(columns, "_JOINED_APART", range(2**20))
+    monkeypatch.setattr(column_sums, "_JOINED_APART", range(2**20))
     trained("adaln")
     _, first_steps, joins = (stage.program.reductions() for stage in definitions[1].stages)
     assert (first_steps, joins) == ([(4 * 192, 8)] * 4, [(192, 4)] * 2)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support import ON_GPU, assert_like_eager, define, launches, randn, save_inputs
 from thunder_ext import Binding, CompilationError, FallbackWarning, Plugin, Translation, bindings, explain, register
-from thunder_ext.regions.simulation import simulated_executors
+from thunder_ext.runtime.simulation import simulated_executors
 
 pytestmark = pytest.mark.nvfuser
 

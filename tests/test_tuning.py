@@ -11,11 +11,11 @@ import torch
 
 import thunder_ext
 from tests.support import ON_GPU, define, jit, randn
-from thunder_ext.lowering.graph import Graph
-from thunder_ext.regions import choices, tuning
-from thunder_ext.regions.choices import Choice
-from thunder_ext.regions.kernels import Plan
-from thunder_ext.regions.program import Program, TensorInput
+from thunder_ext.ir.graph import Graph
+from thunder_ext.ir.program import Program, TensorInput
+from thunder_ext.kernels import choices, tuning
+from thunder_ext.kernels.choices import Choice
+from thunder_ext.kernels.compiling import Plan
 from thunder_ext.upstream.proxies import TensorSpec
 
 KEY = {"gpu": "one", "programs": ["abc"]}

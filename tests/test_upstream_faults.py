@@ -17,7 +17,7 @@ from thunder_ext.upstream import liger, nvfuser, scheduling
 
 @pytest.mark.nvfuser
 def test_a_read_is_moved_after_a_write():
-    """regions/segments.py"""
+    """partition/barriers.py"""
 
     def fn(r, x):
         earlier = r.sin()
@@ -30,7 +30,7 @@ def test_a_read_is_moved_after_a_write():
 
 @pytest.mark.gpu
 def test_nvfuser_writes_a_strided_destination_as_if_it_were_contiguous():
-    """The contiguity checks in planning/writes.py and regions/region.py"""
+    """The contiguity checks in planning/writes.py and runtime/region.py"""
 
     def fn(view):
         view.copy_(view * (view * view).mean(-1, keepdim=True).rsqrt())
@@ -144,7 +144,7 @@ def test_a_backward_with_nothing_to_do_fails_an_assertion():
 
 @pytest.mark.nvfuser
 def test_nvfuser_fails_on_slices_of_length_one_that_are_broadcast():
-    """`is_thin_slice` in regions/terms.py"""
+    """`Slice.is_thin` in ir/terms.py"""
     with nvfuser.defining() as fd:
         h = fd.ops.tanh(fd.define_tensor([4, 48], contiguity=True))
         for _ in range(2):
@@ -169,7 +169,7 @@ def test_autocast_outlives_its_call():
 
 @pytest.mark.gpu
 def test_nvfuser_returns_a_clone_as_a_view():
-    """_must_differ in regions/region.py, and _shared in lowering/lowering.py"""
+    """_must_differ in runtime/region.py, and _shared in lowering/lowering.py"""
     x = randn(8, 8)
     assert thunder.jit(lambda x: (x.clone(), x + 1))(x)[0].data_ptr() == x.data_ptr()
 
@@ -265,7 +265,7 @@ def test_dynamo_is_told_to_skip_ligers_dispatcher():
 
 @pytest.mark.gpu
 def test_nvfuser_miscounts_the_sum_of_a_slice_beside_a_longer_sum():
-    """`_apart` and `can_be_whole` in regions/program.py"""
+    """`_apart` and `can_be_whole` in ir/program.py"""
     x = randn(4, 4).abs() + 1
     with nvfuser.defining() as fd:
         whole = fd.from_pytorch(x, static_sizes=True)
@@ -276,7 +276,7 @@ def test_nvfuser_miscounts_the_sum_of_a_slice_beside_a_longer_sum():
 
 @pytest.mark.gpu
 def test_a_kernel_scheduled_whole_leaves_unwritten_an_output_that_is_an_input():
-    """`can_be_whole` in regions/program.py"""
+    """`can_be_whole` in ir/program.py"""
     x = randn(64, 64)
     with nvfuser.defining() as fd:
         given = fd.from_pytorch(x, static_sizes=True)
@@ -290,7 +290,7 @@ def test_a_kernel_scheduled_whole_leaves_unwritten_an_output_that_is_an_input():
 
 @pytest.mark.gpu
 def test_nvfuser_leaves_part_of_a_broadcast_tensor_unwritten_after_a_transpose():
-    """regions/ordering.py, and `_apart` in regions/program.py"""
+    """ir/passes/ordering.py, and `_apart` in ir/program.py"""
 
     def fn(x, angles):
         cos = angles.cos()

@@ -12,7 +12,7 @@ import thunder
 import torch
 
 import thunder_ext
-from thunder_ext.regions import schedules
+from thunder_ext.kernels import schedules
 from thunder_ext.upstream import dynamo, interpreter, liger, nvfuser
 
 ADAPTER = pathlib.Path(thunder_ext.upstream.__file__).parent
@@ -156,7 +156,7 @@ def test_name_exists_in_nvfuser(name):
 
 @pytest.mark.nvfuser
 def test_nvfuser_has_each_scheduling_parameter_that_is_read_or_set():
-    """`p` in regions/schedules.py"""
+    """`p` in kernels/schedules.py"""
     nv, tree = nvfuser.api(), ast.parse(inspect.getsource(schedules))
     holders = [nv.PointwiseParams, nv.ReductionParams, nv.LaunchParams, nv.CompileParams]
     used = {

@@ -18,7 +18,7 @@ from .errors import (
     UnsupportedCallError,
 )
 from .exporting import export
-from .lowering.graph import largest_magnitude
+from .ir.graph import largest_magnitude
 from .lowering.translation import Decline, Translation
 from .ops.schema import Schema
 from .plugin import Plugin

@@ -14,7 +14,7 @@ from .frontends.dynamo.backend import Backend
 from .frontends.dynamo.compiler import Compiler
 from .frontends.jit import handover
 from .planning.required import Requirement
-from .regions.simulation import simulated_executors
+from .runtime.simulation import simulated_executors
 from .treatments import Finder
 from .upstream import compilation, dynamo, jitted, nvfuser, versions
 

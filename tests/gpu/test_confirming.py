@@ -13,7 +13,8 @@ from benchmarks.ways import WAYS
 from examples import model_ops
 from tests.support import assert_like_eager, compiled, define, randn
 from thunder_ext import explain
-from thunder_ext.regions import region, tuning
+from thunder_ext.kernels import tuning
+from thunder_ext.runtime import region
 from thunder_ext.upstream import scheduling
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,8 @@ import thunder_ext
 from benchmarks.run import Workload
 from benchmarks.ways import WAYS
 from tests.support import assert_like_eager, compiled, define, kernel_names, randn
-from thunder_ext.regions import columns, repeating
+from thunder_ext.ir.passes import column_sums
+from thunder_ext.kernels import repeating
 from thunder_ext.testing import assert_fused
 from thunder_ext.upstream import driver
 
@@ -65,8 +66,8 @@ def test_the_chains(name, launched):
 
 
 def test_a_kernel_whose_blocks_wait_for_each_other(launched, monkeypatch):
-    monkeypatch.setattr(columns, "_READ_TWICE", 0)
-    monkeypatch.setattr("thunder_ext.regions.schedules.RowsAndColumns.untried", lambda self: self.start())
+    monkeypatch.setattr(column_sums, "_READ_TWICE", 0)
+    monkeypatch.setattr("thunder_ext.kernels.schedules.RowsAndColumns.untried", lambda self: self.start())
     workload = Workload("add_rms", True, argparse.Namespace(tokens=2048, hidden=4096, dtype="bfloat16"))
     call, _ = workload.checked(jitted := WAYS["fused"](workload.chain, "train"))
     assert {(c.fused, c.backward) for c in thunder_ext.explain(jitted).calls} == {(True, "fused")}

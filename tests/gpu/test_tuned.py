@@ -12,10 +12,10 @@ from benchmarks.run import Workload
 from benchmarks.ways import WAYS
 from tests import test_mutation
 from tests.support import assert_like_eager, define, launches, randn
-from thunder_ext.regions import choices, confirming, timing, tuning
-from thunder_ext.regions.program import LARGE
-from thunder_ext.regions.region import region_of
-from thunder_ext.regions.schedules import Rows
+from thunder_ext.ir.program import LARGE
+from thunder_ext.kernels import choices, confirming, timing, tuning
+from thunder_ext.kernels.schedules import Rows
+from thunder_ext.runtime.region import region_of
 from thunder_ext.testing import assert_not_fused
 from thunder_ext.upstream import scheduling
 

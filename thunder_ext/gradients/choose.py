@@ -14,13 +14,13 @@ from ..lowering.lowering import Lowering
 from ..lowering.mirror import Blocked
 from ..ops.operator import FunctionOperator
 from ..ops.schema import code_of
+from ..partition.rematerializing import recompute_cheaply
 from ..reasons import Reason
 from .base import Gradient, Problem, Refused
 from .formula import Direct
 from .fused import Derived, Traced
 from .launched import Launched
 from .probe import Probe, floating_outputs, probe
-from .recompute import recompute_cheaply
 from .tape import Recomputed, Recorded, Replayed
 
 

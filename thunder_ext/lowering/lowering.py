@@ -13,13 +13,13 @@ import torch
 from .. import reasons
 from ..deriving.derivation import Derivation
 from ..errors import TranslationError, brief
+from ..ir import graph
 from ..ops.invocation import Invocation, MutatedArgument, replace_tensors, show
 from ..ops.layout import Layout
 from ..ops.schema import Fitted, Schema, code_of
 from ..reasons import Reason
 from ..upstream import nvfuser, traces
 from ..upstream.proxies import TensorSpec, leaves, map_leaves, tensors, to_thunder
-from . import graph
 from .mirror import Blocked, Mirror, as_translator
 from .translation import Decline, Translation
 

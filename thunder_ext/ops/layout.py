@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ..kernels.relaunching import ALIGNMENT
 from ..upstream.proxies import with_torch_sizes
-from ..upstream.relaunching import ALIGNMENT
 from ..upstream.sizes import from_torch
 
 _WORTH_WIDENING = 2**20

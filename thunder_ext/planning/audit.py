@@ -12,10 +12,10 @@ import torch
 from ..comparing.jitter import jittered
 from ..comparing.judging import Outcome, difference, tolerance_of
 from ..errors import CompilationError, UnsupportedCallError, brief
+from ..ir.evaluate import NotEvaluable
+from ..kernels.attempts import Distrusted
 from ..lowering.derived import BY_HAND
-from ..lowering.evaluate import NotEvaluable
 from ..reasons import Reason
-from ..regions.attempts import Distrusted
 from ..upstream import checkpoints, fakes
 from ..upstream.proxies import tensors, with_torch_sizes
 from .call import Call, pack

@@ -9,7 +9,8 @@ from ..runtime.compiled import Compiled
 from ..runtime.pruning import Backward, results_that_feed_others
 from ..upstream import passes, traces
 from ..upstream.traces import TraceCtx
-from .pipeline import Planned, finish
+from .finishing import finish
+from .pipeline import Planned
 from .products import summed_by_products
 
 

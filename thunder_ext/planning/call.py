@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..gradients.base import Gradient
+from ..kernels.attempts import Audit
 from ..lowering.derived import DerivedLowering
 from ..lowering.lowering import Lowered, Lowering
 from ..lowering.translation import Decline
@@ -16,7 +17,6 @@ from ..ops.invocation import Invocation, UnknownNumber
 from ..ops.layout import Layout, impose
 from ..ops.operator import Operator
 from ..reasons import Reason
-from ..regions.attempts import Audit
 from ..upstream import proxies, sizes, steps
 from ..upstream.proxies import TensorSpec, leaves, map_leaves
 from ..upstream.steps import BoundSymbol, Step, Symbol

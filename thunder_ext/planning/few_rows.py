@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..lowering.graph import ELEMENTWISE
-from ..regions import segments
+from ..ir.graph import ELEMENTWISE
+from ..partition import barriers
 from ..upstream import compilation, nvfuser, steps, traces
 from ..upstream.proxies import TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque
@@ -39,11 +39,11 @@ def with_sums(trace: TraceCtx, inputs: Mapping[str, Place]) -> TraceCtx:
     while rest:
         if _is_a_sum(rest[0]):
             kernel = _kernel_from(rest, executor)
-            lines += [segments.boundary(), *kernel, segments.boundary()]
+            lines += [barriers.boundary(), *kernel, barriers.boundary()]
             rest = [line for line in rest if not any(line is own for own in kernel)]
         else:
             lines.append(rest.pop(0))
-    segments.respect_barriers()
+    barriers.respect_barriers()
     return traces.with_lines(trace, lines, "Linears on few rows made sums by thunder_ext")
 
 

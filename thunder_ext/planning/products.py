@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..regions.program import LARGE
+from ..ir.program import LARGE
 from ..upstream import nvfuser, passes, steps, traces
 from ..upstream.proxies import TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque

@@ -11,10 +11,10 @@ import torch
 from ..comparing.judging import Outcome, has_same_bits
 from ..comparing.perturbing import cotangent_for, perturbed
 from ..errors import brief
-from ..lowering.evaluate import evaluate
+from ..ir.evaluate import evaluate
+from ..kernels.confirming import precision_of
 from ..ops.invocation import replace_tensors
 from ..ops.operator import FunctionOperator
-from ..regions.confirming import precision_of
 from ..upstream import traces
 from ..upstream.proxies import tensors, with_torch_sizes
 from .call import Call

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..errors import brief
-from ..regions.definition import Body
-from ..regions.region import region_of
-from ..regions.staging import define
+from ..ir.definition import Body
+from ..ir.staging import define
+from ..runtime.region import region_of
 from ..upstream import nvfuser
 from ..upstream.proxies import TensorProxy, TensorSpec, to_torch, with_torch_sizes
 from ..upstream.sizes import Binding

@@ -21,7 +21,7 @@ from ..frontends.dynamo.schedule import Schedule
 from ..frontends.jit import handover
 from ..planning.required import Requirement
 from ..reasons import Reason
-from ..regions.simulation import simulated_executors, with_executor
+from ..runtime.simulation import simulated_executors, with_executor
 from ..treatments import Finder
 from ..upstream import dynamo, graphs, nvfuser
 from ..upstream.frames import Frame, headline

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from ..lowering.derived import source_of
 from ..planning.call import Call, call_of
 from ..reasons import Reason
-from ..regions.region import region_of
+from ..runtime.region import region_of
 from ..upstream import lines, nvfuser, steps, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
 from .definitions import definition_of

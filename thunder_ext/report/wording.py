@@ -6,7 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ..regions.general import ANY_SIZE
+from ..kernels.general import ANY_SIZE
 from .folding import Twins, joined
 from .model import Account, CallReport, InputReport, OpReport, RegionReport
 

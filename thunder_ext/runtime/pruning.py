@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..gradients.base import zeros
-from ..regions.region import region_of, with_lines
 from ..upstream import lines, steps, traces
 from ..upstream.proxies import Proxy, TensorSpec, tensors
 from ..upstream.steps import BoundSymbol, Opaque, Step
 from ..upstream.traces import TraceCtx
+from .region import region_of, with_lines
 
 # Of zeros these make zeros, whatever their other operands are. A fused formula may hold any other step too.
 _LINEAR = frozenset(

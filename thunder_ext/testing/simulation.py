@@ -6,7 +6,7 @@ from typing import Any
 
 import thunder
 
-from ..regions.simulation import simulating_jit
+from ..runtime.simulation import simulating_jit
 from ..upstream import nvfuser
 
 

@@ -16,7 +16,7 @@ from ..comparing.judging import Outcome, difference, tolerance_of
 from ..comparing.perturbing import cotangent_for
 from ..config import UNAUDITED
 from ..errors import ThunderExtError, TranslationError, UnsupportedCallError, brief
-from ..lowering.evaluate import NotEvaluable
+from ..ir.evaluate import NotEvaluable
 from ..ops.invocation import replace_tensors, show
 from ..ops.operator import Operator
 from ..planning import pipeline
@@ -25,7 +25,7 @@ from ..planning.call import Call, Treatment, call_of
 from ..planning.memory import Place
 from ..planning.sides import Sides
 from ..planning.tracing import trace_call
-from ..regions.simulation import simulated_executors
+from ..runtime.simulation import simulated_executors
 from ..upstream import nvfuser, passes, traces
 from ..upstream.proxies import TensorSpec, describe, leaves, tensors
 from .variants import map_tensors, with_dtype

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
+
+from . import replacing
 
 OPTION = "kernel_db"
 # The database knows a kernel by its text, which does not say whether its indices have 32 bits or 64. These have 32.
@@ -53,7 +53,8 @@ def collecting() -> Iterator[list[Cubin]]:
     with _lock:
         known = len(_rows())
         # nvFuser reads this once, when it first opens the database.
-        with contextlib.nullcontext() if _folder().exists() else mock.patch.dict(os.environ, TMPDIR=_home().name):
+        is_open = _folder().exists()
+        with contextlib.nullcontext() if is_open else replacing.environment_variable("TMPDIR", _home().name):
             yield found
         found += map(_cubin, _rows()[known:])
 

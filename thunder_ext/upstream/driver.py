@@ -12,8 +12,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 T = TypeVar("T")
+# (shape, strides, dtype). It skips the dispatcher, and takes the current device.
+empty_strided = _empty_strided_cuda
 _LEGACY_STREAM = 1
 _recording = threading.Lock()
 

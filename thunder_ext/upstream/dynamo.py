@@ -12,7 +12,6 @@ import threading
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, get_eval_frame_callback, set_eval_frame
@@ -27,6 +26,7 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables import VariableTracker, builder
 from torch._subclasses import FakeTensor
 
+from . import replacing
 from .frames import Frame, note_arguments, variety_of
 
 __all__ = ["BackendFailed", "compile_lock"]
@@ -238,7 +238,7 @@ def reading_as_on(device: torch.device) -> Iterator[None]:
             fake.fake_device = device
         return fake
 
-    with compile_lock, mock.patch.object(builder, "wrap_to_fake_tensor_and_record", moved):
+    with compile_lock, replacing.attribute(builder, "wrap_to_fake_tensor_and_record", moved):
         yield
 
 

@@ -14,7 +14,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import thunder
 import torch
@@ -23,11 +22,11 @@ from thunder.core import prims, utils
 from thunder.core.compile_data import get_compile_data
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, Symbol, has_tags
-from thunder.executors import passes
+from thunder.executors import nvfuserex, passes
 from thunder.extend import FusionExecutor
 
 from ..errors import ThunderExtError, brief
-from . import proxies, sizes
+from . import proxies, replacing, sizes
 from .proxies import NumberProxy, Proxy, TensorProxy
 
 __all__ = ["FusionExecutor"]
@@ -87,7 +86,7 @@ def impl() -> Any:
         if _IMPL not in sys.modules:
             version = LooseVersion(api().version())
             # The module binds the name on import, so it alone keeps the replacement.
-            with mock.patch("thunder.executors.nvfuserex.nvfuser_version", lambda: version):
+            with replacing.attribute(nvfuserex, "nvfuser_version", lambda: version):
                 module: Any = importlib.import_module(_IMPL)
             if not torch.cuda.is_available():
                 thunder.extend.deregister_executor(module.ex)
@@ -353,7 +352,7 @@ def no_host_scalars() -> Iterator[None]:
 
     with _lock:
         if _scalar_patch_users == 0:
-            _scalar_patch.enter_context(mock.patch.object(utils, "is_cpu_scalar_tensor", is_cpu_scalar_tensor))
+            _scalar_patch.enter_context(replacing.attribute(utils, "is_cpu_scalar_tensor", is_cpu_scalar_tensor))
         _scalar_patch_users += 1
     try:
         yield

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import thunder
 import torch
@@ -25,6 +25,7 @@ from .proxies import Proxy
 from .traces import callable_of, piece, tensor_outputs, unique
 
 T = TypeVar("T")
+Executor: TypeAlias = thunder.extend.Executor
 
 
 def compiling(executors: Sequence[Any], options: dict[str, Any], fn: Callable[[], T]) -> T:

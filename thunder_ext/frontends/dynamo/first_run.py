@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from ...kernels.attempts import Distrusted, restarting_for
 from ...planning.call import Call, call_of
-from ...regions.attempts import Distrusted, restarting_for
 from ...runtime.compiled import Compiled
 from ...upstream import origins, traces
 from ...upstream.proxies import map_leaves

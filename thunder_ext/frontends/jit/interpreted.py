@@ -11,7 +11,7 @@ from ... import treatments
 from ...config import check_jit_options
 from ...errors import FallbackWarning
 from ...ops.operator import is_function_class, look_up, overload_for
-from ...planning import pipeline
+from ...planning import finishing, pipeline
 from ...planning.memory import Place
 from ...planning.tracing import trace_call
 from ...treatments import Finder
@@ -118,7 +118,7 @@ class Planner(compilation.Transform):
         return guards.guarded(prologue, trace, tracing, real, writes=planned.has_writes), planned.trace, epilogue
 
     def transform_trace_post_optimization(self, trace: TraceCtx, **kwargs: Any) -> TraceCtx:
-        return pipeline.finish(trace)
+        return finishing.finish(trace)
 
 
 PLANNER = Planner()

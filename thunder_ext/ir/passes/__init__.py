@@ -1,0 +1,1 @@
+"""The passes over terms. `ir/staging.py` lists them in their order."""

@@ -1,0 +1,129 @@
+"""A recorded definition that can be told from others, and defined again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..upstream import nvfuser
+from ..upstream.proxies import TensorSpec, leaves
+from .graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
+
+
+@dataclass(frozen=True)
+class TensorInput:
+    spec: TensorSpec
+    strides: tuple[int, ...]
+    # A 0-d CPU tensor among CUDA ones.
+    on_host: bool
+    # For a slice that is written: the dimension, of size one, in which it was cut from a contiguous tensor.
+    cut: int | None = None
+    # The dimensions whose sizes are left open.
+    varying: tuple[int, ...] = ()
+
+
+# Below this many elements no schedule was found to beat nvFuser's own, which also takes one compilation less.
+LARGE = 2**20
+
+# A tensor, or the Python type of a number.
+Input = TensorInput | type
+
+
+def define_inputs(fd: Any, recorder: Recorder, inputs: Sequence[Input]) -> list[Any]:
+    def define(given: Input) -> Any:
+        if not isinstance(given, TensorInput):
+            return recorder.add_number_input(given)
+        if given.cut is not None:
+            return recorder.add_input(nvfuser.define_written_slice(fd, given.spec, given.strides, given.cut))
+        return recorder.add_input(nvfuser.define_tensor(fd, given.spec, given.strides, given.on_host, given.varying))
+
+    return [*map(define, inputs)]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    fd: Any
+    graph: Graph
+    inputs: Sequence[Input]
+
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        """Equal for equal programs. None if the record is not whole."""
+        spelling = self.graph.spelling()
+        return spelling and hashlib.sha256(f"{self.inputs!r}\n{spelling}".encode()).hexdigest()
+
+    @functools.cached_property
+    def _apart(self) -> set[Node]:
+        """The steps that nvFuser would put in one kernel with a reduction, and get wrong there.
+
+        It gives the reduction of a slice the threads of a longer one, which count its elements repeatedly. And after a
+        permutation it mistakes which blocks hold copies of a broadcast tensor, and leaves some of it unwritten.
+        """
+        nodes = self.graph.needed()
+        reduced = {node.operands[0].shape for node in nodes if node.op in REDUCTIONS}
+        slices = {node for node in nodes if node.op == "slice" and len(reduced) > 1}
+        return slices | {node for node in nodes if node.op == "permute" and reduced and len(node.results.shape) > 2}
+
+    @property
+    def can_be_whole(self) -> bool:
+        """Whether it is safe to schedule as it stands, without the passes that nvFuser's automatic path runs first."""
+        graph = self.graph
+        return (
+            self.fingerprint is not None
+            and all(0 < value.numel < math.inf for value in graph.values())
+            # An output that is an input, or another output, would be allocated and never written.
+            and len({*graph.inputs, *graph.outputs}) == len(graph.inputs) + len(graph.outputs)
+            and not self._apart
+            # Beside a reduction, each thread of a row may compute all of a slice.
+            and not (graph.uses(["slice", "pad", "cat"]) and graph.uses(REDUCTIONS))
+        )
+
+    @contextlib.contextmanager
+    def defined_again(self) -> Iterator[Any]:
+        """A new definition, still open. Scheduling rewrites a definition, and executing takes it away."""
+        with nvfuser.defining() as fd:
+            values = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
+            for node in self.graph.needed():
+                operands = [values[operand] for operand in node.operands]
+                stands_apart = node in self._apart
+                # A view of an input costs nothing in a segment of its own.
+                is_free = stands_apart and view_source(node.operands[0]) in self.graph.inputs
+                if stands_apart and node.op == "permute" and not is_free:
+                    results = node.add_to(fd, [fd.ops.segment_set(operands[0]), *operands[1:]])
+                else:
+                    results = node.add_to(fd, operands)
+                    results = fd.ops.segment_set(results) if stands_apart else results
+                values.update(zip(leaves(node.results), leaves(results)))
+            for value in self.graph.outputs:
+                fd.add_output(values[value])
+            for value, target in self.graph.writes:
+                fd.add_output(values[value], alias_input=values[target])
+            yield fd
+
+    @functools.cached_property
+    def size(self) -> float:
+        """The elements of its largest input or output."""
+        return max((value.numel for value in (*self.graph.inputs, *self.graph.outputs)), default=0)
+
+    @property
+    def written(self) -> list[int]:
+        """The positions of the inputs that it writes."""
+        return [self.graph.inputs.index(target) for _, target in self.graph.writes]
+
+    @property
+    def is_large(self) -> bool:
+        return self.size >= LARGE
+
+    def in_full(self) -> list[Value]:
+        """The inputs and outputs that are not broadcast or reduced."""
+        return [value for value in (*self.graph.inputs, *self.graph.outputs) if value.numel == self.size]
+
+    def reductions(self) -> list[tuple[int, int]]:
+        """For each reduction, how many results it has and how many elements go into each."""
+        pairs = [(n.operands[0], next(leaves(n.results))) for n in self.graph.needed() if n.op in REDUCTIONS]
+        return [(int(result.numel), int(operand.numel // result.numel)) for operand, result in pairs]

@@ -1,0 +1,173 @@
+"""Rearranging a region's definition into stages, so that each can be one fast kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..ops.layout import Layout
+from ..upstream import nvfuser
+from ..upstream.proxies import TensorSpec
+from . import terms
+from .definition import Body, Definition, Stage, as_written
+from .graph import MATRIX_PRODUCTS, RANDOM, REDUCTIONS, Graph, Recorder
+from .passes.choosing import with_choices, with_choices_of_slices
+from .passes.column_sums import in_stages
+from .passes.components import components_of
+from .passes.hoisting import hoist
+from .passes.ordering import in_one_order
+from .passes.separating import in_kernels
+from .passes.simplifying import simplified
+from .passes.squeezing import squeezed
+from .passes.tying import tied
+from .passes.unrolling import Unrolled, unrolled
+from .program import LARGE, Input, Program, TensorInput, define_inputs
+from .results import Results
+from .terms import Argument, Pass, Reduce, Slice, Term, after
+from .viewing import Viewing
+
+# For each component of a region. A rope's dimensions of size one would have it split into several kernels.
+COMPONENT_PASSES: tuple[Pass, ...] = (in_one_order, hoist, squeezed, simplified)
+_ONLY_FOR_ROPES = (squeezed,)
+
+
+def define(body: Body, args: Sequence[Any], may_unroll: bool = False) -> Definition:
+    """A definition that returns the results in new memory. nvFuser may split it into several kernels.
+
+    With `may_unroll` a stage may write slices of its outputs, and then has to be scheduled whole.
+    """
+    plain = as_written(body, args)
+    program = plain.stages[0].program
+    unrolls = may_unroll and program.is_large
+    return _in_components(body, args, program, unrolls) or _rearranged(body, args, program, unrolls) or plain
+
+
+def _can_rearrange(graph: Graph) -> bool:
+    is_plain = all(0 < value.numel < math.inf and (value.node or value in graph.inputs) for value in graph.values())
+    return is_plain and not graph.uses(RANDOM | MATRIX_PRODUCTS)
+
+
+def _in_components(body: Body, args: Sequence[Any], program: Program, unrolls: bool) -> Definition | None:
+    """For a region of several parts, or with a rope that is written out, a transpose or a linear. Otherwise None."""
+    graph = program.graph
+    if not (len(graph.outputs) > 1 or graph.uses(["slice", "sum"])) or not _can_rearrange(graph):
+        return None
+    results = Results(terms.from_graph(graph, args))
+    components = components_of(results.computed)
+    may_be_a_rope = graph.uses(["slice"]) and graph.uses(["cat", "pad", "permute"])
+    reduces_views = graph.uses(["sum"]) and (
+        graph.uses(["permute"]) or (graph.uses(["reshape"]) and not _hoists(body, graph))
+    )
+    is_changed = len(components) > 1 or reduces_views
+    parts: list[list[Term]] = []
+    passes = [run for run in COMPONENT_PASSES if may_be_a_rope or run not in _ONLY_FOR_ROPES]
+    for component in components:
+        chosen = after([with_choices_of_slices], component)
+        outputs = results.in_eagers_order(component, after([hoist], chosen))
+        simple = after(passes, outputs)
+        joined = after([tied], simple)
+        is_changed |= chosen != component or (results.is_turned and graph.uses(["slice"])) or joined != simple
+        results.made_as(component, outputs, joined)
+        count = len(args) + sum(map(len, parts))
+        own, places = in_stages(joined, count)
+        parts += own
+        results.place(component, [count + place for place in places])
+    if not is_changed:
+        return None
+    pieces = [(unrolls and _is_large(part) and _in_slices(part)) or part for part in parts]
+    return Definition(_stages(body, program, parts, pieces), results.sources())
+
+
+def _is_large(outputs: Sequence[Term]) -> bool:
+    ends = [*outputs, *(term for term in terms.in_order(outputs) if isinstance(term, Argument))]
+    return any(math.prod(term.shape) >= LARGE for term in ends)
+
+
+def _hoists(body: Body, graph: Graph) -> bool:
+    """A fused backward has slices and no op. Thunder's own reshapes alone do not count."""
+    return graph.uses(["slice", "reshape"] if body.ops else ["slice"])
+
+
+def _rearranged(body: Body, args: Sequence[Any], program: Program, unrolls: bool) -> Definition | None:
+    graph = program.graph
+    hoists = _hoists(body, graph)
+    if not (hoists or graph.uses(["sum"])) or not _can_rearrange(graph):
+        return None
+    original = terms.from_graph(graph, args)
+    passes: list[Pass] = [in_one_order] if graph.uses(["permute"]) and graph.uses(REDUCTIONS) else []
+    outputs = after([*passes, hoist] if hoists else passes, original)
+    parts, places = in_stages(outputs, len(args))
+    pieces = [(unrolls and _in_slices(part)) or part for part in parts]
+    if pieces == [original] and not any(isinstance(term, Slice) and term.is_thin for term in terms.in_order(outputs)):
+        return None
+    steps = [Viewing.between(new, old) for new, old in zip(outputs, original)]
+    return Definition(_stages(body, program, parts, pieces), [(len(args) + n, own) for n, own in zip(places, steps)])
+
+
+def define_for_any_size(body: Body, args: Sequence[Any]) -> Definition:
+    """With stages that do not depend on how large the tensors are, and that are one kernel each where possible."""
+    plain = as_written(body, args)
+    program = plain.stages[0].program
+    if not _can_rearrange(program.graph):
+        return plain
+    results = Results(terms.from_graph(program.graph, args))
+    computed = given = results.computed
+    if program.graph.uses(["permute", "slice"]):
+        given = results.in_eagers_order(computed, after([with_choices, hoist], computed))
+    parts, places, outputs = in_kernels(given, len(args))
+    results.made_as(computed, given, outputs)
+    results.place(computed, [len(args) + place for place in places])
+    return Definition(_stages(body, program, parts, parts) if computed else [], results.sources())
+
+
+def _stages(
+    body: Body, program: Program, parts: Sequence[Sequence[Term]], pieces: Sequence[Sequence[Unrolled]]
+) -> list[Stage]:
+    known, stages = [*program.inputs], []
+    for part, own in zip(parts, pieces):
+        specs = [TensorSpec(term.shape, term.dtype, body.device) for term in part if term.dtype]
+        stages.append(_stage(own, specs, known))
+        known += [TensorInput(spec, Layout.contiguous(spec.shape).strides, False) for spec in specs]
+    return stages
+
+
+def _in_slices(outputs: Sequence[Term]) -> list[Unrolled] | None:
+    """nvFuser takes every destination to be aligned for the widest stores."""
+    # A stage that writes slices has to be one kernel, and a sum of sums is two.
+    if any(isinstance(term, Reduce) and isinstance(term.operands[0], Reduce) for term in terms.in_order(outputs)):
+        return None
+    found = unrolled(outputs)
+    cuts = [(whole, own[0]) for whole, own in zip(outputs, found or ()) if isinstance(own, tuple)]
+    steps_in_bytes = (math.prod(whole.shape[dim + 1 :]) * whole.dtype.itemsize for whole, dim in cuts if whole.dtype)
+    return found if all(step % 16 == 0 for step in steps_in_bytes) else None
+
+
+def _stage(outputs: Sequence[Unrolled], specs: Sequence[TensorSpec], known: Sequence[Input]) -> Stage:
+    returned = [output for output in outputs if not isinstance(output, tuple)]
+    written = [piece for output in outputs if isinstance(output, tuple) for piece in output[1]]
+    leaves = [term for term in terms.in_order([*returned, *written]) if isinstance(term, Argument)]
+    inputs: list[Input] = []
+    picks: list[tuple[int, Layout | None]] = []
+    for leaf in leaves:
+        whole = given = known[leaf.position]
+        if isinstance(whole, TensorInput):
+            given = TensorInput(dataclasses.replace(whole.spec, shape=leaf.shape), leaf.layout.strides, whole.on_host)
+        inputs.append(given)
+        picks.append((leaf.position, None if given == whole else leaf.layout))
+    assembled = {}
+    for position, (output, spec) in enumerate(zip(outputs, specs)):
+        if isinstance(output, tuple):
+            (dim, pieces), strides = output, Layout.contiguous(spec.shape).strides
+            assembled[position] = spec, [Layout(p.shape, strides, i * strides[dim]) for i, p in enumerate(pieces)]
+            inputs += [TensorInput(dataclasses.replace(spec, shape=p.shape), strides, False, dim) for p in pieces]
+    with nvfuser.defining() as fd:
+        recorder = Recorder(fd)
+        defined = define_inputs(fd, recorder, inputs)
+        results = terms.emit([*returned, *written], fd, dict(zip(leaves, defined)))
+        for result in results[: len(returned)]:
+            fd.add_output(fd.ops.set(result) if result in defined else result)
+        for result, destination in zip(results[len(returned) :], defined[len(leaves) :]):
+            fd.add_output(fd.ops.set(result), alias_input=destination)
+    return Stage(Program(fd, recorder.graph, inputs), picks, assembled)

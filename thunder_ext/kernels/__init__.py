@@ -1,0 +1,1 @@
+"""A definition as kernels: scheduling, compiling, verifying, tuning and launching them."""

@@ -1,0 +1,142 @@
+"""From a definition to something that runs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import cache
+from ..ir.definition import Body, Definition, Runner
+from ..ir.evaluate import evaluate
+from ..ir.graph import MATRIX_PRODUCTS, RANDOM
+from ..ir.program import Program
+from ..reasons import Reason
+from .compiling import Kernel, Plan, alignment_of, kernel_for, whole_schedule
+from .repeating import Repeater, machine
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a region runs for one layout of its inputs."""
+
+    run: Runner
+    fd: Any = None
+    # None unless nvFuser runs it on a GPU.
+    kernels: Sequence[Kernel] | None = None
+    # Why it runs unfused.
+    failure: Reason | None = None
+    # What tuning chose, or why a schedule was given up.
+    choice: str | None = None
+    # Why it has not been compared with the unfused ops.
+    doubt: str | None = None
+    # Whether its kernels are for any size.
+    is_general: bool = False
+
+
+def by_torch(definition: Definition, body: Body) -> Runner:
+    runs = [functools.partial(evaluate, stage.program.graph, device=body.device) for stage in definition.stages]
+    return definition.runner(runs, len(body.inputs))
+
+
+def simulated(definition: Definition, body: Body) -> Way | None:
+    """None where a GPU would be refused too."""
+    if any(stage.program.graph.writes and not stage.program.can_be_whole for stage in definition.stages):
+        return None
+    return Way(by_torch(definition, body), definition.fd)
+
+
+class Builder:
+    """Compiles one definition, for arguments like `args`, by any plans."""
+
+    def __init__(
+        self, definition: Definition, body: Body, args: Sequence[Any], *, fast_math: bool, aligned: bool
+    ) -> None:
+        self.definition, self.body, self.fast_math = definition, body, fast_math
+        self.programs = [stage.program for stage in definition.stages]
+        self.examples = definition.examples(args, body.device)
+        self.written = definition.written
+        self._aligned = aligned
+        if not aligned:
+            # A stage may hand on a view of an argument, which is then aligned as no example is.
+            self.examples[1:] = [[] for _ in self.examples[1:]]
+
+    def may_schedule(self, program: Program) -> bool:
+        # Another schedule draws other random numbers.
+        return self._aligned and not program.graph.uses(RANDOM | MATRIX_PRODUCTS)
+
+    def stock_plan(self, program: Program, *, own_products: bool = True) -> Plan:
+        """nvFuser's own choices, with the options given to `thunder.jit`."""
+        # A translator that writes out a matrix product wants its epilogue in the same kernel.
+        products = own_products and bool(self.body.ops) and program.graph.uses(["linear"])
+        return Plan(
+            (*self.body.stock.enable_options, *["fuse_matmul"] * products, *["fast_math"] * self.fast_math),
+            (*self.body.stock.disable_options, *["matmul_expr_eval"] * products),
+            () if program.graph.writes else None,
+        )
+
+    def untried_plan(self, index: int) -> Plan:
+        program = self.programs[index]
+        plan = self.stock_plan(program)
+        if not program.is_large or not self.may_schedule(program) or not program.can_be_whole:
+            return plan
+        # Asking nvFuser for its schedule takes longer than loading the kernel.
+        key = machine(self.body.device) | {
+            "knobs": program.fingerprint,
+            "alignment": alignment_of(self.examples[index]),
+        }
+        if (known := cache.load(key)) is None:
+            schedule = whole_schedule(program, self.examples[index])
+            cache.save(key, known := [*((schedule and schedule.untried()) or {}).items()])
+        return dataclasses.replace(plan, knobs=tuple(map(tuple, known))) if known else plan
+
+    def build(self, plans: Sequence[Plan]) -> Way:
+        return _built(self.definition, self.body, plans, self.examples, self.written)
+
+    def untuned(self) -> Way | None:
+        """None if a program that writes cannot be one kernel."""
+        stock = [*map(self.stock_plan, self.programs)]
+        untried = [*map(self.untried_plan, range(len(stock)))]
+        writes = any(program.graph.writes for program in self.programs)
+        # Only whole kernels are compiled here. The others are at their first run.
+        for plans in [untried] * (untried != stock) + [stock] * writes:
+            with contextlib.suppress(RuntimeError, ValueError):
+                return self.build(plans)
+        return None if writes else self.build(stock)
+
+    def second_try(self) -> Way | None:
+        """For a definition that writes nothing, and on which nvFuser has failed."""
+        if self.programs[0].graph.uses(["linear"]):
+            # nvFuser's own product fails on a single row, or on an operand with steps. cuBLAS takes those.
+            return _built(self.definition, self.body, [self.stock_plan(self.programs[0], own_products=False)], [()], ())
+        if (apart := self.definition.apart()) is None:
+            return None
+        plans = [self.stock_plan(stage.program) for stage in apart.stages]
+        return _built(apart, self.body, plans, [()] * len(plans), ())
+
+
+def _built(
+    definition: Definition, body: Body, plans: Sequence[Plan], examples: Sequence[Sequence[Any]], written: Sequence[int]
+) -> Way:
+    kernels = [
+        kernel_for(stage.program, plan, args, body.device, body.stock.save_fake_inputs)
+        for stage, plan, args in zip(definition.stages, plans, examples)
+    ]
+    run = definition.runner([kernel.run for kernel in kernels], len(body.inputs))
+
+    if not written and definition.has_work_between_launches and all(kernel.is_repeated for kernel in kernels):
+        # All its launches as one list.
+        run = Repeater(run, lambda: [source for kernel in kernels for source in kernel.sources()], ())
+
+    def run_and_count(args: Sequence[Any]) -> list[torch.Tensor]:
+        results = run(args)
+        # So that autograd notices if a tensor that it saved was written.
+        torch.autograd.graph.increment_version([args[position] for position in written])
+        return results
+
+    return Way(run_and_count if written else run, kernels[0].fd, kernels)
