@@ -13,6 +13,7 @@ from .errors import OptionError
 from .upstream import compilation
 
 SWITCHES = ("strict", "tune", "fast_math")
+_ONLY_OF_A_PLUGIN = ("require", "backward", "derive", "options")
 _PREFIX = "thunder_ext_"
 # A compile option for `testing.check`, which makes a comparison of its own.
 UNAUDITED = "thunder_ext.unaudited"
@@ -59,6 +60,15 @@ def check_switch(name: str, value: Any, subject: str) -> bool:
 
 def check_jit_options(options: Mapping[str, Any]) -> None:
     """Those among the keywords of `thunder.jit` that are thunder_ext's."""
+    for name in options:
+        # Thunder takes any keyword, and would ignore these.
+        if name in SWITCHES:
+            raise OptionError(f"thunder.jit: {name!r} is an unknown option. Did you mean {_PREFIX + name!r}?")
+        if (bare := name.removeprefix(_PREFIX)) in _ONLY_OF_A_PLUGIN:
+            given = "..." if bare == "options" else f"{bare}=..."
+            raise OptionError(
+                f"thunder.jit: {name!r} is an unknown option. Pass executors=Plugin({given}).executors()."
+            )
     ours = {name: value for name, value in options.items() if name.startswith(_PREFIX)}
     check_names(ours, [_PREFIX + name for name in SWITCHES], "thunder.jit")
     for name, value in ours.items():

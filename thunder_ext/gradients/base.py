@@ -26,6 +26,8 @@ class Problem:
     wanted: tuple[int, ...]
     # Each tensor's layout in eager, where known.
     layouts: tuple[Layout | None, ...]
+    # The outputs that no gradient can reach.
+    unused: frozenset[int] = frozenset()
 
     @property
     def specs(self) -> list[TensorSpec]:
@@ -105,6 +107,16 @@ class _Backward(Step):
                 found = zip(grads, self._specs, self._labels)
                 return [zeros(own) if grad is None else fit_to(own, grad, label) for grad, own, label in found]
         return grads
+
+
+def stand_in_for_none(spec: TensorSpec) -> torch.Tensor:
+    """Zeros that an op's own backward gets as None, if it has asked for that."""
+    vars(tensor := zeros(spec))["stands_for_none"] = True
+    return tensor
+
+
+def stands_for_none(grad: torch.Tensor) -> bool:
+    return "stands_for_none" in vars(grad)
 
 
 def zeros(spec: TensorSpec) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import dis
 import itertools
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from ..ops.operator import FunctionOperator
 from ..ops.schema import code_of
 from ..partition.rematerializing import recompute_cheaply
 from ..reasons import Reason
+from ..upstream.proxies import tensors
 from .base import Gradient, Problem, Refused
 from .formula import Direct
 from .fused import Derived, Traced
@@ -45,6 +47,7 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
         found = Probe(floating_outputs(problem), (), False, op.formula)
     else:
         found = probe(problem)
+    found = dataclasses.replace(found, differentiable=tuple(n for n in found.differentiable if n not in problem.unused))
     if not found.differentiable:
         return Choice(None)
     if not is_bound and _keeps_state(
@@ -59,6 +62,9 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
     reason = None
     if fuse_backward:
         fused = _fused(problem, lowering, found) if fuses else "the forward is not fused"
+        if isinstance(fused, Traced) and fused.lines is not None and not tensors(fused.lines[2]):
+            # With no line in the backward, its results would not require a gradient.
+            fused = "it gives None for each input that needs a gradient"
         if isinstance(fused, Gradient):
             recompute_cheaply()
             fused.has_original = found.formula is None or found.formula.backward is not None

@@ -17,7 +17,7 @@ from ..upstream import fakes
 from ..upstream.library import Formula
 from ..upstream.proxies import TensorSpec, leaves, opaque_value, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Opaque
-from .base import Gradient, Problem, zeros
+from .base import Gradient, Problem, stands_for_none, zeros
 from .probe import blank, is_plain
 
 
@@ -69,6 +69,11 @@ class PythonBackward:
             parts = replace_tensors(structure if isinstance(structure, tuple) else (structure,), grads)
             result = self.formula.backward(context, *(p if isinstance(p, list) or tensors(p) else None for p in parts))
         return self.wanted_among(result)
+
+    def as_given(self, context: Context, grads: Sequence[Any], differentiable: Sequence[int]) -> list[Any]:
+        """From a gradient per tensor output, with zeros for those that take no part, to what the formula gets."""
+        pairs = zip(self.problem.output_numbers, grads)
+        return [grad if context.materializes_grads or number in differentiable else None for number, grad in pairs]
 
     def wanted_among(self, result: Any) -> list[Any]:
         result = result if isinstance(result, tuple) else (result,)
@@ -190,6 +195,7 @@ class Direct(Gradient):
         attributes, count = selection.attributes, len(selection.numbers)
         if (
             self._latest is not None
+            or not selection.materialize
             or selection.saved != tuple(map(_Slot, selection.numbers))
             or any(isinstance(value, _Slot) or type(value) in (list, tuple) for value in attributes.values())
             or not all(isinstance(part, TensorSpec) for part in (result if isinstance(result, tuple) else (result,)))
@@ -226,7 +232,7 @@ class Direct(Gradient):
         context.saved_tensors = tuple(map(fill, selection.saved))
         for name, value in selection.attributes.items():
             setattr(context, name, _map(fill, value))
-        given = dict(zip(self.differentiable, args[len(numbers) :]))
+        given = {n: grad for n, grad in zip(self.differentiable, args[len(numbers) :]) if not stands_for_none(grad)}
         grads = [
             given[n] if n in given else zeros(self._specs[n]) if selection.materialize else None for n in self._outputs
         ]

@@ -94,8 +94,13 @@ class Traced(Gradient):
     @classmethod
     def from_formula(cls, problem: Problem, differentiable: Sequence[int], formula: Formula) -> Traced:
         backward = PythonBackward(problem, formula)
+
+        def compute(numbered: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+            context = backward.set_up(numbered)
+            return backward(context, backward.as_given(context, grads, differentiable))
+
         try:
-            return cls(problem, differentiable, lambda numbered, grads: backward(backward.set_up(numbered), grads))
+            return cls(problem, differentiable, compute)
         except Blocked:
             raise
         except Exception as error:

@@ -118,7 +118,9 @@ class Launched(Gradient):
         grads = [given[n] if n in given else torch.zeros_like(numbered[n]) for n in problem.output_numbers]
         return [
             None if grad is None else fit_to(TensorSpec.of(numbered[number]), grad, problem.label(number))
-            for number, grad in zip(problem.wanted, self._python(context, grads))
+            for number, grad in zip(
+                problem.wanted, self._python(context, self._python.as_given(context, grads, self.differentiable))
+            )
         ]
 
     def _derive(self) -> _Sized:

@@ -14,7 +14,7 @@ from ..ops.operator import FunctionOperator
 from ..upstream import fakes, library
 from ..upstream.proxies import map_leaves, opaque_value, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Opaque
-from .base import Gradient, Problem
+from .base import Gradient, Problem, stands_for_none
 from .probe import blank
 
 
@@ -56,7 +56,8 @@ class Tape:
         return outputs
 
     def backward(self, *grads: torch.Tensor) -> Sequence[Any]:
-        pairs = [(edge, g.clone() if self._copies_grads else g) for edge, g in zip(self._outputs, grads) if edge]
+        given = [(edge, grad) for edge, grad in zip(self._outputs, grads) if edge and not stands_for_none(grad)]
+        pairs = [(edge, grad.clone() if self._copies_grads else grad) for edge, grad in given]
         if not pairs:
             return [None] * len(self._inputs)
         edges, cotangents = zip(*pairs)

@@ -18,6 +18,7 @@ from ..upstream.proxies import leaves, map_leaves, with_torch_sizes
 
 REDUCTIONS = frozenset({"sum", "prod", "max", "min", "var", "var_mean", "welford"})
 MATRIX_PRODUCTS = frozenset({"linear", "matmul", "grouped_mm", "scaled_mm", "sdpfa_fwd"})
+LOOKUPS = frozenset({"index_select", "gather", "take_along_axis", "embedding_fwd", "scatter"})
 RANDOM = frozenset({"uniform", "normal", "rand_like", "randn_like"})
 # These keep the elements in their order.
 RESHAPES = frozenset({"set", "stride_order", "reshape", "squeeze", "broadcast", "broadcast_in_dim", "expand"})

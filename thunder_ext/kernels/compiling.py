@@ -16,12 +16,11 @@ from ..config import cache_limit
 from ..ir.definition import Runner
 from ..ir.graph import MATRIX_PRODUCTS, RANDOM
 from ..ir.program import Program
-from ..ops.layout import Layout
+from ..ops.layout import ALIGNMENT, Layout
 from ..upstream import cubins, nvfuser, scheduling
 from ..upstream.cubins import Cubin
 from ..upstream.fakes import is_plain_tensor
 from . import repeating
-from .relaunching import ALIGNMENT
 from .repeating import Repeater
 from .schedules import KINDS, Schedule, schedule_of
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..ops.layout import ALIGNMENT
 from ..upstream import driver
 from ..upstream.driver import Event, Launch, NotRepeatable
 from ..upstream.modes import DispatchMode
@@ -26,8 +27,6 @@ Run = Callable[[Sequence[Any]], list[torch.Tensor]]
 # One of the arguments or, counting on, of the buffers; and a number of bytes into it.
 Place = tuple[int, int]
 
-# No GPU's widest load asks for more.
-ALIGNMENT = 32
 _BLOCK = 512
 # Where the arguments seem to lie while recording: apart from each other, and from all real memory.
 _FAR, _APART = 2**56, 2**44

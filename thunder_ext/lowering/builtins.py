@@ -130,6 +130,13 @@ def _log_softmax(x: TensorProxy, dim: int, *more: Any, dtype: Any = None, **opti
     return _LOG_SOFTMAX(x if dtype is None else ltorch.to(x, dtype), operator.index(dim))
 
 
+def _pow(base: Any, exponent: Any) -> TensorProxy:
+    """Torch takes a root for these, which is NaN at minus infinity."""
+    if type(exponent) is float and abs(exponent) == 0.5:
+        return ltorch.sqrt(base) if exponent > 0 else ltorch.rsqrt(base)
+    return ltorch.pow(base, exponent)
+
+
 def _in_steps(name: str) -> Callable[..., TensorProxy]:
     """Its gradient is zeros. Thunder has none, and an optimizer treats a weight with none differently."""
     stock = getattr(ltorch, name)
@@ -170,6 +177,8 @@ _REPAIRED: dict[str, Callable[..., Any]] = {
     "sigmoid_": lambda x: ltorch.copy_(x, _SIGMOID(x)),
     "silu": _silu,
     "log_softmax": _log_softmax,
+    "pow": _pow,
+    "pow_": lambda x, exponent: ltorch.copy_(x, _pow(x, exponent)),
     "mean": _mean,
     "cat": _cat,
     "concat": _cat,

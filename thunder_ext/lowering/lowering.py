@@ -158,9 +158,11 @@ def blaming(author: Fitted) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         frame = next((f for f in reversed(frames) if f.filename == file), frames[-1])
         is_proxy = "outside of a tracing context" in str(error) or "TensorProxy" in str(error)
-        hint = "getnv(x, fd, lc_to_nv_map) gives the value of a tensor argument. " * (
-            is_proxy and author.role == "translator"
-        )
+        hint = ""
+        if is_proxy and author.role == "translator":
+            hint = "getnv(x, fd, lc_to_nv_map) gives the value of a tensor argument. "
+        elif "different devices" in str(error):
+            hint = "It sees CUDA tensors, so make new ones with `device=x.device`. "
         failure = TranslationError(
             f"{author.schema.name}: the {author} raised {brief(error)}\n"
             f"  at {frame.filename}:{frame.lineno}: {frame.line}\n"

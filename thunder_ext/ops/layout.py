@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 import torch
 
-from ..kernels.relaunching import ALIGNMENT
 from ..upstream.proxies import with_torch_sizes
 from ..upstream.sizes import from_torch
 
 _WORTH_WIDENING = 2**20
 _FIRST_TO_LAST = tuple(range(64))
+
+# No GPU's widest load asks for more.
+ALIGNMENT = 32
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 
 from ..comparing.jitter import jittered
 from ..comparing.judging import Outcome, difference, tolerance_of
+from ..comparing.perturbing import perturbed
 from ..errors import CompilationError, UnsupportedCallError, brief
 from ..ir.evaluate import NotEvaluable
 from ..kernels.attempts import Distrusted
@@ -19,7 +20,7 @@ from ..reasons import Reason
 from ..upstream import checkpoints, fakes
 from ..upstream.proxies import tensors, with_torch_sizes
 from .call import Call, pack
-from .sides import Sides
+from .sides import ON_LARGE_VALUES, Sides
 
 _NO_BACKWARD = "its results agree, but it has no backward of its own to compare the fused one with"
 _NOT_YET = "it could not be compared, for lack of memory or since its region does not run in torch"
@@ -94,19 +95,49 @@ class CallAudit:
         except UnsupportedCallError as error:
             raise self._mismatch(f"its result is not of the promised kind ({error})", ()) from None
         except Exception as error:
+            if not isinstance(error, NotImplementedError) and _runs_on_other_values(sides, inputs):
+                raise self._refused(error) from None
             expected, doubt = sides.by_definition(inputs), f"its original cannot run here ({brief(error)})"
         else:
             self._learn_habits(sides)
             # Only the kernel can compute a definition that torch cannot, and the region compares that.
             with contextlib.suppress(NotEvaluable):
                 self._judge(sides, inputs, expected, "")
-                for others, subject in sides.other_inputs(inputs):
-                    with contextlib.suppress(_Refused):
-                        self._judge(sides, others, _tried(sides.by_original, others), subject)
-            doubt = _NO_BACKWARD if self._covers_backward and not self._wanted() else sides.backward_doubt
+                doubt = self._judge_on_other_values(sides, inputs)
+            doubt = doubt or (_NO_BACKWARD if self._covers_backward and not self._wanted() else sides.backward_doubt)
         self._ledger.note(*self._entry(), doubt)
         self._is_pending, self._doubt = False, doubt
         return expected
+
+    def _judge_on_other_values(self, sides: Sides, inputs: Sequence[torch.Tensor]) -> str | None:
+        """Returns why that has proved nothing."""
+        was_refused = False
+        for others, subject in sides.other_inputs(inputs):
+            try:
+                expected = _tried(sides.by_original, others)
+            except _Refused:
+                was_refused = True
+                continue
+            # A kernel that overflows where its reference does not is no reason to keep it.
+            if subject != ON_LARGE_VALUES or all(map(_is_finite, expected.values())):
+                self._judge(sides, others, expected, subject)
+        if not was_refused:
+            return None
+        # These keep their signs, and so are more likely in its domain.
+        gentle = perturbed(inputs)
+        try:
+            self._judge(sides, gentle, _tried(sides.by_original, gentle), "on other values, ")
+        except _Refused:
+            return "its original raises on all other values that were tried"
+        return None
+
+    def _refused(self, error: Exception) -> Exception:
+        reason = Reason(
+            f"its original raises on these values ({brief(error)}), which a fused kernel would not",
+            "Pass values that the op takes, or check them outside it.",
+        )
+        self._ledger.mismatches[self._call.signature, ()] = reason
+        return self._distrusted(reason)
 
     def _judge(self, sides: Sides, inputs: Sequence[torch.Tensor], expected: Outcome, subject: str) -> None:
         got = sides.by_definition(inputs)
@@ -135,7 +166,7 @@ class CallAudit:
         call = self._call
         author = "fused backward" if wanted else call.lowered_now.author.role
         remedy = (
-            "Give its translation a backward that is the op's own."
+            'Give its translation a backward that is the op\'s own, or register it with backward="original".'
             if wanted
             else f"Correct the {call.lowered_now.author}, or have a checker decline such calls."
         )
@@ -143,13 +174,13 @@ class CallAudit:
             author, remedy = f"derived {'backward' if wanted else 'reference'}", BY_HAND
         reason = Reason(f"its {author} disagrees with the original: {problem}", remedy)
         self._ledger.mismatches[call.signature, wanted] = reason
-        return self._distrusted(reason)
+        return self._distrusted(reason, is_backward=bool(wanted))
 
-    def _distrusted(self, reason: Reason) -> Exception:
+    def _distrusted(self, reason: Reason, *, is_backward: bool = False) -> Exception:
         call = self._call
         if self._is_strict:
             return CompilationError(f"{call.subject} cannot fuse, because {reason}. {reason.remedy}")
-        self._ledger.warn_once(call.subject, reason)
+        self._ledger.warn_once(call.subject, reason, is_backward=is_backward)
         return self.distrusted_for(reason)
 
     def distrusted_for(self, reason: Reason) -> Distrusted:
@@ -158,6 +189,19 @@ class CallAudit:
 
 class _Refused(Exception):
     """The original has raised."""
+
+
+def _runs_on_other_values(sides: Sides, inputs: Sequence[torch.Tensor]) -> bool:
+    """If so the values are at fault, and not this machine."""
+    for fill in (1, 0):
+        with contextlib.suppress(_Refused):
+            _tried(sides.by_original, [torch.full_like(x, fill if x.is_floating_point() else 0) for x in inputs])
+            return True
+    return False
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return tensor.element_size() == 1 or bool(tensor.isfinite().all())
 
 
 def _by_either(sides: Sides, inputs: Sequence[torch.Tensor]) -> Outcome:

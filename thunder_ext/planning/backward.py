@@ -21,12 +21,13 @@ def attach_gradients(
     """Append the lines, and those that their gradients add, to `result`, which is being recorded."""
     first = next(index for index, line in enumerate(lines) if not traces.is_input(line))
     waiting: list[BoundSymbol] = []
+    reached = _reached_by_gradients(lines)
     for line in lines:
         traces.locate(line)
         needing = flow.follow(line)
         added = None
         if (call := call_of(line)) is not None and needing:
-            line, added = _attach(line, call, flow, result, memo)
+            line, added = _attach(line, call, flow, reached, result, memo)
         if waiting and not nvfuser.can_fuse(line):
             result += waiting
             waiting = []
@@ -39,19 +40,30 @@ def attach_gradients(
                 result.insert(first, steps.mark_effect(added))
 
 
+def _reached_by_gradients(lines: Sequence[BoundSymbol]) -> set[str]:
+    """The names of the values that a result is computed from, with no `detach` in between."""
+    reached: set[str] = set()
+    for line in reversed(lines):
+        is_needed = any(proxy.name in reached for proxy in line.flat_proxy_outs) and not traces.stops_gradient(line)
+        if is_needed or traces.is_return(line):
+            reached.update(proxy.name for proxy in line.flat_proxy_args)
+    return reached
+
+
 def _attach(
-    line: BoundSymbol, call: Call, flow: Flow, result: list[BoundSymbol], memo: dict[Any, Any]
+    line: BoundSymbol, call: Call, flow: Flow, reached: set[str], result: list[BoundSymbol], memo: dict[Any, Any]
 ) -> tuple[BoundSymbol, BoundSymbol | None]:
     inputs, outputs = call.tensor_arguments(line.args), traces.tensor_outputs(line)
     wanted = tuple(number for number, tensor in enumerate(inputs) if flow.needs(tensor))
-    problem = Problem(call.invocation, call.symbol.name, wanted, tuple(call.layouts))
+    unused = frozenset(number for number, tensor in enumerate(outputs, len(inputs)) if tensor.name not in reached)
+    problem = Problem(call.invocation, call.symbol.name, wanted, tuple(call.layouts), unused)
     if call.invocation.mutated:
         message = (
             f"A gradient reached {call.description}, which writes in place and so has no backward. "
             "Run it under torch.no_grad(), or use a form of the op that returns its results."
         )
-        reached = [len(inputs) + position for position, tensor in enumerate(outputs) if flow.needs(tensor)]
-        call.gradient = Refused(problem, reached, message)
+        needing = [len(inputs) + position for position, tensor in enumerate(outputs) if flow.needs(tensor)]
+        call.gradient = Refused(problem, needing, message)
         return line, None
     treatment = call.treatment
     mismatch = known_mismatch(call, wanted) if treatment.fuse_backward else None

@@ -52,7 +52,7 @@ class Draft:
         return Memory(self.lines, self.inputs)
 
     def __str__(self) -> str:
-        return "\n".join(text for line in self.lines for text in line.python(print_depth=1))
+        return "\n".join(text for line in self.lines for text in line.python(indent=0, print_depth=1))
 
 
 Pass = Callable[[Draft], Draft]

@@ -35,10 +35,11 @@ class Ledger:
     def doubt_about(self, subject: Hashable) -> str | None:
         return self._doubts[subject]
 
-    def warn_once(self, call: str, reason: Reason) -> None:
+    def warn_once(self, call: str, reason: Reason, *, is_backward: bool = False) -> None:
         if call not in self._warned:
             self._warned.add(call)
-            warnings.warn(f"The original of {call} runs, because {reason}. {reason.remedy}", FallbackWarning, 2)
+            what = "original backward" if is_backward else "original"
+            warnings.warn(f"The {what} of {call} runs, because {reason}. {reason.remedy}", FallbackWarning, 2)
 
 
 def _magnitudes(sizes: Sizes) -> Sizes:

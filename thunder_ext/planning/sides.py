@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ..comparing.judging import Outcome, has_same_bits
-from ..comparing.perturbing import cotangent_for, perturbed
+from ..comparing.perturbing import cotangent_for, perturbed, with_mixed_flags
 from ..errors import brief
 from ..ir.evaluate import evaluate
+from ..ir.graph import LOOKUPS
 from ..kernels.confirming import precision_of
 from ..ops.invocation import replace_tensors
 from ..ops.operator import FunctionOperator
@@ -19,7 +20,10 @@ from ..upstream import traces
 from ..upstream.proxies import tensors, with_torch_sizes
 from .call import Call
 
-_SPREAD, _SMALL = 2.0, 2**-7
+# Spreads of noise. An eps hides in the rounding until the values are small beside it; in float16 squares would vanish.
+_USUAL, _LARGE, _SMALL, _SMALL_IN_FLOAT16 = 2.0, 24.0, 2**-8, 2**-5
+ON_LARGE_VALUES = "on large values, "
+_DIVISIONS = ("div", "mod", "fmod", "remainder")
 
 
 class Sides:
@@ -100,18 +104,32 @@ class Sides:
 
     def other_inputs(self, inputs: Sequence[torch.Tensor]) -> Iterator[tuple[list[torch.Tensor], str]]:
         """Each with the words that start a message about it."""
-        wide = perturbed(inputs, spread=_SPREAD)
-        if all(new is old for new, old in zip(wide, inputs)):
-            return
+        wide = perturbed(inputs, spread=_USUAL)
         # Outside its domain a kernel may read out of bounds, or stop the GPU with an assertion.
-        if self._graph.makes_indices or self._undefined(wide) > self._undefined(inputs):
-            yield perturbed(inputs), "on other values, "
-            return
-        yield wide, "on other values, "
-        # An eps hides in the rounding until the values are small beside it. In float16 their squares would vanish.
-        if self.precision is not torch.float16:
-            yield perturbed(inputs, spread=_SPREAD, scale=_SMALL), "on small values, "
+        is_free = not self._graph.makes_indices and self._undefined(wide) <= self._undefined(inputs)
+        if _differ(others := wide if is_free else perturbed(inputs), inputs):
+            yield others, "on other values, "
+        if is_free and _differ(wide, inputs):
+            is_half = self.precision is torch.float16
+            small = perturbed(inputs, spread=_SMALL_IN_FLOAT16 if is_half else _SMALL, only_noise=True)
+            yield small, "on small values, "
+            if not is_half:
+                yield perturbed(inputs, spread=_LARGE, only_noise=True), ON_LARGE_VALUES
+        if (
+            not self._graph.uses(LOOKUPS)
+            and not self._divides_integers()
+            and _differ(mixed := with_mixed_flags(others), others)
+        ):
+            yield mixed, "on other integers, "
+
+    def _divides_integers(self) -> bool:
+        divisors = (node.operands[-1] for node in self._graph.needed() if node.op in _DIVISIONS and node.operands)
+        return any(divisor.dtype is not None and not divisor.dtype.is_floating_point for divisor in divisors)
 
     def _undefined(self, inputs: Sequence[torch.Tensor]) -> int:
         results = tensors(evaluate(self._graph, inputs, self._device))
         return sum(int(result.isnan().sum()) for result in results if result.element_size() > 1)
+
+
+def _differ(new: Sequence[torch.Tensor], old: Sequence[torch.Tensor]) -> bool:
+    return any(a is not b for a, b in zip(new, old))

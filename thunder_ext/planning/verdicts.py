@@ -72,7 +72,7 @@ def _verdict(call: Call, invocation: Invocation, layouts: Sequence[Layout | None
         if (missing := nvfuser.why_missing()) is not None:
             return Reason(missing, "`python -m thunder_ext` says what this machine lacks.")
         if all(device.type != "cuda" for device in devices):
-            remedy = "Move the tensors to a GPU. With none, use explain(fn, *args) or testing.simulate(fn)."
+            remedy = 'Move the tensors to a GPU. With none, use options={"simulate": True} or testing.simulate(fn).'
             return Reason("it runs on the CPU, and nvFuser runs on CUDA", remedy)
         remedy = "Add nvFuser to the executors, or pass Plugin().executors(), which holds the defaults."
         return Reason("nvFuser is not among the executors given to thunder.jit", remedy)

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..gradients.base import zeros
+from ..gradients.base import stand_in_for_none
 from ..upstream import lines, steps, traces
 from ..upstream.proxies import Proxy, TensorSpec, tensors
 from ..upstream.steps import BoundSymbol, Opaque, Step
@@ -89,7 +89,9 @@ class Backward:
                 continue
             for proxy in (proxy for proxy in line.flat_proxy_args if proxy.name in zero.keys() - made):
                 made.add(proxy.name)
-                kept.append(Opaque("zeros", functools.partial(zeros, TensorSpec.of(proxy))).bind(output=proxy))
+                kept.append(
+                    Opaque("zeros", functools.partial(stand_in_for_none, TensorSpec.of(proxy))).bind(output=proxy)
+                )
             kept.append(line)
         grads = tuple(None if grad is None or grad.name in zero else grad for grad in self._gradients)
         pruned = traces.with_lines(self._trace, [*kept, last.from_bsym(args=(grads,))], "Pruned by thunder_ext")

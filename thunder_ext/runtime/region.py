@@ -17,8 +17,8 @@ from ..kernels import attempts
 from ..kernels.confirming import outcome
 from ..kernels.finding import CAPTURED, Finder, Found, NoWay
 from ..kernels.making import PLAIN, Maker
-from ..kernels.relaunching import ALIGNMENT
 from ..kernels.ways import Way
+from ..ops.layout import ALIGNMENT
 from ..partition.splitting import parts_of
 from ..reasons import Reason
 from ..upstream import compilation, fakes, nvfuser, proxies, scheduling, sizes, traces

@@ -45,7 +45,9 @@ _FUSIBLE = _words(
     arange empty empty_like full full_like ones ones_like zeros zeros_like new_empty new_full new_ones new_zeros"""
 )
 # Thunder's gradients of these differ from torch's at a kink, or are NaN where an unused branch overflows.
-_WITHOUT_GRADIENT_ONLY = _words("atan2 celu elu glu hardsigmoid hardswish hardtanh max min mish relu6 selu")
+_WITHOUT_GRADIENT_ONLY = _words(
+    "atan2 celu elu floor_divide glu hardsigmoid hardswish hardtanh max min mish relu6 selu"
+)
 _REDUCTIONS = _words("sum mean amax amin max min var var_mean std softmax log_softmax logsumexp layer_norm rms_norm")
 _CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 NOT_FUSIBLE = Reason("it is not among the built-in ops that fuse")
@@ -125,6 +127,10 @@ def _why_not_builtin(op: Op, executors: Sequence[Any]) -> Reason | None:
         return Reason("Thunder lacks this form of it")
     if _may_overflow_fp8(op):
         return Reason("a fused cast to fp8 saturates, and torch's overflows; it fuses directly after a clamp")
+    if op.name.startswith(("clamp", "clip")) and any(
+        type(x) is float and math.isnan(x) for x in (*op.args, *op.kwargs.values())
+    ):
+        return Reason("what a bound of NaN does depends on torch's kernel")
     if any(type(leaf) is float and leaf == 0 and math.copysign(1, leaf) < 0 for leaf in op.args):
         return Reason("Thunder takes -0.0 for 0.0")
     if len({example.device for example in examples_in([op.node, *op.reads]) if example.ndim}) > 1 or _moves(op):

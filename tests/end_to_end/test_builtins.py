@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from tests.support import DEVICE, assert_like_eager, compiled, tensors_in
+from tests.support import DEVICE, assert_like_eager, compiled, randn, tensors_in
 from thunder_ext.frontends.dynamo import traceable
 
 with warnings.catch_warnings():
@@ -125,3 +125,10 @@ def test_log_softmax_far_from_zero(row):
 def test_the_magnitude_of_zero_is_positive(dtype):
     fn = lambda x: x.abs().reciprocal()
     assert_like_eager(compiled(fn), fn, torch.tensor([0.0, -0.0, -2.0], dtype=dtype, device=DEVICE))
+
+
+@pytest.mark.parametrize("fn", [lambda x: x**0.5, lambda x: x.pow(-0.5), lambda x: x.clamp(min=torch.nan)])
+def test_special_values_after_an_ordinary_first_call(fn):
+    runner = compiled(whole := lambda x: fn(x * 2) + 1)
+    runner(randn(4).abs())
+    assert_like_eager(runner, whole, torch.tensor([-torch.inf, torch.inf, 0.0, 2.0], device=DEVICE))

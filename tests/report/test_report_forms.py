@@ -26,7 +26,7 @@ from thunder_ext.report.drawing import draw
 from thunder_ext.report.folding import Fold, Folded, joined, rows
 
 pytestmark = pytest.mark.nvfuser
-ROOT = pathlib.Path(__file__).parent.parent
+ROOT = pathlib.Path(__file__).parents[2]
 MARKUP = "</title></pre></svg><b id='ours'>\"bold\" &amp; [red]{{ 6 * 7 }}[/]"
 
 

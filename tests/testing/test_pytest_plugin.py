@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import ON_GPU
 
-ROOT = pathlib.Path(__file__).parent.parent
+ROOT = pathlib.Path(__file__).parents[2]
 
 UNRELATED = """
 import sys, pytest

@@ -17,12 +17,16 @@ from thunder_ext.upstream import dynamo, interpreter, liger, nvfuser
 
 ADAPTER = pathlib.Path(thunder_ext.upstream.__file__).parent
 TREES = [ast.parse(path.read_text()) for path in sorted(ADAPTER.glob("*.py"))]
+# One that is imported with its module has failed by name before any test runs.
 IMPORTED = sorted(
     {
         f"{node.module}:{alias.name}"
         for tree in TREES
         for node in ast.walk(tree)
-        if isinstance(node, ast.ImportFrom) and not node.level and node.module.split(".")[0] in ("torch", "thunder")
+        if isinstance(node, ast.ImportFrom)
+        and node not in tree.body
+        and not node.level
+        and node.module.split(".")[0] in ("torch", "thunder")
         for alias in node.names
     }
 )

@@ -85,7 +85,7 @@ def test_the_cuda_kernel_runs_on_the_current_stream(gates):
 @pytest.mark.slow
 @pytest.mark.nvfuser
 def test_the_example_trains_in_every_way():
-    command, root = [sys.executable, "-m", "examples.lltm", "--length", "2"], pathlib.Path(__file__).parent.parent
+    command, root = [sys.executable, "-m", "examples.lltm", "--length", "2"], pathlib.Path(__file__).parents[2]
     finished = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     rows = re.findall(r"^(.*?) +([\d.]+) -> ([\d.]+)", finished.stdout, re.MULTILINE)

@@ -31,7 +31,7 @@ def test_two_processes_give_the_gradients_of_one(device, parallelisms, tmp_path)
         ranks = [
             subprocess.Popen(
                 [sys.executable, "-m", "tests.distributed_rank", str(rank), str(tmp_path), device, *ways],
-                cwd=pathlib.Path(__file__).parent.parent,
+                cwd=pathlib.Path(__file__).parents[2],
                 env=environment,
                 stdout=log,
                 stderr=log,
@@ -60,7 +60,7 @@ def test_torchs_own_parallelisms_under_torchrun(device, count, tmp_path):
     launch += ["--local-addr=127.0.0.1"]
     done = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "tests.torchrun_rank", str(tmp_path), device],
-        cwd=pathlib.Path(__file__).parent.parent,
+        cwd=pathlib.Path(__file__).parents[2],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **hidden},
         capture_output=True,
         text=True,

@@ -6,7 +6,7 @@ import pathlib
 
 import pytest
 
-ROOT = pathlib.Path(__file__).parent.parent
+ROOT = pathlib.Path(__file__).parents[2]
 CORE = sorted((ROOT / "thunder_ext").rglob("*.py"))
 LIBRARY = sorted((ROOT / "translators").rglob("*.py"))
 

@@ -196,8 +196,8 @@ def test_equal_layers_are_compared_once_and_later_calls_not_at_all():
             yield len(calls)
 
     first, later = count(60)
-    # Three sets of values, and once more for each of the other distinct regions.
-    assert 3 <= first <= 6
+    # Four sets of values, and once more for each of the other distinct regions.
+    assert 4 <= first <= 7
     assert later == 0
 
 
@@ -289,3 +289,67 @@ def test_the_wrong_family_is_found():
     fn = lambda x, weight: op(x + 1, weight)
     with pytest.warns(thunder_ext.FallbackWarning, match="its translator disagrees"):
         assert_like_eager(compiled(fn), fn, randn(4, 8), randn(8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("scale", [1, 4, 100])
+def test_a_wrong_eps_is_found_at_any_precision_and_scale(dtype, scale):
+    op = define(UNARY, lambda x: normed(x.float()).to(x.dtype))
+    thunder_ext.register(op, reference=lambda x: normed(x.float(), 1e-5).to(x.dtype))
+    with pytest.warns(thunder_ext.FallbackWarning, match="on small values"):
+        compiled(lambda x: op(x) * 2)(randn(8, 64, dtype=dtype) * scale)
+
+
+@pytest.mark.parametrize(
+    "reference, first",
+    [
+        (lambda x, flags: x + 0, lambda: torch.ones(4, 8, dtype=torch.bool)),
+        (lambda x, flags: x + 0, lambda: torch.ones(4, 8, dtype=torch.int64)),
+        (lambda x, flags: -x * flags, lambda: torch.zeros(8, dtype=torch.int32)),
+    ],
+)
+def test_a_mistake_that_constant_integers_hide_is_found(reference, first):
+    op = define(BINARY, torch.mul)
+    thunder_ext.register(op, reference=reference)
+    with pytest.warns(thunder_ext.FallbackWarning, match="on other integers"):
+        compiled(lambda x, flags: op(x, flags) + 1)(randn(4, 8), first().to(DEVICE))
+
+
+@pytest.mark.parametrize(
+    "reference, first, words",
+    [
+        (lambda x: x + 0, 0.5, "on large values"),
+        (lambda x: -x.clamp(-30, 30), torch.nan, "on other values"),
+        (lambda x: torch.where(x.isinf(), 30, x * 2), torch.inf, "on other values"),
+    ],
+)
+def test_a_mistake_beyond_the_first_values_is_found(reference, first, words):
+    op = define(UNARY, lambda x: x.clamp(-30, 30))
+    thunder_ext.register(op, reference=reference)
+    with pytest.warns(thunder_ext.FallbackWarning, match=words):
+        compiled(lambda x: op(x) + 1)(randn(4, 64).fill_(first))
+
+
+def doubled_unless_negative(x):
+    if (x < 0).any():
+        raise ValueError("it is negative")
+    return x * 2
+
+
+def test_values_that_the_original_refuses_raise_as_in_eager(front):
+    op = define(UNARY, doubled_unless_negative, fake=torch.empty_like)
+    thunder_ext.register(op, reference=lambda x: x * 3)
+    runner = front(fn := lambda x: op(x) + 1)
+    with (
+        pytest.warns(thunder_ext.FallbackWarning, match="raises on these"),
+        pytest.raises(ValueError, match="negative"),
+    ):
+        runner(-randn(4).abs())
+    assert_like_eager(runner, fn, randn(4).abs())
+
+
+def test_an_op_that_refuses_some_values_is_compared_on_those_that_it_takes():
+    op = define(UNARY, doubled_unless_negative, fake=torch.empty_like)
+    thunder_ext.register(op, reference=lambda x: x * 3)
+    with pytest.warns(thunder_ext.FallbackWarning, match="on other values"):
+        compiled(lambda x: op(x) + 1)(randn(4, 8).zero_())

@@ -21,7 +21,7 @@ ON_GPU = torch.cuda.is_available()
 
 
 def run(*command):
-    return subprocess.run(command, cwd=pathlib.Path(__file__).parent.parent, capture_output=True, text=True)
+    return subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")

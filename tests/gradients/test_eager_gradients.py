@@ -196,3 +196,42 @@ def written_after_detach(x, y):
 @pytest.mark.parametrize("fn", [written_after_no_grad, written_after_detach])
 def test_a_write_gives_a_history_to_what_had_none(fn):
     assert_like_eager(compiled(fn), fn, randn(4, 3, grad=True), randn(4, 3))
+
+
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.set_materialize_grads(False)
+        return x * 2, w * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return None if first is None else first * 2, None if second is None else second * 3
+
+
+class PairWithSetup(Pair):
+    forward = staticmethod(lambda x, w: (x * 2, w * 3))
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.set_materialize_grads(False))
+
+
+@BACKWARDS
+@pytest.mark.parametrize("function", [Pair, PairWithSetup])
+@pytest.mark.parametrize("second", [lambda b: b * 2, lambda b: b.detach() * 2, lambda b: None])
+def test_a_backward_that_asks_for_none_gets_none(function, second, backward):
+    def fn(x, w):
+        a, b = function.apply(x.sin(), w.sin())
+        return a.tanh(), second(b)
+
+    thunder_ext.register(function, reference=lambda x, w: (x * 2, w * 3), backward=backward)
+    x, w = randn(3, grad=True), randn(3, grad=True)
+    got, expected = (torch.autograd.grad(f(x, w)[0].sum(), [x, w], allow_unused=True) for f in (compiled(fn), fn))
+    torch.testing.assert_close(got, expected)
+    assert got[1] is None
+
+
+@BACKWARDS
+def test_a_result_requires_a_gradient_though_its_backward_gives_none(backward):
+    op = define("(Tensor x, Tensor w) -> Tensor", torch.mul, backward=lambda ctx, grad: (grad, None))
+    thunder_ext.register(op, reference=torch.mul, backward=backward)
+    fn = lambda x, w: op(x, w) + 1
+    assert assert_like_eager(compiled(fn), fn, randn(3), randn(3, grad=True)).requires_grad
