@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from tests.support import DEVICE, assert_like_eager, define, jit, launches, randn, regions
-from thunder_ext import CompilationError, Decline, OptionError, Plugin, RegistrationError, getnv, register, testing
+from thunder_ext import CompilationError, Decline, OptionError, Plugin, RegistrationError, getnv, register
 from thunder_ext.runtime.region import region_of
 
 pytestmark = pytest.mark.nvfuser
@@ -255,4 +255,4 @@ def test_require_refuses_what_is_no_op(ops, words):
 )
 def test_an_option_that_thunder_would_ignore_is_an_error(name, remedy):
     with pytest.raises(OptionError, match=remedy):
-        testing.simulate(lambda x: x + 1, **{name: True})(torch.ones(2))
+        thunder.jit(lambda x: x + 1, executors=Plugin().executors(), **{name: True})(torch.ones(2))

@@ -314,11 +314,19 @@ class Viewing(torch.autograd.Function):
 )
 def test_a_function_with_habits_of_its_own(kernels, function, reason):
     def model(x):
-        return function.apply(x + 1)[0].sin()
+        first, second = function.apply(x + 1)
+        return first.sin(), second
 
     assert_like_eager(fn := compiled(model), model, randn(5, 6, grad=True))
     (call,) = (call for call in explain(fn).calls if call.op.endswith(function.__name__))
     assert not call.fused and reason in call.reason
+
+
+def test_a_result_that_is_never_used_has_none_for_its_gradient(kernels):
+    def model(x):
+        return Choosy.apply(x + 1)[0].sin()
+
+    assert_like_eager(compiled(model), model, randn(5, 6, grad=True))
 
 
 def test_a_function_under_autocast(kernels):

@@ -12,7 +12,7 @@ from benchmarks.chains import CHAINS
 from benchmarks.run import Workload
 from benchmarks.ways import WAYS
 from examples import demo, mul, triton_ops
-from tests import test_mutation
+from tests.planning import test_mutation
 from tests.support import assert_like_eager, define, kernel_names, launches, randn
 from thunder_ext import translators
 from thunder_ext.testing import assert_fused, assert_not_fused

@@ -10,7 +10,7 @@ import torch
 import thunder_ext
 from benchmarks.run import Workload
 from benchmarks.ways import WAYS
-from tests import test_mutation
+from tests.planning import test_mutation
 from tests.support import assert_like_eager, define, launches, randn
 from thunder_ext.ir.program import LARGE
 from thunder_ext.kernels import choices, confirming, timing, tuning

@@ -201,7 +201,7 @@ def _runs_on_other_values(sides: Sides, inputs: Sequence[torch.Tensor]) -> bool:
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    return tensor.element_size() == 1 or bool(tensor.isfinite().all())
+    return bool((tensor.float() if tensor.element_size() == 1 else tensor).isfinite().all())
 
 
 def _by_either(sides: Sides, inputs: Sequence[torch.Tensor]) -> Outcome:
