@@ -1,18 +1,27 @@
 """The code of the docs and the examples runs."""
 
+import dataclasses
+import inspect
 import pathlib
 import re
 import subprocess
 import sys
 
 import pytest
+import torch
+
+import thunder_ext
+from thunder_ext import testing, translators
+from thunder_ext.report import model
+from thunder_ext.translators.bindings import BINDINGS
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+def blocks(page, language):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 
 
 def python(*arguments):
@@ -22,14 +31,14 @@ def python(*arguments):
 
 
 @pytest.mark.nvfuser
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
-    (script := tmp_path / "page.py").write_text(code_of(page))
+    (script := tmp_path / "page.py").write_text(blocks(page, "python"))
     printed = python(script)
+    for line in blocks(page, "text").splitlines():
+        assert line.partition("  # ")[0].strip() in printed
     if page.name == "README.md":
         assert "nvFusion0: add, my_gate, gt, where" in printed
-        (trace,) = re.findall(r"^```text\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-        assert all(line.partition("  # ")[0].strip() in printed for line in trace.splitlines() if "..." not in line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -41,6 +50,27 @@ def test_links_lead_somewhere(page):
         assert target.exists(), f"{page.name} links to {path}"
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_the_reference_has_every_public_name():
+    kinds = (model.Account, model.OpReport, model.InputReport, model.CallReport, model.RegionReport)
+    names = {*thunder_ext.__all__, *testing.__all__, *translators.__all__}
+    names |= {field.name for kind in kinds for field in dataclasses.fields(kind) if not field.name.startswith("_")}
+    # The table gives torch's dequantizers as "the `dequantize_` op of each".
+    names |= {
+        re.split(r"::|\.(?!.*::)", binding.op)[1].replace("dequantize_per", "quantize_per") for binding in BINDINGS
+    }
+    assert names - set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", REFERENCE)))) == set()
+
+
+def test_the_reference_has_each_familys_parameters():
+    section = REFERENCE.partition("## Families")[2].partition("### Formulas")[0]
+    rows = re.findall(r"^\| `(\w+)\((.*?)\)` \|", section, re.MULTILINE)
+    assert rows
+    for name, text in rows:
+        written = inspect.signature(eval(f"lambda {text}: None", {"torch": torch})).parameters
+        real = getattr(translators, name).parameters
+        assert [(p.name, p.default) for p in written.values()] == [(p.name, p.default) for p in real.values()]
 
 
 @pytest.mark.nvfuser
