@@ -56,10 +56,7 @@ def test_the_reference_has_every_public_name():
     kinds = (model.Account, model.OpReport, model.InputReport, model.CallReport, model.RegionReport)
     names = {*thunder_ext.__all__, *testing.__all__, *translators.__all__}
     names |= {field.name for kind in kinds for field in dataclasses.fields(kind) if not field.name.startswith("_")}
-    # The table gives torch's dequantizers as "the `dequantize_` op of each".
-    names |= {
-        re.split(r"::|\.(?!.*::)", binding.op)[1].replace("dequantize_per", "quantize_per") for binding in BINDINGS
-    }
+    names |= {binding.op.partition("::")[2].partition(".")[0] for binding in BINDINGS}
     assert names - set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", REFERENCE)))) == set()
 
 
