@@ -42,7 +42,7 @@ class Registration:
         return self._treatment.symbol
 
     def remove(self) -> None:
-        """Undo it, also for functions that have been compiled. A second call does nothing."""
+        """Undo it, also under the backend, but not in traces that `thunder.jit` has. A second call does nothing."""
         with _lock:
             if _registrations.get(target := self._treatment.op.target) is self:
                 del _registrations[target]

@@ -28,7 +28,8 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Say where each op and input of a function went, which custom-op calls fuse, and why the others do not.
 
     `explain(compiled)` describes the last call of a compiled function or module. `explain(fn, *args, **kwargs)` plans
-    for CUDA; it needs no GPU and runs nothing. If that `fn` is compiled, its options are used.
+    for CUDA; it needs no GPU, and runs no op but a bound one on its samples.
+    If that `fn` is compiled, its options are used.
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module, and got {type(fn).__name__}. Call explain(fn, *args).")
