@@ -5,7 +5,7 @@ import thunder
 import torch
 
 import thunder_ext
-from tests.support import assert_like_eager, define, jit, launches, randn, regions, top_level
+from tests.support import assert_like_eager, compiled, define, jit, launches, randn, regions, top_level
 from thunder_ext.testing import assert_fused, assert_not_fused
 
 
@@ -572,3 +572,15 @@ def test_a_write_shows_whether_contiguous_has_copied_an_ops_result(is_contiguous
         return h + 1
 
     assert_like_eager(jit(fn), fn, randn(4, 4))
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("like", [torch.zeros_like, torch.ones_like, lambda x: torch.empty_like(x).copy_(x)])
+@pytest.mark.parametrize("copy", [torch.Tensor.contiguous, torch.flatten])
+def test_what_is_made_like_a_transpose_is_copied_to_be_contiguous(like, copy):
+    def fn(x):
+        made = like(x)
+        (copied := copy(made)).add_(2)
+        return made.sin() + 1, copied.sin() + 1
+
+    assert_like_eager(compiled(fn), fn, randn(3, 4).t())

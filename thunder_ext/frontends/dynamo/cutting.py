@@ -32,6 +32,7 @@ _UNKNOWN_SHARING = Reason(
     "a write depends on the layout of a custom op's result, which its fake kernel only guesses",
     "Have the fake kernel return a contiguous tensor if the real one does, or write to a clone.",
 )
+_STRIDED_SHARING = Reason("a write shows whether it copies a tensor to which Thunder may give another layout")
 _COPYING_BY_LAYOUT = ("contiguous", "reshape", "reshape_as", "flatten")
 VIEW_OUTSIDE = Reason("it is a view that is used elsewhere, and has to share its tensor's memory")
 
@@ -59,6 +60,7 @@ class Surroundings:
 
 def cut(ops: Sequence[Op], around: Surroundings) -> list[Op | Stretch]:
     ops = with_reasons(ops, dict.fromkeys(_of_unknown_sharing(ops, around.written), _UNKNOWN_SHARING))
+    ops = with_reasons(ops, dict.fromkeys(_copying_what_is_strided(ops, around.written), _STRIDED_SHARING))
     while True:
         runs = _runs(ops)
         readers: dict[Value, list[Op | None]] = collections.defaultdict(list)
@@ -163,6 +165,25 @@ def _of_unknown_sharing(ops: Sequence[Op], written: frozenset[int]) -> set[Op]:
             needed.update(guessed.intersection(op.reads))
         written |= op.writes
     return found
+
+
+def _copying_what_is_strided(ops: Sequence[Op], written: frozenset[int]) -> set[Op]:
+    """Torch keeps an operand's order of dimensions, as in `empty_like`, where Thunder's formulas may not."""
+    copying = set()
+    for op in reversed(ops):
+        if (
+            written
+            and op.custom is None
+            and op.name in _COPYING_BY_LAYOUT
+            and storages_in([op.node, *op.reads]) & written
+        ):
+            copying.add(op)
+        written |= op.writes
+    if not copying:
+        return copying
+    made = (op for op in ops if op.custom is None and not is_view(op))
+    strided = storages_in([op.node for op in made if not all(map(_is_plain, examples_in(op.node)))])
+    return {op for op in copying if storages_in(op.reads) & strided}
 
 
 def _is_plain(example: torch.Tensor) -> bool:
