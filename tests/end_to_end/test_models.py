@@ -153,3 +153,12 @@ def test_what_comes_before_the_first_attention_shares_its_trace_with_the_later_l
     legs = [leg for _, own in history.legs_of(backend_of(runner).last_call) for leg in own]
     ropes = [leg for leg in legs if isinstance(leg, history.Traced) and "neg" in [op.name for op in leg.stretch.ops]]
     assert len(ropes) == 4 and len({leg.compiled.forward for leg in ropes}) == 1
+
+
+@pytest.mark.nvfuser
+def test_what_comes_after_the_last_attention_shares_its_trace_with_the_earlier_layers():
+    model = build("qwen3", layers=4).train()
+    assert_same(outcome(runner := compiled(model), model, inputs := batch()), outcome(model, model, inputs))
+    legs = [leg for _, own in history.legs_of(backend_of(runner).last_call) for leg in own]
+    gates = [leg for leg in legs if isinstance(leg, history.Traced) and "silu" in [op.name for op in leg.stretch.ops]]
+    assert len(gates) == 4 and len({leg.compiled.forward for leg in gates}) == 1

@@ -8,9 +8,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from thunder_ext import OptionError, cache
 from thunder_ext.kernels.relaunching import Form, Recording, has_plain_parameters, laid_out
+from thunder_ext.kernels.replaying import replay_of
 from thunder_ext.upstream.driver import Event, Launch, NotRepeatable
 
 KEY = {"kernel": "a"}
@@ -128,6 +130,12 @@ def test_an_address_that_is_handed_out_again_is_another_buffer():
             laid_out(wrong, events, [(5000, vector)], [], {900})
 
 
+def test_no_text_in_a_recording_becomes_source():
+    recording = Recording([], [], [Form.of_bytes(0)], [(("0]; print(1); [0", 0), None)])
+    with pytest.raises(ValueError, match="format code"):
+        replay_of(recording, [], 1, torch.device("cuda", 0))
+
+
 @pytest.mark.parametrize("attribute", ["", "__launch_bounds__(/*maxThreadsPerBlock=*/128, 1) "])
 @pytest.mark.parametrize(
     ("other", "is_plain"),
@@ -142,7 +150,7 @@ def test_only_tensors_and_numbers_are_recorded(attribute, other, is_plain):
 
 PROGRAM = """
 import sys, torch, thunder_ext
-from thunder_ext.regions import kernels
+from thunder_ext.kernels import compiling
 by, fast_math = float(sys.argv[1]), sys.argv[2] == "fast"
 @torch.library.custom_op("cached::scale", mutates_args=())
 def scale(x: torch.Tensor) -> torch.Tensor:
@@ -155,7 +163,7 @@ for _ in range(2):
     x = torch.randn(1024, 1536, device="cuda")
     torch.testing.assert_close(runner(x), fn(x), rtol=1e-3, atol=1e-4)
 assert "__global__" in thunder_ext.explain(runner).regions[0].kernels[0]
-print({type(kernel) is kernels._Stored for kernel in kernels._compiled.values()})
+print({type(kernel) is compiling._Stored for kernel in compiling._compiled.values()})
 """
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-import functools
 import math
 import os
 import re
@@ -78,50 +77,6 @@ class Recording:
             [Form(**form) for form in plain["buffers"]],
             [((source, offset), form and Form(**form)) for (source, offset), form in plain["outputs"]],
         )
-
-
-class Replay:
-    """Each buffer lives from the first launch that takes it to the last."""
-
-    def __init__(self, recording: Recording, functions: Sequence[int], count: int, device: torch.device) -> None:
-        self._device, self._blanks = device, [None] * len(recording.buffers)
-        self._outputs = [(source, offset, form) for (source, offset), form in recording.outputs]
-        used = [{source for source, _ in filter(None, places) if source >= count} for places in recording.places]
-        kept = {source for source, _, _ in self._outputs}
-        self._steps = [
-            (
-                [(n, self._maker(recording.buffers[n - count], n == count)) for n in own.difference(*used[:index])],
-                driver.Launcher(launch, function, [n for n, place in enumerate(places) if place], device.index),
-                [*filter(None, places)],
-                own.difference(kept, *used[index + 1 :]),
-            )
-            for index, (own, launch, function, places) in enumerate(
-                zip(used, recording.launches, functions, recording.places)
-            )
-        ]
-
-    def _maker(self, form: Form, is_zeroed: bool) -> Callable[[], torch.Tensor]:
-        shape, strides, dtype, device = form.shape, form.strides, getattr(torch, form.dtype), self._device
-        if is_zeroed:
-            return lambda: torch.zeros(shape, dtype=dtype, device=device)
-        return functools.partial(driver.empty_strided, tuple(shape), tuple(strides), dtype)
-
-    def __call__(self, args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        if driver.current_device() != self._device.index:
-            with torch.cuda.device(self._device):
-                return self(args)
-        values: list[Any] = [*args, *self._blanks]
-        for new, launch, places, done in self._steps:
-            for source, make in new:
-                values[source] = make()
-            launch([values[source].data_ptr() + offset for source, offset in places])
-            for source in done:
-                values[source] = None
-        return [values[n] if form is None else _view(values[n], offset, form) for n, offset, form in self._outputs]
-
-
-def _view(base: torch.Tensor, offset: int, form: Form) -> torch.Tensor:
-    return base.as_strided(form.shape, form.strides, base.storage_offset() + offset // base.element_size())
 
 
 class _OnlyLaunches(DispatchMode):

@@ -19,7 +19,8 @@ from ..upstream import cubins, driver, nvfuser
 from ..upstream.cubins import Cubin
 from ..upstream.driver import Launch, NotRepeatable
 from . import relaunching
-from .relaunching import Recording, Replay
+from .relaunching import Recording
+from .replaying import replay_of
 
 _log = logging.getLogger("thunder_ext.launch")
 
@@ -54,7 +55,7 @@ class Repeater:
     ) -> None:
         self._run, self._sources, self._written = run, sources, written
         self._patience, self._cubin_of = patience, cubin_of
-        self.replay: Replay | None = None
+        self.replay: Runner | None = None
         self._entry: Any = None
 
     def __call__(self, args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -79,7 +80,7 @@ class Repeater:
         found = [*map(self._cubin_of, recording.launches)]
         loaded = [driver.load(cubin.code, cubin.name, device.index) for cubin in found if cubin is not None]
         can_save = [*map(driver.registers_of, loaded)] == [*map(driver.registers_of, functions)]
-        replay = Replay(recording, loaded if can_save else functions, len(args), device)
+        replay = replay_of(recording, loaded if can_save else functions, len(args), device)
 
         def on_twins(run: Runner) -> list[torch.Tensor]:
             return run([twin(arg).copy_(arg) if n in self._written else arg for n, arg in enumerate(args)])
@@ -112,7 +113,7 @@ def source_of(cubin: Cubin) -> str:
     return "__global__ " + cubin.source.partition("__global__ ")[2].strip()
 
 
-def stored(key: Mapping[str, Any], count: int, device: torch.device) -> tuple[Replay, list[str]] | None:
+def stored(key: Mapping[str, Any], count: int, device: torch.device) -> tuple[Runner, list[str]] | None:
     """What an earlier process has saved for `count` arguments, and the kernels' sources."""
     if (entry := cache.load(key)) is None:
         return None
@@ -120,7 +121,7 @@ def stored(key: Mapping[str, Any], count: int, device: torch.device) -> tuple[Re
     try:
         pairs = zip(recording.launches, map(base64.b64decode, entry["cubins"]))
         functions = [driver.load(code, launch.name, device.index) for launch, code in pairs]
-        return Replay(recording, functions, count, device), entry["sources"]
+        return replay_of(recording, functions, count, device), entry["sources"]
     except NotRepeatable as error:
         _log.debug("A stored kernel cannot be loaded: %s", error)
         return None

@@ -17,7 +17,6 @@ from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-def
 T = TypeVar("T")
 # (shape, strides, dtype). It skips the dispatcher, and takes the current device.
 empty_strided = _empty_strided_cuda
-_LEGACY_STREAM = 1
 _recording = threading.Lock()
 
 
@@ -56,36 +55,52 @@ class Launch:
     parameters: Sequence[bytes]
 
 
-class Launcher:
-    """Makes a launch again, with other addresses in the parameters at `positions`."""
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """For what is called at every launch. The driver's Python bindings take several times as long."""
+    return ctypes.CDLL("libcuda.so.1")
 
-    def __init__(self, launch: Launch, function: int, positions: Sequence[int], device: int) -> None:
+
+class Launcher:
+    """Makes a launch again. Its caller holds `lock`, sets `stream.value` and some of `words`, and calls `start`."""
+
+    def __init__(self, launch: Launch, function: int) -> None:
         cuda, handle = api(), api().CUfunction(function)
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if launch.sizes[-1] > _checked(cuda.cuFuncGetAttribute(limit, handle)):
             _checked(cuda.cuFuncSetAttribute(handle, limit, launch.sizes[-1]))
         lengths = [math.ceil(len(parameter) / 8) for parameter in launch.parameters]
-        starts = [0, *itertools.accumulate(lengths)][:-1]
-        self._starts = [starts[position] for position in positions]
+        # Where each parameter begins among the words.
+        self.places = [0, *itertools.accumulate(lengths)][:-1]
         padded = b"".join(parameter.ljust(8 * length, b"\0") for parameter, length in zip(launch.parameters, lengths))
-        self._words = (ctypes.c_uint64 * sum(lengths)).from_buffer_copy(padded)
-        self._table = (ctypes.c_void_p * len(lengths))(*(ctypes.addressof(self._words) + 8 * i for i in starts))
-        start = cuda.cuLaunchCooperativeKernel if launch.is_cooperative else cuda.cuLaunchKernel
-        self._launch = functools.partial(start, handle, *launch.sizes)
-        self._rest = ctypes.addressof(self._table), *[0] * (not launch.is_cooperative)
-        self._device, self._lock, self._context = device, threading.Lock(), _checked(cuda.cuCtxGetCurrent())
+        self._memory = (ctypes.c_uint64 * sum(lengths)).from_buffer_copy(padded)
+        self.words = memoryview(self._memory).cast("B").cast("Q")
+        self.stream, self.lock = ctypes.c_void_p(), threading.Lock()
+        table = (ctypes.c_void_p * len(lengths))(*(ctypes.addressof(self._memory) + 8 * i for i in self.places))
+        given = ctypes.c_void_p(function), *launch.sizes, self.stream, table
+        # It returns the driver's error, or 0.
+        self.start: Callable[[], int]
+        if launch.is_cooperative:
+            self.start = functools.partial(_library().cuLaunchCooperativeKernel, *given)
+        else:
+            self.start = functools.partial(_library().cuLaunchKernel, *given, None)
+        self._context = _checked(cuda.cuCtxGetCurrent())
 
-    def __call__(self, addresses: Sequence[int]) -> None:
-        """On the current stream of the current device."""
-        stream = torch._C._cuda_getCurrentRawStream(self._device) or _LEGACY_STREAM
-        with self._lock:
-            words = self._words
-            for start, address in zip(self._starts, addresses):
-                words[start] = address
-            if self._launch(stream, *self._rest)[0].value:
-                # A thread has no context until it has launched something through torch.
-                _checked(api().cuCtxSetCurrent(self._context))
-                _checked(self._launch(stream, *self._rest))
+    def start_again(self) -> None:
+        """After an error. A thread has no context until it has launched something through torch."""
+        _checked(api().cuCtxSetCurrent(self._context))
+        _checked([api().CUresult(self.start())])
+
+
+def zeros(size: int, stream: int) -> torch.Tensor:
+    """So many bytes on the current device, whose current stream that is. It skips the dispatcher."""
+    # Whoever records has to see the fill.
+    if _recording.locked():
+        return torch.zeros(size, dtype=torch.uint8, device=torch.device("cuda", current_device()))
+    buffer = empty_strided((size,), (1,), torch.uint8)
+    address, count = ctypes.c_uint64(buffer.data_ptr()), ctypes.c_size_t(size)
+    has_failed = _library().cuMemsetD8Async(address, 0, count, ctypes.c_void_p(stream))
+    return buffer.zero_() if has_failed else buffer
 
 
 @functools.cache
@@ -172,3 +187,7 @@ def placed_at(address: int, like: torch.Tensor, size: int) -> torch.Tensor:
 
 def current_device() -> int:
     return torch._C._cuda_getDevice()
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)

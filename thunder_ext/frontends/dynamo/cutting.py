@@ -20,7 +20,7 @@ from ...ops.layout import Layout
 from ...ops.operator import is_function_class
 from ...reasons import WRITE_TO_A_CLONE, Reason
 from ...upstream import fakes, graphs
-from .layers import in_layers, with_shared_tails
+from .layers import in_layers, wanted_of_their_equals, with_shared_ends
 from .ops import Op, Value, examples_in, storages_in
 from .traceable import PRODUCTS, VIEWS, is_view, unpacks
 
@@ -78,6 +78,8 @@ def cut(ops: Sequence[Op], around: Surroundings) -> list[Op | Stretch]:
         if not reasons:
             break
         ops = with_reasons(ops, reasons)
+    for node in wanted_of_their_equals(runs, readers):
+        readers[node].append(None)
     guessed, written = _with_guessed_layouts(ops), around.written
     parts: list[Op | Stretch] = []
     for run in reversed(runs):
@@ -103,7 +105,7 @@ def _runs(ops: Sequence[Op]) -> list[Sequence[Op]]:
     for is_traced, group in itertools.groupby(ops, lambda op: op.reason is None):
         run = [*group]
         runs += in_layers(run) if is_traced else [[op] for op in run]
-    return with_shared_tails(runs)
+    return with_shared_ends(runs)
 
 
 def _misfits(run: Sequence[Op], readers: dict[Value, list[Op | None]], is_alone: bool) -> Iterator[tuple[Op, Reason]]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
+import torch
 from torch.fx import Node
 
 from ...upstream import graphs
-from .ops import Amount, Op, examples_in, map_arguments
-from .traceable import PRODUCTS, VIEWS, unpacks
+from .ops import Amount, Op, Value, examples_in, map_arguments
+from .traceable import PRODUCTS, VIEWS, is_view, unpacks
 
 # A shorter stretch compiles quickly as it is.
 _WORTH_CUTTING = 100
@@ -48,9 +49,10 @@ def in_layers(run: Sequence[Op]) -> list[Sequence[Op]]:
     return [run[start:end] for start, end in bounds(best if cost(best) < len(run) / 1.5 else [])]
 
 
-def with_shared_tails(runs: Sequence[Sequence[Op]]) -> list[Sequence[Op]]:
-    """Attention makes a model's first run the tail of all the later ones. Cut there, it is traced once."""
-    spellings = [tuple((op.func, op.source) for op in run) if _is_trained(run) else () for run in runs]
+def with_shared_ends(runs: Sequence[Sequence[Op]]) -> list[Sequence[Op]]:
+    """Attention makes a model's first run the tail of the later ones, and its last run their head. Cut there, each
+    half is traced once."""
+    spellings = [_spelling(run) if _is_trained(run) else () for run in runs]
     counts = collections.Counter(filter(None, spellings))
     common, count = (counts.most_common(1) or [((), 0)])[0]
     tail: tuple[Hashable, ...] = ()
@@ -58,11 +60,50 @@ def with_shared_tails(runs: Sequence[Sequence[Op]]) -> list[Sequence[Op]]:
         start = next((index for index, op in enumerate(run) if op.custom is None and op.name in PRODUCTS), len(run))
         if spelling != common and len(own := spelling[start:]) >= _LONG_TAIL and common[-len(own) :] == own:
             tail = max(tail, own, key=len)
-    parts = (
-        [run[: -len(tail)], run[-len(tail) :]] if tail and own[-len(tail) :] == tail else [run]
-        for run, own in zip(runs, spellings)
-    )
-    return [part for pair in parts for part in pair if part]
+    if not tail:
+        return [*runs]
+    head = common[: -len(tail)]
+    parts: list[Sequence[Op]] = []
+    for run, spelling in zip(runs, spellings):
+        if spelling[-len(tail) :] == tail:
+            place = len(run) - len(tail)
+        elif _spelling(run[: len(head)]) == head and _begins_anew(run[len(head) :]):
+            place = len(head)
+        else:
+            place = 0
+        parts += filter(None, (run[:place], run[place:]))
+    return parts
+
+
+def wanted_of_their_equals(runs: Sequence[Sequence[Op]], wanted: Container[Value]) -> list[Node]:
+    """The last layer hands on less than the others. If it returns these too, one trace serves them all."""
+    equals = collections.defaultdict(list)
+    for run in runs:
+        if run[0].reason is None:
+            equals[_spelling(run)].append(run)
+    more: list[Node] = []
+    for group in (group for group in equals.values() if len(group) > _WORTH_SHARING):
+        results = [frozenset(place for place, op in enumerate(run) if op.node in wanted) for run in group]
+        ((usual, _),) = collections.Counter(results).most_common(1)
+        for run, own in zip(group, results):
+            unwanted = [run[place] for place in usual - own]
+            if own and own < usual and all(map(_makes_a_tensor, unwanted)):
+                more += [op.node for op in unwanted]
+    return more
+
+
+def _spelling(run: Sequence[Op]) -> tuple[Hashable, ...]:
+    return tuple((op.func, op.source) for op in run)
+
+
+def _begins_anew(ops: Sequence[Op]) -> bool:
+    """Whether no fusion would reach into them from before."""
+    first = next((op for op in ops if op.custom is not None or op.name not in VIEWS), None)
+    return first is None or (first.custom is None and first.name in PRODUCTS)
+
+
+def _makes_a_tensor(op: Op) -> bool:
+    return isinstance(op.example, torch.Tensor) and not is_view(op)
 
 
 def _is_trained(run: Sequence[Op]) -> bool:
