@@ -11,7 +11,7 @@ from ..upstream import passes, traces
 from ..upstream.traces import TraceCtx
 from .finishing import finish
 from .pipeline import Planned
-from .products import summed_by_products
+from .products import forwards_side_by_side, summed_by_products
 
 
 def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Any] = ()) -> Compiled:
@@ -22,11 +22,11 @@ def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Any] = ()) -> 
     for transform in transforms:
         _append_if_new(forwards, passes.before_autodiff(forwards[-1], transform))
     if len(constant) < len(results):
-        forwards.append(summed_by_products(passes.differentiated(forwards[-1])))
+        forwards.append(forwards_side_by_side(summed_by_products(passes.differentiated(forwards[-1]))))
         forward, backward = passes.split(passes.fused(forwards[-1]))
         backwards += [] if backward is None else [backward]
     else:
-        forward = passes.fused(forwards[-1])
+        forward = passes.fused(forwards_side_by_side(forwards[-1]))
     forwards.append(forward)
     both = [series for series in (forwards, backwards) if series]
     for series in both:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from ..ir.program import LARGE
-from ..upstream import nvfuser, passes, steps, traces
+from ..upstream import nvfuser, passes, sizes, steps, traces
 from ..upstream.proxies import TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque
 from ..upstream.traces import TraceCtx, ltorch
@@ -21,7 +21,7 @@ _INPUT_GRADIENT = "linear_input_gradient"
 def side_by_side(lines: Sequence[BoundSymbol], *, is_patient: bool) -> list[BoundSymbol]:
     """Linears that share their input come in a row, so that what follows them can fuse. So do their gradients.
 
-    A large norm in one kernel with the rope after it takes nvFuser seconds. A linear parts them, unless `is_patient`.
+    The gradients of a large norm and its rope take nvFuser seconds as one. A linear parts them, unless `is_patient`.
     """
     result: list[BoundSymbol] = []
     for line in lines:
@@ -29,6 +29,15 @@ def side_by_side(lines: Sequence[BoundSymbol], *, is_patient: bool) -> list[Boun
             _place_of(line, result, is_patient or _is_small(line)) if line.sym is ltorch.linear else len(result), line
         )
     return result
+
+
+def forwards_side_by_side(trace: TraceCtx) -> TraceCtx:
+    """Once any gradients have their order. Kernels for any size would keep a norm and its rope apart anyway."""
+    if sizes.being_traced() is not None:
+        return trace
+    lines = side_by_side(trace.bound_symbols, is_patient=True)
+    is_changed = any(new is not old for new, old in zip(lines, trace.bound_symbols))
+    return traces.with_lines(trace, lines, "Linears of one input put side by side") if is_changed else trace
 
 
 def stays_in_order(line: BoundSymbol) -> bool:
