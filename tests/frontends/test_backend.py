@@ -161,6 +161,27 @@ def test_equal_layers_are_traced_once_whatever_they_are_called(double, traced):
     assert stack(24) == 0
 
 
+def test_a_float_that_has_changed_parts_no_op_from_its_neighbours(double):
+    def fn(x, settings):
+        return (double(x.sin()) + settings["eps"]).cos()
+
+    runner = compiled(fn)
+    for eps in (1e-2, 0.5, 3.0):
+        assert_like_eager(runner, fn, randn(8), {"eps": eps})
+        assert len(explain(runner).regions) == 1
+
+
+def test_the_empty_start_of_a_cache_parts_no_op_from_its_neighbours(double):
+    def fn(x):
+        keys = double(x.sin()).transpose(0, 1)
+        start = torch.tensor([], dtype=x.dtype, device=x.device)
+        return torch.cat([start, keys], dim=-2), start
+
+    assert_like_eager(runner := compiled(fn), fn, x := randn(3, 4, 8))
+    assert [result.stride() for result in runner(x)] == [result.stride() for result in fn(x)]
+    assert_fused_with(runner, double, "cat")
+
+
 def test_a_registration_reaches_the_next_call():
     op = define("(Tensor x) -> Tensor", torch.neg)
     runner, x = compiled(lambda x: op(x.sin())), randn(4)

@@ -31,6 +31,7 @@ NATIVE_FUNCTIONS = torch._C._nn
 FUNCTION, REPLACED = "thunder_ext_function", "thunder_ext_replaced"
 
 _NAME = "thunder_ext_name"
+_WRAPS_A_FLOAT = "thunder_ext_wraps_a_float"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TRANSFORMS = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
 
@@ -66,7 +67,7 @@ def data_symbols(example: Any) -> set[sympy.Symbol]:
 
 def is_wrapped_float(node: Node) -> bool:
     """A float that has changed between calls reaches the graph as a tensor, and is taken out with `item`."""
-    return node.op == "placeholder" and bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False))
+    return bool(node.meta.get(_WRAPS_A_FLOAT))
 
 
 def stays_in_place(node: Node) -> bool:
@@ -132,9 +133,11 @@ def spelling_of(placeholder: Node) -> str:
     return str(source() if callable(source) else source)
 
 
-def name_inputs(graph: GraphModule, roots: Sequence[tuple[str, str]]) -> None:
+def note_inputs(graph: GraphModule, roots: Sequence[tuple[str, str]]) -> None:
+    """Inside a backend. Afterwards Dynamo drops what it knows of them."""
     for node in graph.graph.find_nodes(op="placeholder"):
         node.meta[_NAME] = as_written(spelling_of(node), roots)
+        node.meta[_WRAPS_A_FLOAT] = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
 
 
 def name_of(node: Node) -> str:

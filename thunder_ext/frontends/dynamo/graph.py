@@ -43,7 +43,7 @@ class Graph:
         self, module: GraphModule, compiler: Compiler, frame: Any, pieces: dict[Hashable, Piece] | None = None
     ) -> None:
         self.module, self.compiler, self.frame = module, compiler, frame
-        graphs.name_inputs(module, () if frame is None else frame.roots)
+        graphs.note_inputs(module, () if frame is None else frame.roots)
         self._pieces = {} if pieces is None else pieces
         # By grad mode, which Dynamo guards for all but a checkpoint's graph.
         self._schedules: dict[bool, Schedule] = {}

@@ -246,6 +246,9 @@ def _op(graph: GraphModule, node: Node, args: Any, kwargs: Any, modes: Modes) ->
         func = getattr(torch.Tensor, str(node.target), call)
     elif call is getattr and isinstance(graphs.value_of(args[0]), torch.Tensor) and hasattr(torch.Tensor, args[1]):
         call, func, args = operator.attrgetter(args[1]), getattr(torch.Tensor, args[1]).__get__, args[:1]
+    elif call is torch.tensor and args == ([],):
+        # A key-value cache starts so. In this form it can be traced.
+        call, func, args = torch.empty, torch.empty, ((0,),)
     if isinstance(custom := graphs.custom_op_of(node), library.OpOverloadPacket):
         examples = map_arguments(lambda x: graphs.value_of(x) if isinstance(x, Node) else x, (node.args, node.kwargs))
         custom = overload_for(custom, *examples)
