@@ -11,9 +11,10 @@ import torch
 
 from ..ops.layout import Layout
 from ..upstream import nvfuser, steps
+from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.steps import BoundSymbol
-from .graph import RANDOM, Recorder, in_own_memory, view_source
+from .graph import RANDOM, Recorder, TensorOrNumber, in_own_memory, view_source
 from .program import Input, Program, TensorInput, define_inputs
 from .viewing import Viewing, viewed
 
@@ -47,7 +48,7 @@ class Stage:
     # By position, the outputs that the program does not return. It writes their slices, its last arguments.
     assembled: Mapping[int, tuple[TensorSpec, Sequence[Layout]]] = field(default_factory=dict)
 
-    def arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
+    def arguments(self, values: Sequence[Any]) -> tuple[list[TensorOrNumber], dict[int, torch.Tensor]]:
         """The arguments, and the outputs that they write."""
         args, blanks = [values[i] if view is None else _view(values[i], view) for i, view in self.picks], {}
         for position, (spec, slices) in self.assembled.items():
@@ -55,7 +56,7 @@ class Stage:
             args += [_view(blanks[position], layout) for layout in slices]
         return args, blanks
 
-    def run(self, kernel: Runner, values: Sequence[Any]) -> list[torch.Tensor]:
+    def run(self, kernel: Runner, values: Sequence[TensorOrNumber]) -> list[torch.Tensor]:
         args, blanks = self.arguments(values)
         outputs = kernel(args)[: len(self.program.graph.outputs)]
         for position, blank in blanks.items():
@@ -77,7 +78,7 @@ class Definition:
         return cls([Stage(program, [(i, None) for i in range(count)])], results)
 
     @property
-    def fd(self) -> Any:
+    def fd(self) -> FusionDefinition:
         return self.stages[0].program.fd
 
     def apart(self) -> Definition | None:
@@ -89,7 +90,7 @@ class Definition:
         each = [dataclasses.replace(program, graph=dataclasses.replace(graph, outputs=[o])) for o in graph.outputs]
         return Definition([*earlier, *(Stage(one, last.picks) for one in each)], self.results)
 
-    def examples(self, args: Sequence[Any], device: torch.device) -> list[list[Any]]:
+    def examples(self, args: Sequence[TensorOrNumber], device: torch.device) -> list[list[TensorOrNumber]]:
         """Arguments to compile each stage with."""
         values, found = [*args], []
         for stage in self.stages:
@@ -138,13 +139,15 @@ def _view(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     return tensor.as_strided(layout.shape, layout.strides, tensor.storage_offset() + layout.offset)
 
 
-def _input(body: Body, proxy: Proxy, arg: Any) -> Input:
+def _input(body: Body, proxy: Proxy, arg: TensorOrNumber) -> Input:
     if not isinstance(arg, torch.Tensor):
         return proxy.python_type
     return TensorInput(TensorSpec.of(arg), arg.stride(), arg.is_cpu and not body.simulated)
 
 
-def _translate(body: Body, args: Sequence[Any], fd: Any) -> tuple[Program, list[Any], list[Any]]:
+def _translate(
+    body: Body, args: Sequence[TensorOrNumber], fd: FusionDefinition
+) -> tuple[Program, list[NvValue], list[NvValue]]:
     """The program that is being recorded, and nvFuser's values for the inputs and the results."""
     recorder, values = Recorder(fd), nvfuser.value_map()
     inputs = [_input(body, proxy, arg) for proxy, arg in zip(body.inputs, args)]
@@ -156,7 +159,7 @@ def _translate(body: Body, args: Sequence[Any], fd: Any) -> tuple[Program, list[
     return Program(fd, recorder.graph, inputs), defined, [values[proxy] for proxy in body.results]
 
 
-def as_written(body: Body, args: Sequence[Any]) -> Definition:
+def as_written(body: Body, args: Sequence[TensorOrNumber]) -> Definition:
     """Just what the translators add."""
     with nvfuser.defining() as fd:
         program, _, results = _translate(body, args, fd)
@@ -166,7 +169,7 @@ def as_written(body: Body, args: Sequence[Any]) -> Definition:
 
 
 def define_in_place(
-    body: Body, args: Sequence[Any], returned: int, stores: Sequence[tuple[int, int]]
+    body: Body, args: Sequence[TensorOrNumber], returned: int, stores: Sequence[tuple[int, int]]
 ) -> Definition | None:
     """A definition that returns the first `returned` results, and writes each (result, input) of `stores`.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,21 +11,22 @@ from torch.nn import functional
 
 from ..errors import ThunderExtError
 from ..upstream import nvfuser
+from ..upstream.nvfuser_types import NvDataType
 from ..upstream.proxies import leaves, map_leaves
-from .graph import ELEMENTWISE, Graph, Node, Value, view_source
+from .graph import ELEMENTWISE, Graph, Node, TensorOrNumber, Value, view_source
 
 
 class NotEvaluable(ThunderExtError):
     """Only nvFuser can compute the definition."""
 
 
-def evaluate(graph: Graph, inputs: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
+def evaluate(graph: Graph, inputs: Sequence[TensorOrNumber], device: torch.device) -> list[torch.Tensor]:
     """The outputs. As on a GPU, one that only rearranges a tensor may share its memory."""
     known, nodes = dict(zip(graph.inputs, inputs)), graph.needed()
     last_readers = {value: node for node in nodes for value in node.operands}
     kept = {*graph.outputs, *leaves(graph.writes)}
 
-    def read(leaf: Any) -> Any:
+    def read(leaf: object) -> Any:
         if isinstance(leaf, Value) and leaf not in known:
             raise NotEvaluable("The simulator cannot evaluate a value that was made outside `fd.ops`.")
         return known[leaf] if isinstance(leaf, Value) else leaf
@@ -48,7 +49,7 @@ def evaluate(graph: Graph, inputs: Sequence[Any], device: torch.device) -> list[
     return outputs
 
 
-def _apply(node: Node, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> Any:
+def _apply(node: Node, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> object:
     result = next(leaves(node.results))
     if node.op == "define_scalar":
         return args[0] if args else kwargs["value"]
@@ -72,19 +73,19 @@ def _apply(node: Node, args: Sequence[Any], kwargs: dict[str, Any], device: torc
     return _OTHERS[node.op](*args, **kwargs)
 
 
-def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+def _argument(args: Sequence[object], kwargs: Mapping[str, object], position: int, name: str) -> Any:
     return args[position] if position < len(args) else kwargs.get(name)
 
 
-def _dtype_argument(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.dtype:
+def _dtype_argument(args: Sequence[object], kwargs: dict[str, object]) -> torch.dtype:
     return nvfuser.torch_dtype(_argument(args, kwargs, 1, "dtype"))
 
 
-def _number(value: Any) -> Any:
+def _number(value: TensorOrNumber) -> TensorOrNumber:
     return value.item() if isinstance(value, torch.Tensor) else value
 
 
-def _wide(dtype: Any) -> torch.dtype:
+def _wide(dtype: torch.dtype) -> torch.dtype:
     """The type in which a kernel computes values of `dtype`."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
@@ -105,8 +106,8 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype)
 
 
-def _elementwise(op: str, args: Sequence[Any], dtype: torch.dtype | None, device: torch.device) -> torch.Tensor:
-    def as_tensor(x: Any) -> torch.Tensor:
+def _elementwise(op: str, args: Sequence[object], dtype: torch.dtype | None, device: torch.device) -> torch.Tensor:
+    def as_tensor(x: object) -> torch.Tensor:
         wide = {float: torch.float64, complex: torch.complex128}.get(type(x))
         return _widen(x) if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=wide, device=device)
 
@@ -129,7 +130,13 @@ def _squeeze(arg: torch.Tensor, dims: Sequence[int], squeeze_expanded: bool = Fa
 
 
 def _reduction(fn: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def reduce(arg: torch.Tensor, dims: Any = None, keepdim: Any = False, dtype: Any = None, dim: Any = None) -> Any:
+    def reduce(
+        arg: torch.Tensor,
+        dims: Any = None,
+        keepdim: bool = False,
+        dtype: NvDataType | None = None,
+        dim: int | None = None,
+    ) -> torch.Tensor:
         dims = dim if dims is None else dims
         types = nvfuser.api().DataType
         if isinstance(dims, types):
@@ -137,7 +144,10 @@ def _reduction(fn: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         if dtype is not None and dtype != types.Null:
             # nvFuser casts the elements, not their total.
             arg = _cast(arg, nvfuser.torch_dtype(dtype))
-        dims = [dims] if isinstance(dims, int) else dims if isinstance(dims, (list, tuple)) else range(arg.ndim)
+        if isinstance(dims, int):
+            dims = [dims]
+        elif not isinstance(dims, (list, tuple)):
+            dims = range(arg.ndim)
         arg = _widen(arg)
         for axis in sorted((d % arg.ndim for d in dims), reverse=True):
             arg = fn(arg, axis, keepdim=bool(keepdim))
@@ -151,16 +161,22 @@ def _broadcast_in_dim(arg: torch.Tensor, shape: Sequence[int], broadcast_dims: S
 
 
 def _slice(
-    arg: Any, start_indices: Any, end_indices: Any, strides: Any = None, manual_normalization: Any = False
-) -> Any:
+    arg: torch.Tensor,
+    start_indices: Sequence[int],
+    end_indices: Sequence[int],
+    strides: Sequence[int] | None = None,
+    manual_normalization: bool = False,
+) -> torch.Tensor:
     return arg[tuple(map(slice, start_indices, end_indices, strides or [1] * arg.ndim))]
 
 
-def _var_mean(arg: torch.Tensor, dims: Sequence[int], correction: int = 1, keepdim: bool = False) -> Any:
+def _var_mean(
+    arg: torch.Tensor, dims: Sequence[int], correction: int = 1, keepdim: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.var_mean(_widen(arg), list(dims), correction=correction, keepdim=keepdim)
 
 
-def _welford(arg: torch.Tensor, dims: Sequence[int]) -> Any:
+def _welford(arg: torch.Tensor, dims: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     variance, mean = _var_mean(arg, dims, 0)
     count = arg.numel() // max(mean.numel(), 1)
     return mean, variance * count, torch.full_like(mean, count)
@@ -180,7 +196,7 @@ _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
     "truediv": torch.true_divide,
 }
 
-_OTHERS: dict[str, Callable[..., Any]] = {
+_OTHERS: dict[str, Callable[..., object]] = {
     "argsort": lambda arg, dim, descending=False, stable=False: arg.argsort(
         dim=dim, descending=descending, stable=stable
     ),

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..upstream import nvfuser
+from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import leaves, map_leaves, with_torch_sizes
 
 REDUCTIONS = frozenset({"sum", "prod", "max", "min", "var", "var_mean", "welford"})
@@ -30,6 +31,9 @@ ELEMENTWISE = frozenset(
     logical_not logical_or lt maximum minimum mod mul ne neg nextafter pow reciprocal relu remainder round rsqrt sigmoid
     sign signbit silu sin sinh sqrt sub tan tanh threshold truediv trunc where""".split()  # noqa: SIM905
 )
+
+# What a region is called with.
+TensorOrNumber = torch.Tensor | bool | int | float | complex
 
 
 @dataclass(eq=False)
@@ -50,15 +54,20 @@ class Node:
     """A call of `fd.ops.<op>`, or of `fd.define_scalar` with a constant."""
 
     op: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    results: Any = None
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    results: Value | Sequence[Value] | None = None
 
     @functools.cached_property
     def operands(self) -> list[Value]:
         return [leaf for leaf in leaves((self.args, [*self.kwargs.values()])) if isinstance(leaf, Value)]
 
-    def add_to(self, fd: Any, operands: Iterable[Any]) -> Any:
+    @property
+    def result(self) -> Value:
+        """The first, if there are several."""
+        return next(leaves(self.results))
+
+    def add_to(self, fd: FusionDefinition, operands: Iterable[NvValue]) -> NvValue:
         """Make the same call in another definition, on its values."""
         remaining = iter(operands)
         args, values = map_leaves(
@@ -94,7 +103,7 @@ class Graph:
         """Equal for equal steps. None if the record is not whole, as when a translator bypassed `fd.ops`."""
         numbers = {value: number for number, value in enumerate(self.inputs)}
 
-        def spell(tree: Any) -> str:
+        def spell(tree: object) -> str:
             return repr(map_leaves(lambda leaf: f"%{numbers[leaf]}" if isinstance(leaf, Value) else leaf, tree))
 
         lines = []
@@ -110,7 +119,7 @@ class Graph:
     def makes_indices(self) -> bool:
         """Whether a float becomes an integer that could be an index."""
         casts = (
-            node for node in self.needed() if node.op == "cast" and node.results.dtype in (torch.int32, torch.int64)
+            node for node in self.needed() if node.op == "cast" and node.result.dtype in (torch.int32, torch.int64)
         )
         return any(x.dtype is not None and x.dtype.is_floating_point for node in casts for x in node.operands)
 
@@ -138,7 +147,7 @@ def view_source(value: Value) -> Value:
     return value
 
 
-def in_own_memory(fd: Any, value: Any) -> Any:
+def in_own_memory(fd: FusionDefinition, value: NvValue) -> NvValue:
     """The same elements, by a step that nvFuser cannot make a view."""
     dtype = value.dtype()
     if nvfuser.torch_dtype(dtype) is torch.bool:
@@ -150,7 +159,7 @@ def in_own_memory(fd: Any, value: Any) -> Any:
 _BOUNDED = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def largest_magnitude(value: Any, fd: Any) -> float:
+def largest_magnitude(value: NvValue, fd: FusionDefinition) -> float:
     """A bound on the elements of one of a translator's nvFuser tensors, NaN aside, or infinity if none is known.
 
     It follows from what the region has done before the op, such as `30 * tanh(x)`, and holds to within a rounding.
@@ -158,7 +167,7 @@ def largest_magnitude(value: Any, fd: Any) -> float:
     return _bound(fd.ops.value_of(value), 16) if isinstance(fd.ops, Recorder) else math.inf
 
 
-def _bound(value: Any, depth: int) -> float:
+def _bound(value: object, depth: int) -> float:
     if not isinstance(value, Value):
         return abs(value) if isinstance(value, (int, float)) else math.inf
     node = value.node
@@ -175,16 +184,16 @@ def _bound(value: Any, depth: int) -> float:
 class Recorder:
     """Listens to a real definition from now on. It takes the place of `fd.ops`, and passes every call on."""
 
-    def __init__(self, fd: Any) -> None:
+    def __init__(self, fd: FusionDefinition) -> None:
         self.graph = Graph()
         self._ops, self._define_scalar = fd.ops, fd.define_scalar
         # Holding nvFuser's objects keeps their ids from being reused.
-        self._known: dict[int, tuple[Any, Value]] = {}
+        self._known: dict[int, tuple[NvValue | None, Value]] = {}
         fd.ops = self
         fd.define_scalar = self._recorded("define_scalar", fd.define_scalar)
         add_output = fd.add_output
 
-        def add_recorded_output(output: Any, alias_input: Any = None) -> None:
+        def add_recorded_output(output: NvValue, alias_input: NvValue | None = None) -> None:
             if alias_input is None:
                 add_output(output)
                 self.graph.outputs.append(self.value_of(output))
@@ -194,19 +203,19 @@ class Recorder:
 
         fd.add_output = add_recorded_output
 
-    def __getattr__(self, op: str) -> Callable[..., Any]:
+    def __getattr__(self, op: str) -> Callable[..., NvValue]:
         return self._recorded(
             op, functools.partial(nvfuser.magnitude, self._ops) if op == "abs" else getattr(self._ops, op)
         )
 
-    def add_number_input(self, kind: type) -> Any:
+    def add_number_input(self, kind: type) -> NvValue:
         return self.add_input(self._define_scalar(nvfuser.lcdtype_to_nvdtype(kind)))
 
-    def add_input(self, nv_value: Any) -> Any:
+    def add_input(self, nv_value: NvValue) -> NvValue:
         self.graph.inputs.append(self._remember(nv_value, None))
         return nv_value
 
-    def value_of(self, leaf: Any) -> Any:
+    def value_of(self, leaf: object) -> Any:
         if not isinstance(leaf, nvfuser.api().Val):
             return leaf
         if id(leaf) in self._known:
@@ -214,8 +223,8 @@ class Recorder:
         # A size taken with a tensor's own method.
         return int(text) if (text := str(leaf)).lstrip("-").isdigit() else Value()
 
-    def _recorded(self, op: str, fn: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def _recorded(self, op: str, fn: Callable[..., NvValue]) -> Callable[..., NvValue]:
+        def call(*args: object, **kwargs: object) -> NvValue:
             # Thunder's translators pass on the sizes of their proxies.
             args, kwargs = with_torch_sizes(args), {name: with_torch_sizes(value) for name, value in kwargs.items()}
             result = fn(*args, **kwargs)
@@ -229,7 +238,7 @@ class Recorder:
 
         return call
 
-    def _remember(self, nv_value: Any, node: Node | None) -> Value:
+    def _remember(self, nv_value: NvValue | None, node: Node | None) -> Value:
         value = Value(node=node)
         if nv_value is not None and nv_value.is_tensor():
             value.dtype, value.shape = nvfuser.torch_dtype(nv_value.dtype()), nvfuser.static_shape(nv_value)

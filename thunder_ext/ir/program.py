@@ -8,9 +8,9 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..upstream import nvfuser
+from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import TensorSpec, leaves
 from .graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
 
@@ -34,8 +34,8 @@ LARGE = 2**20
 Input = TensorInput | type
 
 
-def define_inputs(fd: Any, recorder: Recorder, inputs: Sequence[Input]) -> list[Any]:
-    def define(given: Input) -> Any:
+def define_inputs(fd: FusionDefinition, recorder: Recorder, inputs: Sequence[Input]) -> list[NvValue]:
+    def define(given: Input) -> NvValue:
         if not isinstance(given, TensorInput):
             return recorder.add_number_input(given)
         if given.cut is not None:
@@ -47,7 +47,7 @@ def define_inputs(fd: Any, recorder: Recorder, inputs: Sequence[Input]) -> list[
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    fd: Any
+    fd: FusionDefinition
     graph: Graph
     inputs: Sequence[Input]
 
@@ -67,7 +67,7 @@ class Program:
         nodes = self.graph.needed()
         reduced = {node.operands[0].shape for node in nodes if node.op in REDUCTIONS}
         slices = {node for node in nodes if node.op == "slice" and len(reduced) > 1}
-        return slices | {node for node in nodes if node.op == "permute" and reduced and len(node.results.shape) > 2}
+        return slices | {node for node in nodes if node.op == "permute" and reduced and len(node.result.shape) > 2}
 
     @property
     def can_be_whole(self) -> bool:
@@ -84,7 +84,7 @@ class Program:
         )
 
     @contextlib.contextmanager
-    def defined_again(self) -> Iterator[Any]:
+    def defined_again(self) -> Iterator[FusionDefinition]:
         """A new definition, still open. Scheduling rewrites a definition, and executing takes it away."""
         with nvfuser.defining() as fd:
             values = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
@@ -125,5 +125,5 @@ class Program:
 
     def reductions(self) -> list[tuple[int, int]]:
         """For each reduction, how many results it has and how many elements go into each."""
-        pairs = [(n.operands[0], next(leaves(n.results))) for n in self.graph.needed() if n.op in REDUCTIONS]
+        pairs = [(n.operands[0], n.result) for n in self.graph.needed() if n.op in REDUCTIONS]
         return [(int(result.numel), int(operand.numel // result.numel)) for operand, result in pairs]

@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from ..ops.layout import Layout
 from ..upstream import nvfuser
 from ..upstream.proxies import TensorSpec
 from . import terms
 from .definition import Body, Definition, Stage, as_written
-from .graph import MATRIX_PRODUCTS, RANDOM, REDUCTIONS, Graph, Recorder
+from .graph import MATRIX_PRODUCTS, RANDOM, REDUCTIONS, Graph, Recorder, TensorOrNumber
 from .passes.choosing import with_choices, with_choices_of_slices
 from .passes.column_sums import in_stages
 from .passes.components import components_of
@@ -33,7 +32,7 @@ COMPONENT_PASSES: tuple[Pass, ...] = (in_one_order, hoist, squeezed, simplified)
 _ONLY_FOR_ROPES = (squeezed,)
 
 
-def define(body: Body, args: Sequence[Any], may_unroll: bool = False) -> Definition:
+def define(body: Body, args: Sequence[TensorOrNumber], may_unroll: bool = False) -> Definition:
     """A definition that returns the results in new memory. nvFuser may split it into several kernels.
 
     With `may_unroll` a stage may write slices of its outputs, and then has to be scheduled whole.
@@ -49,7 +48,7 @@ def _can_rearrange(graph: Graph) -> bool:
     return is_plain and not graph.uses(RANDOM | MATRIX_PRODUCTS)
 
 
-def _in_components(body: Body, args: Sequence[Any], program: Program, unrolls: bool) -> Definition | None:
+def _in_components(body: Body, args: Sequence[TensorOrNumber], program: Program, unrolls: bool) -> Definition | None:
     """For a region of several parts, or with a rope that is written out, a transpose or a linear. Otherwise None."""
     graph = program.graph
     if not (len(graph.outputs) > 1 or graph.uses(["slice", "sum"])) or not _can_rearrange(graph):
@@ -90,7 +89,7 @@ def _hoists(body: Body, graph: Graph) -> bool:
     return graph.uses(["slice", "reshape"] if body.ops else ["slice"])
 
 
-def _rearranged(body: Body, args: Sequence[Any], program: Program, unrolls: bool) -> Definition | None:
+def _rearranged(body: Body, args: Sequence[TensorOrNumber], program: Program, unrolls: bool) -> Definition | None:
     graph = program.graph
     hoists = _hoists(body, graph)
     if not (hoists or graph.uses(["sum"])) or not _can_rearrange(graph):
@@ -106,7 +105,7 @@ def _rearranged(body: Body, args: Sequence[Any], program: Program, unrolls: bool
     return Definition(_stages(body, program, parts, pieces), [(len(args) + n, own) for n, own in zip(places, steps)])
 
 
-def define_for_any_size(body: Body, args: Sequence[Any]) -> Definition:
+def define_for_any_size(body: Body, args: Sequence[TensorOrNumber]) -> Definition:
     """With stages that do not depend on how large the tensors are, and that are one kernel each where possible."""
     plain = as_written(body, args)
     program = plain.stages[0].program

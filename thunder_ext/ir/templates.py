@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
 from ..upstream import nvfuser
 from ..upstream.proxies import leaves, map_leaves
@@ -26,16 +26,16 @@ class Outline:
 
     @classmethod
     def of(cls, program: Program) -> Outline:
-        graph, numbers = program.graph, list[Any]()
+        graph, numbers = program.graph, list[int | float]()
         names = {value: number for number, value in enumerate(graph.inputs)}
 
-        def spelled(leaf: Any) -> Any:
+        def spelled(leaf: object) -> object:
             if _is_number(leaf):
                 numbers.append(leaf)
                 return type(leaf)
             return f"%{names[leaf]}" if isinstance(leaf, Value) else leaf
 
-        lines: list[Any] = []
+        lines: list[object] = []
         for given in program.inputs:
             if isinstance(given, TensorInput):
                 order = nvfuser.descriptor(given.spec.shape, given.strides)
@@ -50,7 +50,7 @@ class Outline:
         return cls(repr([*lines, map_leaves(spelled, graph.outputs)]), numbers)
 
 
-def _is_number(leaf: Any) -> bool:
+def _is_number(leaf: object) -> TypeGuard[int | float]:
     return type(leaf) in (int, float)
 
 
@@ -73,7 +73,7 @@ class Template:
         # nvFuser can schedule a program that reshapes or cuts a varying size only once it has the arguments.
         self.resizes, self.has_varying_rows = opener.resizes, opener.has_varying_rows
 
-    def numbers_for(self, outline: Outline) -> list[Any] | None:
+    def numbers_for(self, outline: Outline) -> list[int | float] | None:
         """What the template's program takes after the other's arguments. None if it is no instance."""
         if outline.skeleton != self.skeleton:
             return None
@@ -85,7 +85,7 @@ class Template:
 class _Opener:
     """Writes a program anew, with a value for each number that has a leader. It meets them in an outline's order."""
 
-    def __init__(self, first: Program, second: Program, numbers: Iterator[tuple[Any, int | None]]) -> None:
+    def __init__(self, first: Program, second: Program, numbers: Iterator[tuple[int | float, int | None]]) -> None:
         self._numbers, self._graph = numbers, Graph([*first.graph.inputs], [], first.graph.outputs)
         self._extents: dict[int, tuple[Value, int]] = {}
         self._values: dict[int, Value] = {}
@@ -114,7 +114,7 @@ class _Opener:
         self._graph.nodes.append(Node("size", (tensor, dim), {}, size := Value()))
         return size
 
-    def _opened(self, leaf: Any) -> Any:
+    def _opened(self, leaf: object) -> object:
         if isinstance(leaf, Value):
             return self._scalars.get(leaf, leaf)
         if not _is_number(leaf) or (leader := next(self._numbers)[1]) is None:
@@ -136,12 +136,12 @@ class _Opener:
             dtypes = [leaf for leaf in (*new.args, *new.kwargs.values()) if isinstance(leaf, types)]
             number = next(filter(_is_number, (*node.args, *node.kwargs.values())))
             if dtypes in ([], [nvfuser.lcdtype_to_nvdtype(type(number))]):
-                self._scalars[node.results] = value
+                self._scalars[node.result] = value
                 return
             new = Node("cast", (value, *dtypes), {}, node.results)
         operand, twin = (next(iter(each.operands), Value()) for each in (node, other))
         varying = [dim for dim, (a, b) in enumerate(zip(operand.shape, twin.shape)) if a != b]
-        result, its_twin = (next(leaves(each.results)) for each in (node, other))
+        result, its_twin = node.result, other.result
         if node.op == "slice" and len(args) > 2:
             # Only by the operand's own size does nvFuser see that a dimension is taken whole.
             whole = [d for d in varying if (result.shape[d], its_twin.shape[d]) == (operand.shape[d], twin.shape[d])]
@@ -164,7 +164,7 @@ def _linked(graph: Graph) -> Graph:
     new = {value: dataclasses.replace(value) for value in graph.inputs}
     nodes = []
 
-    def renewed(leaf: Any) -> Any:
+    def renewed(leaf: object) -> object:
         return new[leaf] if isinstance(leaf, Value) else leaf
 
     for node in graph.nodes:

@@ -11,8 +11,9 @@ import torch
 
 from ..ops.layout import Layout
 from ..pass_log import run_passes
+from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import leaves, map_leaves
-from .graph import ELEMENTWISE, Graph, Node, Value
+from .graph import ELEMENTWISE, Graph, Node, TensorOrNumber, Value
 
 # For each operand, one of its dimensions or none.
 Sources = list[int | None]
@@ -169,7 +170,9 @@ def spelling_of(node: Node) -> str:
 
 
 def align(operand: Term, dims: Sequence[int | None], shape: Sequence[int] | None = None) -> Term:
-    sizes = tuple(1 if d is None else operand.shape[d] for d in dims) if shape is None else tuple(shape)
+    if shape is None:
+        shape = [1 if d is None else operand.shape[d] for d in dims]
+    sizes = tuple(shape)
     if list(dims) == list(range(len(operand.shape))) and sizes == operand.shape:
         return operand
     return Align(sizes, operand.dtype, (operand,), tuple(dims))
@@ -180,8 +183,10 @@ def reshape(operand: Term, shape: tuple[int, ...]) -> Term:
         operand = operand.operands[0]
     if [size for size in operand.shape if size != 1] != [size for size in shape if size != 1]:
         return Reshape(shape, operand.dtype, (operand,))
+    if shape == operand.shape:
+        return operand
     kept = (dim for dim, size in enumerate(operand.shape) if size != 1)
-    return operand if shape == operand.shape else align(operand, [None if size == 1 else next(kept) for size in shape])
+    return align(operand, [None if size == 1 else next(kept) for size in shape])
 
 
 def in_order(outputs: Sequence[Term], stop: Callable[[Term], bool] = lambda term: False) -> list[Term]:
@@ -222,10 +227,10 @@ def listing(outputs: Sequence[Term]) -> str:
     return "\n".join([*lines, f"return {', '.join(names[output] for output in outputs)}"])
 
 
-def from_graph(graph: Graph, args: Sequence[Any]) -> list[Term]:
+def from_graph(graph: Graph, args: Sequence[TensorOrNumber]) -> list[Term]:
     terms: dict[Value, Term] = {}
     for position, (value, arg) in enumerate(zip(graph.inputs, args)):
-        layout = Layout(value.shape, arg.stride() if value.dtype else ())
+        layout = Layout(value.shape, arg.stride() if isinstance(arg, torch.Tensor) else ())
         terms[value] = Argument(value.shape, value.dtype, (), position, layout)
     for node in graph.needed():
         operands = tuple(terms[value] for value in node.operands)
@@ -240,7 +245,7 @@ def from_graph(graph: Graph, args: Sequence[Any]) -> list[Term]:
 
 def _known(node: Node, result: Value, operands: tuple[Term, ...]) -> Term | None:
     shape, rank = result.shape, len(result.shape)
-    rest = [*node.args[1:], *node.kwargs.values()]
+    rest: list[Any] = [*node.args[1:], *node.kwargs.values()]
     if node.op in ELEMENTWISE or node.op == "set":
         lifted = (align(t, [*[None] * (rank - len(t.shape)), *range(len(t.shape))]) if t.dtype else t for t in operands)
         return Elementwise(shape, result.dtype, tuple(lifted), node)
@@ -280,7 +285,7 @@ def _known(node: Node, result: Value, operands: tuple[Term, ...]) -> Term | None
     return None
 
 
-def emit(outputs: Sequence[Term], fd: Any, inputs: dict[Term, Any]) -> list[Any]:
+def emit(outputs: Sequence[Term], fd: FusionDefinition, inputs: dict[Term, NvValue]) -> list[NvValue]:
     """Add the terms to a definition, given the nvFuser value of each input."""
     values = dict(inputs)
     for term in in_order(outputs):
@@ -289,7 +294,7 @@ def emit(outputs: Sequence[Term], fd: Any, inputs: dict[Term, Any]) -> list[Any]
     return [values[output] for output in outputs]
 
 
-def _emit(term: Term, operands: list[Any], fd: Any) -> Any:
+def _emit(term: Term, operands: list[NvValue], fd: FusionDefinition) -> NvValue:
     match term:
         case Elementwise() | Call():
             return term.node.add_to(fd, operands)
@@ -309,7 +314,7 @@ def _emit(term: Term, operands: list[Any], fd: Any) -> Any:
     return _emit_aligned(term, operands[0], fd)
 
 
-def _emit_aligned(term: Align, operand: Any, fd: Any) -> Any:
+def _emit_aligned(term: Align, operand: NvValue, fd: FusionDefinition) -> NvValue:
     before = term.operands[0].shape
     if dropped := [dim for dim in range(len(before)) if dim not in term.dims]:
         operand = fd.ops.squeeze(operand, dropped)

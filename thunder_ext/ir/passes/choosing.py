@@ -87,7 +87,7 @@ def _parts(term: Result) -> Sequence[Term | int]:
     return [*[filling] * (widths[0] // length), tensors[0], *[filling] * (widths[1] // length)]
 
 
-def elementwise(op: str, shape: tuple[int, ...], dtype: torch.dtype | None, *args: Any) -> Term:
+def elementwise(op: str, shape: tuple[int, ...], dtype: torch.dtype | None, *args: object) -> Term:
     node = Node(op, tuple(Value() if isinstance(arg, Term) else arg for arg in args), {})
     return Elementwise(shape, dtype, tuple(arg for arg in args if isinstance(arg, Term)), node)
 

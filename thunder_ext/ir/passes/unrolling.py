@@ -74,7 +74,7 @@ class _Unroller:
         self._counter, self._dims, self._count = counter, dims, counter.shape[0]
         # One for each index, or just one for a term without the dimension. What follows from the index is a number.
         self.pieces: dict[Term, list[Any]] = {}
-        self._made: dict[Any, Term] = {}
+        self._made: dict[tuple[object, ...], Term] = {}
 
     def add(self, term: Term) -> None:
         if term is self._counter:
@@ -95,7 +95,7 @@ class _Unroller:
         """The partner half is the other piece of the same input, and is to be loaded once."""
         return self._made.setdefault(term.structure, term)
 
-    def _arguments(self, node: Node, operands: Sequence[Any]) -> list[Any]:
+    def _arguments(self, node: Node, operands: Sequence[object]) -> list[object]:
         """The call's positional arguments, with constants as numbers."""
         remaining = iter(operands)
         given = [next(remaining) if isinstance(arg, Value) else arg for arg in node.args]
