@@ -32,7 +32,7 @@ def own_source() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _name(key: Mapping[str, Any]) -> str:
+def _name(key: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps([FORMAT, own_source(), key], sort_keys=True).encode()).hexdigest()
 
 
@@ -40,7 +40,7 @@ def _header(name: str, body: bytes) -> bytes:
     return f"thunder_ext kernel cache {FORMAT} {name} {hashlib.sha256(body).hexdigest()}".encode()
 
 
-def load(key: Mapping[str, Any]) -> Any:
+def load(key: Mapping[str, object]) -> Any:
     """None if there is no entry, or it is damaged, or another user could have written it. Kernels are code."""
     name = _name(key)
     try:
@@ -59,7 +59,7 @@ def load(key: Mapping[str, Any]) -> Any:
     return json.loads(body)
 
 
-def save(key: Mapping[str, Any], value: Any) -> None:
+def save(key: Mapping[str, object], value: object) -> None:
     name, body, folder = _name(key), json.dumps(value).encode(), directory()
     content = _header(name, body) + b"\n" + body
     if len(content) > cache_limit():

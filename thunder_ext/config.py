@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from .errors import OptionError
 from .upstream import compilation
@@ -52,13 +51,13 @@ def check_names(given: Iterable[str], known: Iterable[str], subject: str) -> Non
             raise OptionError(f"{subject}: {name!r} is an unknown option. {remedy}")
 
 
-def check_switch(name: str, value: Any, subject: str) -> bool:
+def check_switch(name: str, value: object, subject: str) -> bool:
     if not isinstance(value, bool):
         raise OptionError(f"{subject}: {name}={value!r} is of type {type(value).__name__}. Pass True or False.")
     return value
 
 
-def check_jit_options(options: Mapping[str, Any]) -> None:
+def check_jit_options(options: Mapping[str, object]) -> None:
     """Those among the keywords of `thunder.jit` that are thunder_ext's."""
     for name in options:
         # Thunder takes any keyword, and would ignore these.

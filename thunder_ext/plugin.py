@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import thunder
@@ -13,10 +13,11 @@ from .errors import OptionError, RegistrationError
 from .frontends.dynamo.backend import Backend
 from .frontends.dynamo.compiler import Compiler
 from .frontends.jit import handover
-from .planning.required import Requirement
+from .planning.required import Required, Requirement
 from .runtime.simulation import simulated_executors
 from .treatments import Finder
 from .upstream import compilation, dynamo, jitted, nvfuser, versions
+from .upstream.passes import Executor
 
 OPTIONS = ("backward", "require", "derive", *SWITCHES)
 
@@ -42,11 +43,11 @@ class Plugin(thunder.Plugin):
         *,
         backward: registry.Backward = "original",
         strict: bool = False,
-        require: Any = False,
+        require: Required = False,
         tune: bool = False,
         fast_math: bool = False,
         derive: bool = True,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         if (problem := versions.problem()) is not None:
             raise RegistrationError(problem)
@@ -63,21 +64,23 @@ class Plugin(thunder.Plugin):
         self._switches["strict"] |= bool(self._requirement)
 
     @property
-    def settings(self) -> Any:
+    def settings(self) -> object:
         """Equal for plugins that compile alike."""
         return self._find.fuse_backward, self._find.derives, self._requirement, self._switches
 
-    def setup_executors(self) -> list[Any]:
+    def setup_executors(self) -> list[Executor]:
         """What `thunder.compile` puts ahead of its recipe's executors."""
         compilation.let_recipe_do_without_nvfuser()
         return self.executors()[:1]
 
-    def executors(self) -> list[Any]:
+    def executors(self) -> list[Executor]:
         """The whole list for `thunder.jit(..., executors=)`, Thunder's defaults included."""
         handover.install()
         return [self._executor(), *thunder.get_default_executors()]
 
-    def thunderfx(self, fn: Any, /, *, executors: Sequence[Any] | None = None, **options: Any) -> Any:
+    def thunderfx(
+        self, fn: Callable[..., object], /, *, executors: Sequence[Executor] | None = None, **options: Any
+    ) -> Callable[..., Any]:
         """`torch.compile` with this plugin. It takes the keywords of `torch.compile` and `thunder.jit`."""
         for_torch = {name: options.pop(name) for name in ("fullgraph", "dynamic", "disable") if name in options}
         listed = [self._executor(), *(thunder.get_default_executors() if executors is None else executors)]
@@ -90,7 +93,7 @@ class Plugin(thunder.Plugin):
             executors = simulated_executors(executors)
         return Compiler(self._find, self._requirement, executors, cuda_graphs=cuda_graphs)
 
-    def _executor(self) -> Any:
+    def _executor(self) -> Executor:
         """It runs nothing. It carries the settings to whatever compiles with it."""
         executor = compilation.empty_executor("thunder_ext.Plugin")
         vars(executor).update(self._switches, requirement=self._requirement, find=self._find)

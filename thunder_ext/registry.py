@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from . import bindings, treatments
 from .errors import FallbackWarning, OptionError, RegistrationError
@@ -17,7 +17,7 @@ from .frontends.jit import handover
 from .lowering.derived import DerivedLowering
 from .lowering.lowering import Lowering
 from .lowering.translation import Decline, Fittable, Translation
-from .ops.operator import Operator, resolve
+from .ops.operator import Operator, OpLike, Target, resolve
 from .planning.call import Treatment
 from .planning.tracing import make_treatment
 from .upstream import nvfuser, versions
@@ -27,7 +27,7 @@ Backward = Literal["original", "fused"]
 Checker = Callable[..., bool | Decline]
 
 _lock = threading.RLock()
-_registrations: dict[Any, Registration] = {}
+_registrations: dict[Target, Registration] = {}
 
 
 class Registration:
@@ -63,11 +63,11 @@ class Registration:
 
 
 def register(
-    op: Any,
-    translator: Callable[..., Any] | Fittable | None = None,
+    op: OpLike,
+    translator: Callable[..., object] | Fittable | None = None,
     checker: Checker | None = None,
     *,
-    reference: Callable[..., Any] | None = None,
+    reference: Callable[..., object] | None = None,
     backward: Backward = "original",
 ) -> Registration:
     """Make `op` a symbol of Thunder's, and let nvFuser fuse the calls that it can.
@@ -113,19 +113,19 @@ def register(
     return registration
 
 
-def unregister(op: Any) -> None:
+def unregister(op: OpLike) -> None:
     """Remove the registration of `op`, if it has one."""
     if (registration := _registrations.get(resolve(op).target)) is not None:
         registration.remove()
 
 
-def register_custom_op(op: Any) -> Symbol:
+def register_custom_op(op: OpLike) -> Symbol:
     """The first call of Thunder's two-call form: `register(op).symbol`."""
     return register(op).symbol
 
 
 def register_nvfuser_translator(
-    symbol: Symbol, translator: Callable[..., Any] | Fittable, checker: Checker | None = None
+    symbol: Symbol, translator: Callable[..., object] | Fittable, checker: Checker | None = None
 ) -> None:
     """The second call of Thunder's two-call form: give a registered op its translator."""
     with _lock:
@@ -175,7 +175,12 @@ def wants_fused_backward(backward: str, subject: str) -> bool:
     return backward == "fused"
 
 
-def _lowering(op: Operator, translator: Any, checker: Checker | None, reference: Any) -> Lowering:
+def _lowering(
+    op: Operator,
+    translator: Callable[..., object] | Fittable | None,
+    checker: Checker | None,
+    reference: Callable[..., object] | None,
+) -> Lowering:
     translation = translator.fit(op.schema) if isinstance(translator, Fittable) else Translation(translator)
     if reference is not None:
         translation = dataclasses.replace(translation, reference=reference)
@@ -183,7 +188,7 @@ def _lowering(op: Operator, translator: Any, checker: Checker | None, reference:
 
 
 def _call_site() -> str:
-    frame: Any = sys._getframe(1)
+    frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__name__") == __name__:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

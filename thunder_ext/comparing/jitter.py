@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
+from ..upstream.library import OpOverload
 from ..upstream.modes import DispatchMode
 from ..upstream.proxies import map_leaves
 from .judging import Outcome
@@ -41,7 +41,13 @@ class _Nudging(DispatchMode):
         super().__init__()
         self._frequency, self._least = frequency, _AMPLITUDES[precision]
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         name = func.overloadpacket.__name__
         if func.is_view or name in _EXACT or name.endswith("_"):
             return func(*args, **kwargs or {})
@@ -49,7 +55,7 @@ class _Nudging(DispatchMode):
             self._nudged, func(*map_leaves(self._nudged, args) if name in _SUMS else args, **kwargs or {})
         )
 
-    def _nudged(self, value: Any) -> Any:
+    def _nudged(self, value: object) -> object:
         if not isinstance(value, torch.Tensor) or value.dtype not in _AMPLITUDES:
             return value
         wide = value.to(torch.promote_types(value.dtype, torch.float32))

@@ -5,14 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from ..errors import ThunderExtError
 from ..ops.invocation import Invocation
 from ..ops.layout import Layout
-from ..upstream.proxies import TensorSpec, tensors, with_torch_sizes
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Step, get_grad, helper_symbol, put_grad
 
 
@@ -50,30 +49,32 @@ class Gradient:
     # False for a fused one of an op that has no backward to compare it with.
     has_original = True
     # If it is fused: its lines, their inputs (the numbered tensors, then the cotangents) and the wanted gradients.
-    lines: tuple[Sequence[BoundSymbol], Sequence[Any], Sequence[Any]] | None = None
+    lines: tuple[Sequence[BoundSymbol], Sequence[TensorProxy], Sequence[TensorProxy]] | None = None
 
     def __init__(self, problem: Problem, differentiable: Sequence[int]) -> None:
         self.problem, self.differentiable = problem, tuple(differentiable)
 
-    def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol | None:
+    def forward_line(self, numbered: Sequence[TensorProxy]) -> BoundSymbol | None:
         """A line that has to run in the forward, at some point after the numbered proxies exist."""
         return None
 
-    def record(self, values: Sequence[Any]) -> list[Any]:
+    def record(self, values: Sequence[object]) -> list[object]:
         raise NotImplementedError
 
-    def emit(self, numbered: Sequence[Any], extras: Sequence[Any]) -> None:
+    def emit(self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy]) -> None:
         """Trace the backward. `extras` are the proxies that this gradient added to the call's line."""
         grads = [get_grad(numbered[number]) for number in self.differentiable]
         for number, grad in zip(self.problem.wanted, self.backward(numbered, extras, grads)):
             if grad is not None:
                 put_grad(numbered[number], grad)
 
-    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+    def backward(
+        self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy], grads: list[TensorProxy]
+    ) -> Sequence[TensorProxy | None]:
         """Trace the gradients of the wanted inputs."""
         raise NotImplementedError
 
-    def opaque_backward(self, run: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
+    def opaque_backward(self, run: Callable[..., Sequence[torch.Tensor | None]], *args: Proxy) -> Sequence[TensorProxy]:
         """Trace `run(*args)` as the line `<op>_backward`. It returns a gradient or None per wanted input."""
         return _Backward(self.problem, run).emit(*args)
 
@@ -87,16 +88,16 @@ absences = _Absences()
 
 
 class _Backward(Step):
-    def __init__(self, problem: Problem, compute: Callable[..., Sequence[Any]]) -> None:
+    def __init__(self, problem: Problem, compute: Callable[..., Sequence[torch.Tensor | None]]) -> None:
         super().__init__(helper_symbol(f"{problem.name}_backward"))
         self._compute = compute
         self._specs = [problem.invocation.inputs[number] for number in problem.wanted]
         self._labels = [*map(problem.label, problem.wanted)]
 
-    def new_outputs(self) -> list[Any]:
+    def new_outputs(self) -> list[TensorProxy]:
         return [spec.proxy() for spec in self._specs]
 
-    def run(self, *args: Any) -> Sequence[torch.Tensor]:
+    def run(self, *args: object) -> Sequence[torch.Tensor | None]:
         grads = self._compute(*args)
         for grad, spec in zip(grads, self._specs):
             fits = type(grad) is torch.Tensor and grad.dtype is spec.dtype and grad.shape == spec.shape
@@ -123,7 +124,7 @@ def zeros(spec: TensorSpec) -> torch.Tensor:
     return torch.zeros(with_torch_sizes(spec.shape), dtype=spec.dtype, device=spec.device)
 
 
-def fit_to(spec: TensorSpec, grad: Any, label: str) -> torch.Tensor:
+def fit_to(spec: TensorSpec, grad: object, label: str) -> torch.Tensor:
     """What autograd does to a gradient before it passes it on. `label` starts an error's message."""
     if not isinstance(grad, torch.Tensor):
         raise ThunderExtError(f"{label} returned a {type(grad).__name__}. Return a tensor or None.")
@@ -149,7 +150,9 @@ class Refused(Gradient):
         super().__init__(problem, differentiable)
         self._message = message
 
-    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+    def backward(
+        self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy], grads: list[TensorProxy]
+    ) -> Sequence[TensorProxy | None]:
         def run(*values: torch.Tensor) -> list[None]:
             # Thunder runs its whole backward, with zeros for the outputs that the loss does not use.
             if any((value.float() if value.element_size() == 1 else value).any() for value in values):

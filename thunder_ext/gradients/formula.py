@@ -15,7 +15,7 @@ from ..ops.layout import Layout, impose
 from ..ops.operator import FunctionOperator
 from ..upstream import fakes
 from ..upstream.library import Formula
-from ..upstream.proxies import TensorSpec, leaves, opaque_value, tensors, with_torch_sizes
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, leaves, opaque_value, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Opaque
 from .base import Gradient, Problem, stands_for_none, zeros
 from .probe import blank, is_plain
@@ -36,7 +36,7 @@ class PythonBackward:
         }
         self._wanted = [places[number] for number in problem.wanted]
 
-        def needs(argument: Any) -> Any:
+        def needs(argument: object) -> bool | list[object]:
             if isinstance(argument, list) and any(isinstance(item, _Slot) for item in argument):
                 return [*map(needs, argument)]
             return isinstance(argument, _Slot) and argument.number in problem.wanted
@@ -59,7 +59,7 @@ class PythonBackward:
             setup_context(ctx=context, inputs=inputs, output=output)
         return context
 
-    def __call__(self, context: Context, grads: Sequence[Any]) -> list[Any]:
+    def __call__(self, context: Context, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         """From a gradient or None per tensor output, the gradients of the wanted inputs."""
         assert self.formula.backward is not None
         structure = self.problem.invocation.result
@@ -70,12 +70,14 @@ class PythonBackward:
             result = self.formula.backward(context, *(p if isinstance(p, list) or tensors(p) else None for p in parts))
         return self.wanted_among(result)
 
-    def as_given(self, context: Context, grads: Sequence[Any], differentiable: Sequence[int]) -> list[Any]:
+    def as_given(
+        self, context: Context, grads: Sequence[torch.Tensor], differentiable: Sequence[int]
+    ) -> list[torch.Tensor | None]:
         """From a gradient per tensor output, with zeros for those that take no part, to what the formula gets."""
         pairs = zip(self.problem.output_numbers, grads)
         return [grad if context.materializes_grads or number in differentiable else None for number, grad in pairs]
 
-    def wanted_among(self, result: Any) -> list[Any]:
+    def wanted_among(self, result: object) -> list[torch.Tensor | None]:
         result = result if isinstance(result, tuple) else (result,)
         found = []
         for position, item in self._wanted:
@@ -95,7 +97,7 @@ class _Slot:
     number: int
 
 
-def _map(fn: Any, tree: Any) -> Any:
+def _map(fn: Callable[[object], object], tree: Any) -> Any:
     # Unlike `map_leaves` this leaves a torch.Size whole.
     return type(tree)(_map(fn, item) for item in tree) if type(tree) in (list, tuple) else fn(tree)
 
@@ -112,7 +114,7 @@ class _Selection:
     """A context with slots in place of its tensors. Raises LookupError if it holds anything else."""
 
     def __init__(self, context: Context, numbered: Sequence[torch.Tensor]) -> None:
-        def slot(value: Any) -> Any:
+        def slot(value: object) -> object:
             if not is_plain(value):
                 raise LookupError
             if not isinstance(value, torch.Tensor):
@@ -152,13 +154,13 @@ class Direct(Gradient):
         super().__init__(backward.problem, [n for n in differentiable if n not in selection.non_differentiable])
         self._backward, self._blanks, self._selection = backward, blanks, selection
         self._last_selected = selection
-        self._latest: Any = None
+        self._latest: Proxy | None = None
         self._specs = self.problem.specs
         self._outputs = self.problem.output_numbers
         tracked = {*self.problem.wanted, *self.differentiable}
         self._tracked = [position for position, number in enumerate(selection.numbers) if number in tracked]
 
-    def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol | None:
+    def forward_line(self, numbered: Sequence[TensorProxy]) -> BoundSymbol | None:
         """An attribute may come from mutable state, unless it is one of the arguments or describes a tensor."""
         constants = [x for x in leaves(self.problem.invocation.arguments) if isinstance(x, (float, str))]
 
@@ -184,12 +186,14 @@ class Direct(Gradient):
             self._last_selected = selection
         return self._last_selected
 
-    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+    def backward(
+        self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy], grads: list[TensorProxy]
+    ) -> Sequence[TensorProxy | None]:
         saved = [numbered[number] for number in self._selection.numbers]
         run = self._shortcut() or self._run
         return self.opaque_backward(run, *saved, *grads, *([] if self._latest is None else [self._latest]))
 
-    def _shortcut(self) -> Callable[..., list[Any]] | None:
+    def _shortcut(self) -> Callable[..., list[torch.Tensor | None]] | None:
         """`_run`, where the line's arguments are already what the formula takes: the saved tensors, then gradients."""
         selection, backward, result = self._selection, self._backward, self.problem.invocation.result
         attributes, count = selection.attributes, len(selection.numbers)
@@ -207,7 +211,7 @@ class Direct(Gradient):
         formula, needs_input_grad, tracked = backward.formula.backward, backward.needs_input_grad, self._tracked
         assert formula is not None
 
-        def run(*args: Any) -> list[Any]:
+        def run(*args: torch.Tensor) -> list[torch.Tensor | None]:
             for position, strides in known_strides:
                 if args[position].stride() != strides:
                     return self._run(*args)
@@ -219,13 +223,13 @@ class Direct(Gradient):
 
         return run
 
-    def _run(self, *args: Any) -> list[Any]:
+    def _run(self, *args: Any) -> list[torch.Tensor | None]:
         selection = self._selection if self._latest is None else args[-1]
         numbers, layouts = self._selection.numbers, self.problem.layouts
         laid_out = tuple(impose(layouts[number], tensor) for number, tensor in zip(numbers, args))
         saved = dict(zip(numbers, _requiring_grad(laid_out, self._tracked)))
 
-        def fill(value: Any) -> Any:
+        def fill(value: object) -> Any:
             return saved[value.number] if type(value) is _Slot else value
 
         context = Context(self._backward.needs_input_grad)
@@ -233,7 +237,6 @@ class Direct(Gradient):
         for name, value in selection.attributes.items():
             setattr(context, name, _map(fill, value))
         given = {n: grad for n, grad in zip(self.differentiable, args[len(numbers) :]) if not stands_for_none(grad)}
-        grads = [
-            given[n] if n in given else zeros(self._specs[n]) if selection.materialize else None for n in self._outputs
-        ]
-        return self._backward(context, grads)
+        if selection.materialize:
+            return self._backward(context, [given[n] if n in given else zeros(self._specs[n]) for n in self._outputs])
+        return self._backward(context, [given.get(n) for n in self._outputs])

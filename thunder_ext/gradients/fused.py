@@ -15,13 +15,13 @@ from ..ops.invocation import replace_tensors
 from ..ops.schema import Fitted, source_of
 from ..upstream import traces
 from ..upstream.library import Formula
-from ..upstream.proxies import TensorSpec, leaves, set_recomputed, tensors, with_torch_sizes
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, leaves, set_recomputed, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, get_grad, put_grad
 from .base import Gradient, Problem, fit_to
 from .formula import PythonBackward
 
 
-def _fusible(fn: Callable[[Any], Any], arguments: Any, *, differentiated: bool = False) -> tuple[Mirror, Mirror]:
+def _fusible(fn: Callable[[Any], object], arguments: object, *, differentiated: bool = False) -> tuple[Mirror, Mirror]:
     """The function mirrored for the tensors' own device, and for CUDA. Raises Blocked unless nvFuser takes it all."""
     mirror = functools.partial(Mirror, fn, differentiated=differentiated)
     as_cuda = mirror(on_cuda(arguments))
@@ -34,11 +34,13 @@ class Traced(Gradient):
 
     kind = "fused"
 
-    def __init__(self, problem: Problem, differentiable: Sequence[int], compute: Callable[..., Sequence[Any]]) -> None:
+    def __init__(
+        self, problem: Problem, differentiable: Sequence[int], compute: Callable[..., Sequence[torch.Tensor | None]]
+    ) -> None:
         super().__init__(problem, differentiable)
         specs = problem.specs
 
-        def gradients(values: Any) -> list[Any]:
+        def gradients(values: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor | None]:
             numbered, given = values[0], dict(zip(self.differentiable, values[1]))
             # A formula may ask this in place of `needs_input_grad`.
             for number in (*problem.wanted, *self.differentiable):
@@ -53,7 +55,7 @@ class Traced(Gradient):
         arguments = [specs, [specs[number] for number in self.differentiable]]
         self._mirror, _ = _fusible(gradients, arguments)
 
-        def trace() -> tuple[list[Any], Any]:
+        def trace() -> tuple[list[TensorProxy], list[TensorProxy]]:
             inputs = [spec.proxy() for spec in tensors(arguments)]
             return inputs, self._mirror.replay(inputs)
 
@@ -61,11 +63,11 @@ class Traced(Gradient):
         self.lines = lines, inputs, grads
 
     @classmethod
-    def from_backward(cls, problem: Problem, differentiable: Sequence[int], backward: Callable[..., Any]) -> Traced:
+    def from_backward(cls, problem: Problem, differentiable: Sequence[int], backward: Callable[..., object]) -> Traced:
         invocation = problem.invocation
         count = len(invocation.inputs)
 
-        def compute(numbered: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+        def compute(numbered: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
             values = with_torch_sizes(replace_tensors(invocation.arguments, numbered[:count]))
             args, kwargs = invocation.op.schema.split(values)
             result = backward(tuple(grads), tuple(numbered[count:]), *args, **kwargs)
@@ -95,7 +97,7 @@ class Traced(Gradient):
     def from_formula(cls, problem: Problem, differentiable: Sequence[int], formula: Formula) -> Traced:
         backward = PythonBackward(problem, formula)
 
-        def compute(numbered: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+        def compute(numbered: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
             context = backward.set_up(numbered)
             return backward(context, backward.as_given(context, grads, differentiable))
 
@@ -106,7 +108,9 @@ class Traced(Gradient):
         except Exception as error:
             raise Blocked(f"is not plain PyTorch ({brief(error)})") from None
 
-    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+    def backward(
+        self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy], grads: list[TensorProxy]
+    ) -> Sequence[TensorProxy | None]:
         return self._mirror.replay([*numbered, *grads])
 
 
@@ -119,7 +123,7 @@ class Derived(Gradient):
         super().__init__(problem, differentiable)
         expected = tensors(problem.invocation.outputs)
 
-        def outputs(values: Any) -> list[torch.Tensor]:
+        def outputs(values: Sequence[object]) -> list[torch.Tensor]:
             results = [leaf for leaf in leaves(reference(values)) if isinstance(leaf, torch.Tensor)]
             if [TensorSpec.of(result).shape for result in results] != [spec.shape for spec in expected]:
                 raise Blocked("does not return the op's outputs")
@@ -137,7 +141,7 @@ class Derived(Gradient):
         except Exception as error:
             raise Blocked(f"cannot be differentiated ({brief(error)})") from None
 
-    def trace_beside(self, inputs: Sequence[Any], lines: list[BoundSymbol]) -> list[Any]:
+    def trace_beside(self, inputs: Sequence[TensorProxy], lines: list[BoundSymbol]) -> list[TensorProxy]:
         """While `lines` are being recorded: trace the reference, and return the proxies that take the gradients."""
         start = len(lines)
         results = [traces.prims.shallow_copy(result) for result in self._mirror.replay(inputs)]
@@ -146,6 +150,6 @@ class Derived(Gradient):
                 set_recomputed(output, True)
         return [results[number - len(inputs)] for number in self.differentiable]
 
-    def emit(self, numbered: Sequence[Any], extras: Sequence[Any]) -> None:
+    def emit(self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy]) -> None:
         for number, twin in zip(self.differentiable, extras):
             put_grad(twin, get_grad(numbered[number]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
@@ -12,7 +11,7 @@ from ..ops.invocation import replace_tensors
 from ..ops.layout import impose
 from ..ops.operator import FunctionOperator
 from ..upstream import fakes, library
-from ..upstream.proxies import map_leaves, opaque_value, tensors, with_torch_sizes
+from ..upstream.proxies import Proxy, TensorProxy, map_leaves, opaque_value, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Opaque
 from .base import Gradient, Problem, stands_for_none
 from .probe import blank
@@ -22,18 +21,20 @@ class _Entry(torch.autograd.Function):
     """Gives tensors a place in the graph. A leaf would do, but the graph would keep its data alive."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, held: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: object, anchor: torch.Tensor, held: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         return tuple(tensor.detach() for tensor in held)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[None, None]:
+    def backward(ctx: object, *grads: torch.Tensor) -> tuple[None, None]:
         return None, None
 
 
 class Tape:
     """Autograd's graph of one call. It holds what the op saved, and nothing else."""
 
-    def __init__(self, gradient: Gradient, values: Sequence[Any], run: Callable[[Any], list[Any]]) -> None:
+    def __init__(
+        self, gradient: Gradient, values: Sequence[object], run: Callable[[Sequence[object]], list[object]]
+    ) -> None:
         problem = gradient.problem
         values = with_torch_sizes(values)
         inputs = [tensor.detach() for tensor in tensors(values)]
@@ -51,11 +52,11 @@ class Tape:
         # Such Functions overwrite the gradient they are given, which the trace may still need.
         self._copies_grads = isinstance(problem.invocation.op, FunctionOperator)
 
-    def take_outputs(self) -> list[Any]:
+    def take_outputs(self) -> list[object]:
         outputs, self.outputs = self.outputs, []
         return outputs
 
-    def backward(self, *grads: torch.Tensor) -> Sequence[Any]:
+    def backward(self, *grads: torch.Tensor) -> Sequence[torch.Tensor | None]:
         given = [(edge, grad) for edge, grad in zip(self._outputs, grads) if edge and not stands_for_none(grad)]
         pairs = [(edge, grad.clone() if self._copies_grads else grad) for edge, grad in given]
         if not pairs:
@@ -70,11 +71,13 @@ class Recorded(Gradient):
 
     records = True
 
-    def record(self, values: Sequence[Any]) -> list[Any]:
+    def record(self, values: Sequence[object]) -> list[object]:
         tape = Tape(self, values, self.problem.invocation.run)
         return [*tape.take_outputs(), tape]
 
-    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+    def backward(
+        self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy], grads: list[TensorProxy]
+    ) -> Sequence[TensorProxy | None]:
         return self.opaque_backward(Tape.backward, *extras, *grads)
 
 
@@ -85,7 +88,7 @@ class Replayed(Gradient):
         super().__init__(problem, differentiable)
         self._used = used
 
-    def forward_line(self, numbered: Sequence[Any]) -> BoundSymbol:
+    def forward_line(self, numbered: Sequence[TensorProxy]) -> BoundSymbol:
         self._tape = opaque_value()
         step = Opaque("save_for_backward", self._replay, self._tape)
         return step.bind(*(numbered[number] for number in self._used), output=self._tape)
@@ -96,7 +99,7 @@ class Replayed(Gradient):
         numbered = [given[n] if n in given else blank(problem, n) for n in range(len(problem.specs))]
         count = len(invocation.inputs)
 
-        def run(values: Sequence[Any]) -> list[Any]:
+        def run(values: Sequence[object]) -> list[object]:
             answer = invocation.result_from([tensor.detach() for tensor in numbered[count:]], values)
             with fakes.KernelSpy(invocation.op.target, lambda: answer):
                 return invocation.run(values)
@@ -105,7 +108,9 @@ class Replayed(Gradient):
         tape.take_outputs()
         return tape
 
-    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+    def backward(
+        self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy], grads: list[TensorProxy]
+    ) -> Sequence[TensorProxy | None]:
         return self.opaque_backward(Tape.backward, self._tape, *grads)
 
 
@@ -114,10 +119,12 @@ class Recomputed(Gradient):
 
     kind = "recomputed"
 
-    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+    def backward(
+        self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy], grads: list[TensorProxy]
+    ) -> Sequence[TensorProxy | None]:
         return self.opaque_backward(self._run, *numbered[: len(self.problem.invocation.inputs)], *grads)
 
-    def _run(self, *args: torch.Tensor) -> Sequence[Any]:
+    def _run(self, *args: torch.Tensor) -> Sequence[torch.Tensor | None]:
         invocation = self.problem.invocation
         inputs = [impose(layout, tensor) for layout, tensor, _ in zip(self.problem.layouts, args, invocation.inputs)]
         if isinstance(invocation.op, FunctionOperator):

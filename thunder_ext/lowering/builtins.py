@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -14,6 +14,8 @@ from ..upstream import steps, traces
 from ..upstream.proxies import TensorProxy, TensorSpec, tensors, to_thunder, torch_dtype
 from ..upstream.sizes import Size
 from ..upstream.traces import ltorch, prims
+
+Bound: TypeAlias = TensorProxy | float | None
 
 _OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"}
 _OPERATORS |= {f"{name}_": f"bitwise_{name}" for name in ("and", "or")} | {"xor": "bitwise_xor"}
@@ -37,7 +39,13 @@ def name_of(func: Any) -> str:
     return _OPERATORS.get(name, name)
 
 
-def trace_builtin(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: Any, device: torch.device) -> Any:
+def trace_builtin(
+    func: Callable[..., object],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    dtype: torch.dtype | None,
+    device: torch.device,
+) -> Any:
     """Trace the call on proxies. `dtype` and `device` are those of torch's result."""
     name = name_of(func)
     if name.removesuffix("_") in ARITHMETIC:
@@ -57,7 +65,7 @@ def trace_builtin(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype:
     return attribute if func.__name__ == "__get__" else attribute(*args[1:], **kwargs)
 
 
-def _as_tensor(size: Any, device: torch.device) -> TensorProxy:
+def _as_tensor(size: Size, device: torch.device) -> TensorProxy:
     """Thunder would convert a number for the op, and so read its value."""
     one = prims.iota(1, start=size, step=1, device=to_thunder(device), dtype=to_thunder(torch.int64))
     return prims.squeeze(one, (0,))
@@ -77,7 +85,7 @@ _RELU = steps.composite(
 def _in_float32(formula: Callable[..., TensorProxy]) -> Callable[..., TensorProxy]:
     """As torch computes an activation, or its gradient, of 16-bit tensors."""
 
-    def apply(first: TensorProxy, *rest: Any) -> TensorProxy:
+    def apply(first: TensorProxy, *rest: object) -> TensorProxy:
         wide = torch.promote_types(torch_dtype(first), torch.float32)
         given = (ltorch.to(x, wide) if isinstance(x, TensorProxy) else x for x in (first, *rest))
         return ltorch.to(formula(*given), torch_dtype(first))
@@ -99,7 +107,7 @@ def _silu(x: TensorProxy, inplace: bool = False) -> TensorProxy:
     return ltorch.copy_(x, _SILU(x)) if inplace else _SILU(x)
 
 
-def _clamp_gradient(grad: TensorProxy, y: TensorProxy, x: TensorProxy, min: Any, max: Any) -> TensorProxy:
+def _clamp_gradient(grad: TensorProxy, y: TensorProxy, x: TensorProxy, min: Bound, max: Bound) -> TensorProxy:
     return ltorch.where(x == y, grad, 0.0)
 
 
@@ -107,7 +115,7 @@ def _clamp_gradient(grad: TensorProxy, y: TensorProxy, x: TensorProxy, min: Any,
 _CLAMP = steps.composite("clamp", ltorch.clamp, _clamp_gradient)
 
 
-def _clamp(x: TensorProxy, min: Any = None, max: Any = None) -> TensorProxy:
+def _clamp(x: TensorProxy, min: Bound = None, max: Bound = None) -> TensorProxy:
     is_between_numbers = torch_dtype(x).is_floating_point and not tensors([min, max])
     return (_CLAMP if is_between_numbers else ltorch.clamp)(x, min, max)
 
@@ -125,12 +133,14 @@ _LOG_SOFTMAX = steps.composite(
 )
 
 
-def _log_softmax(x: TensorProxy, dim: int, *more: Any, dtype: Any = None, **options: Any) -> TensorProxy:
+def _log_softmax(
+    x: TensorProxy, dim: int, *more: object, dtype: torch.dtype | None = None, **options: object
+) -> TensorProxy:
     dtype = dtype or next((given for given in more if isinstance(given, torch.dtype)), None)
     return _LOG_SOFTMAX(x if dtype is None else ltorch.to(x, dtype), operator.index(dim))
 
 
-def _pow(base: Any, exponent: Any) -> TensorProxy:
+def _pow(base: TensorProxy | float, exponent: TensorProxy | float) -> TensorProxy:
     """Torch takes a root for these, which is NaN at minus infinity."""
     if type(exponent) is float and abs(exponent) == 0.5:
         return ltorch.sqrt(base) if exponent > 0 else ltorch.rsqrt(base)
@@ -144,7 +154,9 @@ def _in_steps(name: str) -> Callable[..., TensorProxy]:
     return lambda x, **options: symbol(x) if torch_dtype(x).is_floating_point and not options else stock(x, **options)
 
 
-def _mean(x: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorProxy:
+def _mean(
+    x: TensorProxy, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> TensorProxy:
     shape = TensorSpec.of(x).shape
     count = math.prod(shape if dim in (None, (), []) or not shape else (shape[d] for d in _listed(dim)))
     if type(count) is not Size:
@@ -154,11 +166,11 @@ def _mean(x: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype: Any 
     return ltorch.to(total / _as_tensor(count, TensorSpec.of(x).device), dtype)
 
 
-def _listed(dims: Any) -> Sequence[int]:
+def _listed(dims: int | Sequence[int]) -> Sequence[int]:
     return [dims] if isinstance(dims, int) else dims
 
 
-def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
+def _cat(tensors: Sequence[TensorProxy], dim: int = 0) -> TensorProxy:
     """Torch lets an empty vector stand for an empty tensor of any rank, and a key-value cache starts as one."""
     rest = [tensor for tensor in tensors if tensor.ndim != 1 or tensor.shape[0] != 0]
     if not rest or len(rest) == len(tensors) or rest[0].ndim == 1:
@@ -170,7 +182,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
     return ltorch.cat([*rest, *(ltorch.zeros(shape, dtype=d, device=rest[0].device) for d in others)], dim)
 
 
-_REPAIRED: dict[str, Callable[..., Any]] = {
+_REPAIRED: dict[str, Callable[..., TensorProxy]] = {
     "relu": _relu,
     "relu_": functools.partial(_relu, inplace=True),
     "sigmoid": _SIGMOID,
@@ -192,33 +204,46 @@ _REPAIRED: dict[str, Callable[..., Any]] = {
 _CASTS = frozenset({"half", "bfloat16", "float", "double", "long", "int", "short", "char", "byte", "bool"})
 
 
-def _filled(dtype: Any, device: Any, size: Any, fill_value: Any, /, **options: Any) -> TensorProxy:
+def _filled(
+    dtype: torch.dtype, device: torch.device, size: Sequence[int], fill_value: object, /, **options: object
+) -> TensorProxy:
     if options.keys() - {"dtype", "device"} or tensors(fill_value) or isinstance(fill_value, (list, tuple)):
         raise NotImplementedError("only a number, a dtype and a device can be given")
     return ltorch.full(tuple(size), fill_value, dtype=dtype, device=device)
 
 
+def _size_among(sizes: Sequence[Any], options: dict[str, Any]) -> Sequence[int]:
+    """It is given as several ints, as one sequence, or as the keyword `size`, which is taken out of the options."""
+    if not sizes:
+        return options.pop("size")
+    return sizes if isinstance(sizes[0], int) else sizes[0]
+
+
 def _new_filled(fill_value: int) -> Callable[..., TensorProxy]:
-    def make(dtype: Any, device: Any, like: Any, /, *sizes: Any, **options: Any) -> TensorProxy:
-        size = options.pop("size") if not sizes else sizes if isinstance(sizes[0], int) else sizes[0]
+    def make(
+        dtype: torch.dtype, device: torch.device, like: TensorProxy, /, *sizes: object, **options: object
+    ) -> TensorProxy:
+        size = _size_among(sizes, options)
         return _filled(dtype, device, size, fill_value, **options)
 
     return make
 
 
-def _new_empty(dtype: Any, device: Any, like: Any, /, *sizes: Any, **options: Any) -> TensorProxy:
-    size = options.pop("size") if not sizes else sizes if isinstance(sizes[0], int) else sizes[0]
+def _new_empty(
+    dtype: torch.dtype, device: torch.device, like: TensorProxy, /, *sizes: object, **options: object
+) -> TensorProxy:
+    size = _size_among(sizes, options)
     if options.keys() - {"dtype", "device"}:
         raise NotImplementedError("only a dtype and a device can be given")
     return ltorch.empty(tuple(size), dtype=dtype, device=device)
 
 
-def _scalar(dtype: Any, device: Any, value: Any, /, **options: Any) -> TensorProxy:
+def _scalar(dtype: torch.dtype, device: torch.device, value: object, /, **options: object) -> TensorProxy:
     return _filled(dtype, device, (), value)
 
 
 # Each takes its result's dtype and device, and then the call's arguments.
-_FACTORIES: dict[str, Callable[..., Any]] = {
+_FACTORIES: dict[str, Callable[..., TensorProxy]] = {
     "tensor": _scalar,
     "as_tensor": _scalar,
     "scalar_tensor": _scalar,

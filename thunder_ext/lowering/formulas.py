@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Dims = int | Sequence[int] | None
+Computed = Tensor | tuple[Tensor, ...] | None
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -41,7 +42,12 @@ def _root(x: Tensor, degree: float = 2) -> Tensor:
 
 
 def _moments(
-    input: Tensor, dim: Any = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
@@ -69,7 +75,9 @@ def _index_of(extreme: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return index
 
 
-def _vector_norm(x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def _vector_norm(
+    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
     size, dims = _wide(x.to(dtype or x.dtype)).abs(), _listed(dim, x)
     if math.isinf(ord):
         return (torch.amax if ord > 0 else torch.amin)(size, dims, keepdim=keepdim)
@@ -81,9 +89,17 @@ def _vector_norm(x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = Fa
 
 
 def _norm(
-    input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, out: None = None, dtype: Any = None
-) -> Any:
-    return None if p == "nuc" else _vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
+    input: Tensor,
+    p: float | str | None = "fro",
+    dim: Dims = None,
+    keepdim: bool = False,
+    out: None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor | None:
+    if p == "nuc":
+        return None
+    # The only other name that torch takes is "fro".
+    return _vector_norm(input, 2 if p is None or isinstance(p, str) else p, dim, keepdim, dtype=dtype)
 
 
 def _roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
@@ -126,16 +142,27 @@ def _reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None)
 def _loss(formula: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
     """Torch passes a loss all of its options by name. Two old ones override `reduction`."""
 
-    def loss(input: Tensor, target: Tensor, *, size_average: Any = None, reduce: Any = None, **options: Any) -> Any:
-        if size_average is not None or reduce is not None:
-            options["reduction"] = "none" if reduce is False else "sum" if size_average is False else "mean"
+    def loss(
+        input: Tensor,
+        target: Tensor,
+        *,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        **options: object,
+    ) -> Tensor | None:
+        if reduce is False:
+            options["reduction"] = "none"
+        elif size_average is not None or reduce is not None:
+            options["reduction"] = "sum" if size_average is False else "mean"
         return formula(_wide(input), _wide(target) if target.is_floating_point() else target, **options)
 
     return loss
 
 
 def _of_distance(formula: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
-    def loss(x: Tensor, target: Tensor, reduction: str = "mean", weight: Tensor | None = None, **options: float) -> Any:
+    def loss(
+        x: Tensor, target: Tensor, reduction: str = "mean", weight: Tensor | None = None, **options: float
+    ) -> Tensor | None:
         return None if weight is not None else _reduced(formula((x - target).abs(), **options), reduction)
 
     return _loss(loss)
@@ -194,7 +221,7 @@ def _cross_entropy(x: Tensor, target: Tensor, **options: Any) -> Tensor:
     return _nll_loss(x.log_softmax(min(1, x.ndim - 1)), target, **options)
 
 
-_METHODS: dict[str, Callable[..., Any]] = {
+_METHODS: dict[str, Callable[..., Computed]] = {
     "var": lambda *args, **kwargs: _moments(*args, **kwargs)[0],
     "std": lambda *args, **kwargs: _std_mean(*args, **kwargs)[0],
     "argmax": _index_of(torch.amax),
@@ -204,7 +231,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "logit": _logit,
 }
-_FORMULAS: dict[Any, Callable[..., Any]] = {
+_FORMULAS: dict[Callable[..., object], Callable[..., Computed]] = {
     **{getattr(home, name): formula for name, formula in _METHODS.items() for home in (torch, Tensor)},
     torch.var_mean: _moments,
     torch.std_mean: _std_mean,
@@ -222,7 +249,9 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def formula_for(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+def formula_for(
+    func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> Callable[..., Computed] | None:
     """None also for the arguments at which no formula is sure to agree with torch."""
     if (formula := _FORMULAS.get(func)) is None or kwargs.get("out") is not None:
         return None
@@ -234,7 +263,7 @@ def formula_for(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Calla
     return None if is_odd or {"axis", "keepdims"} & kwargs.keys() else formula
 
 
-def _is_usual_variance(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _is_usual_variance(args: Sequence[object], kwargs: dict[str, object]) -> bool:
     correction = kwargs.get("correction", 1)
     has_old_form = "unbiased" in kwargs or not args or any(isinstance(x, bool) for x in args)
     return not has_old_form and type(correction) is int and correction >= 0

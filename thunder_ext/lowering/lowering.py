@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -19,18 +19,22 @@ from ..ops.layout import Layout
 from ..ops.schema import Fitted, Schema, code_of
 from ..reasons import Reason
 from ..upstream import nvfuser, traces
-from ..upstream.proxies import TensorSpec, leaves, map_leaves, tensors, to_thunder
-from .mirror import Blocked, Mirror, as_translator
+from ..upstream.nvfuser_types import FusionDefinition, NvValue
+from ..upstream.proxies import TensorProxy, TensorSpec, leaves, map_leaves, tensors, to_thunder
+from .mirror import Adder, Blocked, Mirror, as_translator
 from .translation import Decline, Translation
 
 _ONE_GPU = "Put all of the call's tensors on one GPU."
+Tree = TypeVar("Tree")
 
 
 class Lowering:
     """A translation, fitted to its op's schema. A call has to pass `checker` as well as the translation's own."""
 
-    def __init__(self, schema: Schema, translation: Translation, checker: Callable[..., Any] | None = None) -> None:
-        def fit(fn: Any, role: str, *extras: str) -> Fitted | None:
+    def __init__(
+        self, schema: Schema, translation: Translation, checker: Callable[..., bool | Decline] | None = None
+    ) -> None:
+        def fit(fn: Callable[..., object] | None, role: str, *extras: str) -> Fitted | None:
             return None if fn is None else schema.fit(fn, role, extras)
 
         self.translation = translation
@@ -40,7 +44,7 @@ class Lowering:
         self.has_author = self.translator is not None or self.reference is not None
 
     @property
-    def predictor(self) -> Callable[[Sequence[Any]], Any] | None:
+    def predictor(self) -> Callable[[Sequence[object]], object] | None:
         """What can stand in for a fake kernel."""
         return self.reference
 
@@ -88,17 +92,20 @@ class Lowering:
         return lowered
 
 
-def _as_proxies(arguments: Any) -> tuple[Any, list[Any]]:
+def _as_proxies(arguments: object) -> tuple[Sequence[object], list[TensorProxy]]:
     """Authors' functions see Thunder's types, as they do under Thunder's own hook. Also returns the tensors."""
     proxies, _ = traces.scratch(lambda: [spec.proxy() for spec in tensors(arguments)])
     return map_leaves(to_thunder, replace_tensors(arguments, proxies)), proxies
 
 
-def on_cuda(tree: Any) -> Any:
-    def move(leaf: Any) -> Any:
+def on_cuda(tree: Tree) -> Tree:
+    def moved(device: torch.device) -> torch.device:
+        return torch.device("cuda:0") if device.type == "cpu" else device
+
+    def move(leaf: object) -> object:
         if isinstance(leaf, TensorSpec):
-            return dataclasses.replace(leaf, device=move(leaf.device))
-        return torch.device("cuda:0") if isinstance(leaf, torch.device) and leaf.type == "cpu" else leaf
+            return dataclasses.replace(leaf, device=moved(leaf.device))
+        return moved(leaf) if isinstance(leaf, torch.device) else leaf
 
     return map_leaves(move, tree)
 
@@ -133,7 +140,7 @@ def _why_not(invocation: Invocation, inputs: list[TensorSpec], outputs: list[Ten
     return None
 
 
-def _ask(checker: Fitted, visible: Sequence[Any]) -> Decline | None:
+def _ask(checker: Fitted, visible: Sequence[object]) -> Decline | None:
     with blaming(checker):
         answer = checker(visible)
     if isinstance(answer, Decline):
@@ -173,8 +180,8 @@ def blaming(author: Fitted) -> Iterator[None]:
         raise failure from None
 
 
-def _calling(translator: Fitted, visible: Sequence[Any], proxies: Sequence[Any]) -> Callable[[Any, Sequence[Any]], Any]:
-    def add(fd: Any, operands: Sequence[Any]) -> Any:
+def _calling(translator: Fitted, visible: Sequence[object], proxies: Sequence[TensorProxy]) -> Adder:
+    def add(fd: FusionDefinition, operands: Sequence[NvValue]) -> object:
         values = nvfuser.value_map()
         for proxy, operand in zip(proxies, operands):
             values[proxy] = operand
@@ -190,7 +197,7 @@ class Lowered:
     # If its reference was derived from Triton kernels.
     derivation: Derivation | None = None
 
-    def __init__(self, invocation: Invocation, author: Fitted, add: Callable[[Any, Sequence[Any]], Any]) -> None:
+    def __init__(self, invocation: Invocation, author: Fitted, add: Adder) -> None:
         self._invocation, self.author, self._add = invocation, author, add
         self._expected = [*(invocation.inputs[index] for index in invocation.mutated), *tensors(invocation.outputs)]
         self._shared: set[int] = set()
@@ -228,21 +235,21 @@ class Lowered:
     def is_costly(self) -> bool:
         return self.graph.uses(graph.REDUCTIONS | graph.MATRIX_PRODUCTS)
 
-    def add_to(self, fd: Any, operands: Sequence[Any]) -> list[Any]:
+    def add_to(self, fd: FusionDefinition, operands: Sequence[NvValue | None]) -> list[NvValue]:
         """The new values of the mutated arguments, then the outputs. An operand that is not read may be None."""
-        operands = [
+        filled = [
             fd.ops.full(spec.shape, 0, nvfuser.lcdtype_to_nvdtype(spec.dtype)) if operand is None else operand
             for operand, spec in zip(operands, self._invocation.inputs)
         ]
         finished = []
-        for index, (value, spec) in enumerate(zip(self._checked(self._add(fd, operands)), self._expected)):
+        for index, (value, spec) in enumerate(zip(self._checked(self._add(fd, filled)), self._expected)):
             dtype = nvfuser.lcdtype_to_nvdtype(spec.dtype)
             # An op's result has memory of its own, where nvFuser would return a view.
             value = graph.in_own_memory(fd, value) if index in self._shared else value
             finished.append(value if value.dtype() == dtype else fd.ops.cast(value, dtype))
         return finished
 
-    def _checked(self, returned: Any) -> list[Any]:
+    def _checked(self, returned: object) -> list[NvValue]:
         declared = [leaf for leaf in leaves(self._invocation.result) if leaf is not None]
         full = [*self._expected[: len(self._invocation.mutated)], *declared]
         got = [leaf for leaf in leaves(returned) if leaf is not None]
@@ -255,7 +262,8 @@ class Lowered:
         if len(got) != len(self._expected):
             names = [f"the new `{self._invocation.input_names[index]}`" for index in self._invocation.mutated]
             names += [f"the output {spec}" for spec in self._invocation.outputs]
-            raise self._mismatch(f"{len(got)} value{'s' * (len(got) != 1)}", f"{len(names)}: {', then '.join(names)}")
+            came = "1 value" if len(got) == 1 else f"{len(got)} values"
+            raise self._mismatch(came, f"{len(names)}: {', then '.join(names)}")
         for position, (value, spec) in enumerate(zip(got, self._expected)):
             place = f" as result {position}" if len(got) > 1 else ""
             if not isinstance(value, nvfuser.api().TensorView):

@@ -15,13 +15,16 @@ import torch
 from ..errors import brief
 from ..reasons import DRAW_OUTSIDE
 from ..upstream import fakes, library, nvfuser, traces
-from ..upstream.proxies import TensorSpec, leaves, map_leaves, tensors
+from ..upstream.nvfuser_types import FusionDefinition, NvValue
+from ..upstream.proxies import TensorProxy, TensorSpec, leaves, map_leaves, tensors
 from ..upstream.sizes import from_torch
 from ..upstream.steps import BoundSymbol
 from .builtins import name_of, trace_builtin
 from .formulas import formula_for
 
 MAX_STEPS = 500
+# Adds a call to a definition, given the value of each tensor argument, and returns what its author does.
+Adder = Callable[[FusionDefinition, Sequence[NvValue]], object]
 
 
 class Blocked(Exception):
@@ -42,9 +45,9 @@ class _Stop(BaseException):
 
 @dataclass
 class _TorchCall:
-    func: Any
+    func: Callable[..., object]
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, object]
     result: Any
     in_place: bool
     under_no_grad: bool
@@ -63,7 +66,13 @@ class _Listener(fakes.TorchFunctionMode):
         self._seen = {id(tensor) for tensor in inputs}
         self._asked_no_grad = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func is fakes.SET_GRAD_ENABLED:
             self._asked_no_grad = not args[0]
@@ -111,7 +120,7 @@ class Mirror:
     If it is to be `differentiated`, what it computes under `torch.no_grad()` is replayed as a constant.
     """
 
-    def __init__(self, fn: Callable[[Any], Any], arguments: Any, *, differentiated: bool = False) -> None:
+    def __init__(self, fn: Callable[[Any], object], arguments: object, *, differentiated: bool = False) -> None:
         with fakes.faking(grad=differentiated):
             values = fakes.empty_like_specs(arguments)
             self._inputs = tensors(values)
@@ -132,11 +141,11 @@ class Mirror:
         if not {*map(id, tensors(self.result))} <= listener._seen:
             raise Blocked("returns a tensor that it did not compute from the op's arguments")
 
-    def replay(self, inputs: Sequence[Any], after_each: Callable[[str], None] = lambda name: None) -> Any:
+    def replay(self, inputs: Sequence[TensorProxy], after_each: Callable[[str], None] = lambda name: None) -> Any:
         """Trace the function on these proxies, one for each tensor argument."""
         proxies = {id(fake): proxy for fake, proxy in zip(self._inputs, inputs)}
 
-        def read_leaf(leaf: Any) -> Any:
+        def read_leaf(leaf: object) -> object:
             if isinstance(leaf, slice):
                 return slice(*map(from_torch, (leaf.start, leaf.stop, leaf.step)))
             return proxies[id(leaf)] if isinstance(leaf, torch.Tensor) else from_torch(leaf)
@@ -157,7 +166,7 @@ class Mirror:
             after_each(call.name)
         return read(self.result)
 
-    def _repeat(self, call: _TorchCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _repeat(self, call: _TorchCall, args: tuple[Any, ...], kwargs: dict[str, object]) -> object:
         if isinstance(call.func, (library.OpOverload, library.OpOverloadPacket)):
             raise NotImplementedError("it is a dispatcher op")
         result = next(iter(tensors(call.result)), args[0])
@@ -168,11 +177,11 @@ class Mirror:
             return trace_builtin(out_of_place, args, kwargs, result.dtype, device).to(result.dtype)
         return trace_builtin(call.func, args, kwargs, result.dtype, device)
 
-    def fusible_lines(self) -> tuple[list[Any], list[BoundSymbol], Any]:
+    def fusible_lines(self) -> tuple[list[TensorProxy], list[BoundSymbol], object]:
         """Inputs, lines and result of a trace of its own, all of which nvFuser takes. Raises Blocked otherwise."""
         ends: list[tuple[str, int]] = []
 
-        def trace() -> tuple[list[Any], Any]:
+        def trace() -> tuple[list[TensorProxy], object]:
             inputs = [spec.proxy() for spec in self._specs]
             return inputs, self.replay(inputs, lambda name: ends.append((name, traces.line_count())))
 
@@ -209,11 +218,11 @@ def _translatable_parts(line: BoundSymbol) -> Iterator[BoundSymbol]:
             yield from _translatable_parts(sub)
 
 
-def as_translator(mirror: Mirror) -> Callable[[Any, Sequence[Any]], Any]:
+def as_translator(mirror: Mirror) -> Adder:
     """A function that adds the mirrored lines to `fd`, given the nvFuser value of each tensor argument."""
     inputs, lines, result = mirror.fusible_lines()
 
-    def translate(fd: Any, operands: Sequence[Any]) -> Any:
+    def translate(fd: FusionDefinition, operands: Sequence[NvValue]) -> list[object]:
         values = nvfuser.value_map()
         for proxy, operand in zip(inputs, operands):
             values[proxy] = operand

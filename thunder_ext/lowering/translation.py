@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -37,11 +37,11 @@ class Translation:
     `samples(dtype, device)` yields tuples of arguments.
     """
 
-    translator: Callable[..., Any] | None = None
+    translator: Callable[..., object] | None = None
     checker: Callable[..., bool | Decline] | None = None
-    reference: Callable[..., Any] | None = None
-    backward: Callable[..., Any] | None = None
-    samples: Callable[[torch.dtype, torch.device], Iterable[tuple[Any, ...]]] | None = None
+    reference: Callable[..., object] | None = None
+    backward: Callable[..., object] | None = None
+    samples: Callable[[torch.dtype, torch.device], Iterable[tuple[object, ...]]] | None = None
 
     def fit(self, schema: Schema) -> Translation:
         return self

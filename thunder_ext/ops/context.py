@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import torch
 
 
 class Context:
@@ -10,19 +10,19 @@ class Context:
 
     __slots__ = ("__dict__", "_materialize", "_non_differentiable", "needs_input_grad", "saved_tensors")
 
-    def __init__(self, needs_input_grad: tuple[Any, ...]) -> None:
+    def __init__(self, needs_input_grad: tuple[object, ...]) -> None:
         self.needs_input_grad = needs_input_grad
-        self.saved_tensors: tuple[Any, ...] = ()
-        self._non_differentiable: tuple[Any, ...] = ()
+        self.saved_tensors: tuple[torch.Tensor | None, ...] = ()
+        self._non_differentiable: tuple[torch.Tensor, ...] = ()
         self._materialize = True
 
-    def save_for_backward(self, *saved: Any) -> None:
+    def save_for_backward(self, *saved: torch.Tensor | None) -> None:
         self.saved_tensors = saved
 
-    def save_for_forward(self, *saved: Any) -> None:
+    def save_for_forward(self, *saved: torch.Tensor | None) -> None:
         """Only forward-mode differentiation reads these."""
 
-    def mark_non_differentiable(self, *outputs: Any) -> None:
+    def mark_non_differentiable(self, *outputs: torch.Tensor) -> None:
         self._non_differentiable = outputs
 
     @property

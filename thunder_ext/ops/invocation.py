@@ -31,7 +31,7 @@ class MutatedArgument:
     index: int
 
 
-def replace_tensors(tree: Any, replacements: Iterable[Any]) -> Any:
+def replace_tensors(tree: object, replacements: Iterable[object]) -> Any:
     """`tree` with its tensor specs replaced, in order."""
     remaining = iter(replacements)
     return map_leaves(lambda leaf: next(remaining) if isinstance(leaf, TensorSpec) else leaf, tree)
@@ -43,9 +43,9 @@ class Invocation:
     def __init__(
         self,
         op: Operator,
-        arguments: tuple[Any, ...],
+        arguments: tuple[object, ...],
         autocast: dict[str, torch.dtype],
-        predict: Callable[[Sequence[Any]], Any] | None = None,
+        predict: Callable[[Sequence[object]], object] | None = None,
     ) -> None:
         self.op, self.autocast, self.predict = op, autocast, predict or op
         self._take(*self._fake_run(arguments))
@@ -56,7 +56,7 @@ class Invocation:
         twin._take(*with_torch_sizes((self.arguments, self.result)))
         return twin
 
-    def _take(self, arguments: tuple[Any, ...], result: Any) -> None:
+    def _take(self, arguments: tuple[object, ...], result: object) -> None:
         self.arguments, self.result = arguments, result
         self.inputs: list[TensorSpec] = tensors(self.arguments)
         self._expected = list(leaves(self.result))
@@ -70,7 +70,7 @@ class Invocation:
     def has_unknown_number(self) -> bool:
         return any(isinstance(x, (NumberProxy, UnknownNumber)) for x in leaves((self.arguments, self.result)))
 
-    def _fake_run(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
+    def _fake_run(self, arguments: tuple[object, ...]) -> tuple[tuple[object, ...], object]:
         """The arguments after the op's autocast rule, and the result."""
         if self.op.schema.returns == 0 and not self.autocast:
             return arguments, None
@@ -95,8 +95,8 @@ class Invocation:
             arguments = replace_tensors(arguments, seen)
         return arguments, self._describe(result)
 
-    def _describe(self, result: Any) -> Any:
-        def describe_leaf(leaf: Any) -> Any:
+    def _describe(self, result: object) -> object:
+        def describe_leaf(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 if not all(isinstance(size, int) for size in TensorSpec.of(leaf).shape):
                     raise self._shape_depends_on_data()
@@ -121,18 +121,18 @@ class Invocation:
             "Call the op outside the jitted function, or have it return a padded tensor and a count."
         )
 
-    def result_from(self, outputs: Iterable[Any], values: Sequence[Any]) -> Any:
+    def result_from(self, outputs: Iterable[object], values: Sequence[object]) -> object:
         """What the op returns, given stand-ins for `outputs` and its arguments."""
         remaining = iter(outputs)
 
-        def fill(leaf: Any) -> Any:
+        def fill(leaf: object) -> object:
             if isinstance(leaf, MutatedArgument):
                 return values[leaf.index]
             return next(remaining) if isinstance(leaf, (TensorSpec, UnknownNumber)) else leaf
 
         return map_leaves(fill, self.result)
 
-    def run(self, values: Sequence[Any]) -> list[Any]:
+    def run(self, values: Sequence[object]) -> list[Any]:
         """Run the op as eager would, and return the values of `outputs`."""
         with fakes.autocast(self.autocast) if self.autocast else contextlib.nullcontext():
             result = self.op(values)
@@ -155,7 +155,7 @@ class Invocation:
                 raise self._mispredicted(result)
         return outputs
 
-    def _mispredicted(self, result: Any) -> UnsupportedCallError:
+    def _mispredicted(self, result: object) -> UnsupportedCallError:
         remedy = (
             "Under autocast, declare the casts with torch.library.register_autocast"
             if self.autocast
@@ -168,7 +168,7 @@ class Invocation:
         )
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(show, value))}]"
     return str(value) if isinstance(value, TensorSpec) else repr(value)

@@ -7,7 +7,7 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -15,6 +15,11 @@ from ..errors import RegistrationError, UnsupportedCallError, brief
 from ..upstream import library
 from ..upstream.library import CustomOpDef, OpOverload, OpOverloadPacket, Parameter
 from .schema import Schema, code_of
+
+# What is called, and is the key of a registration.
+Target = OpOverload | type[torch.autograd.Function]
+# What a user may pass for one.
+OpLike = Target | OpOverloadPacket | CustomOpDef | str
 
 
 class Operator:
@@ -38,7 +43,7 @@ class Operator:
         # An op that returns nothing and writes nothing can only be there for its effect.
         self.has_effect = library.has_declared_effect(target) or not (self.aliases or self.mutates)
         self.returns_view = any(i is not None and not self.schema.parameters[i].mutated for i in self.aliases)
-        self._entry: Callable[..., Any] = target
+        self._entry: Callable[..., object] = target
 
     @property
     def needs_python(self) -> bool:
@@ -49,14 +54,14 @@ class Operator:
     def full_name(self) -> str:
         return self.name if self.overload == "default" else f"{self.name}.{self.overload}"
 
-    def __call__(self, values: Sequence[Any]) -> Any:
+    def __call__(self, values: Sequence[object]) -> object:
         """Run the op on one value per parameter."""
         if not self.schema.keywords:
             return self._entry(*values)
         args, kwargs = self.schema.split(values)
         return self._entry(*args, **kwargs)
 
-    def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Operator:
+    def as_called(self, args: Sequence[object], kwargs: dict[str, object]) -> Operator:
         """The op for a call that is spelled with these arguments."""
         return self
 
@@ -71,6 +76,8 @@ class Operator:
 
 class FunctionOperator(Operator):
     """A `torch.autograd.Function` class. It declares nothing, so its `forward` gives the parameters."""
+
+    target: type[torch.autograd.Function]
 
     def __init__(self, target: type[torch.autograd.Function]) -> None:
         self.target = target
@@ -98,7 +105,7 @@ class FunctionOperator(Operator):
         backward = self.target.vjp if has_vjp else self.target.backward
         return library.Formula(self.target.setup_context, backward) if self.has_setup_context else None
 
-    def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Operator:
+    def as_called(self, args: Sequence[object], kwargs: dict[str, object]) -> Operator:
         """Without `setup_context`, autograd fills in no default, and wants a gradient for each argument passed."""
         count = len(args)
         if self.has_setup_context or kwargs or count == len(self.schema.parameters):
@@ -112,7 +119,7 @@ class FunctionOperator(Operator):
         return None
 
 
-def is_function_class(op: Any) -> bool:
+def is_function_class(op: object) -> TypeGuard[type[torch.autograd.Function]]:
     return isinstance(op, type) and issubclass(op, torch.autograd.Function)
 
 
@@ -121,7 +128,7 @@ def function_name(function: type) -> str:
     return f"{function.__module__}::{function.__name__}"
 
 
-def look_up(op: Any) -> Any:
+def look_up(op: OpLike) -> Target | OpOverloadPacket:
     """The overload, packet or Function class that `op` stands for."""
     if isinstance(op, CustomOpDef):
         return library.overload_of(op)
@@ -148,7 +155,7 @@ def look_up(op: Any) -> Any:
     return found
 
 
-def overload_for(packet: OpOverloadPacket, args: Sequence[Any], kwargs: dict[str, Any]) -> OpOverload:
+def overload_for(packet: OpOverloadPacket, args: Sequence[object], kwargs: dict[str, object]) -> OpOverload:
     """The overload that a call with such arguments runs."""
     if len(overloads := packet.overloads()) == 1:
         return getattr(packet, overloads[0])
@@ -158,12 +165,12 @@ def overload_for(packet: OpOverloadPacket, args: Sequence[Any], kwargs: dict[str
         raise UnsupportedCallError(f"No overload of {library.name_of(packet)} fits this call: {brief(error)}") from None
 
 
-def resolve(op: Any) -> Operator:
+def resolve(op: OpLike) -> Operator:
     target = look_up(op)
     if isinstance(target, OpOverloadPacket):
         name, overloads = library.name_of(target), target.overloads()
         if len(overloads) > 1:
             choices = ", ".join(f'"{name}.{overload}"' for overload in overloads)
             raise RegistrationError(f"{name} is ambiguous: it has {len(overloads)} overloads. Name one of {choices}.")
-        target = getattr(target, overloads[0])
-    return FunctionOperator(target) if is_function_class(target) else Operator(target)
+        return Operator(getattr(target, overloads[0]))
+    return FunctionOperator(target) if isinstance(target, type) else Operator(target)

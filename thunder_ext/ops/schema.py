@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import CodeType
 
 import torch
 
@@ -28,7 +28,7 @@ class Schema:
     def __str__(self) -> str:
         return f"{self.name}({', '.join(parameter.name for parameter in self.parameters)})"
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def bind(self, args: Sequence[object], kwargs: dict[str, object]) -> tuple[object, ...]:
         """One value per parameter, converted as the dispatcher converts it for the kernel."""
         positional = [parameter.name for parameter in self.parameters if not parameter.keyword_only]
         if len(args) > len(positional):
@@ -52,15 +52,15 @@ class Schema:
     def keywords(self) -> tuple[str, ...]:
         return tuple(parameter.name for parameter in self.parameters if parameter.keyword_only)
 
-    def split(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    def split(self, values: Sequence[object]) -> tuple[Sequence[object], dict[str, object]]:
         """Bound values as the arguments and keywords of a call."""
         count = len(values) - len(self.keywords)
         return values[:count], dict(zip(self.keywords, values[count:]))
 
-    def fit(self, fn: Any, role: str, extras: tuple[str, ...] = ()) -> Fitted:
+    def fit(self, fn: object, role: str, extras: tuple[str, ...] = ()) -> Fitted:
         """Work out how to pass the op's arguments and the keywords `extras` to `fn`."""
         if not callable(fn):
-            hint = " A family goes in the translator's place: register(op, family)." * hasattr(fn, "fit")
+            hint = " A family goes in the translator's place: register(op, family)." if hasattr(fn, "fit") else ""
             raise RegistrationError(f"The {role} for {self.name} must be a function, not {type(fn).__name__}.{hint}")
         try:
             signature = inspect.signature(fn)
@@ -91,7 +91,9 @@ class Schema:
             raise self._misfit(fn, role, signature, extras, str(error)) from None
         return Fitted(fn, role, self, tuple(by_position), tuple(by_name))
 
-    def _misfit(self, fn: Any, role: str, signature: Any, extras: tuple[str, ...], why: str) -> RegistrationError:
+    def _misfit(
+        self, fn: Callable[..., object], role: str, signature: inspect.Signature, extras: tuple[str, ...], why: str
+    ) -> RegistrationError:
         names = [p.name for p in self.parameters if not p.keyword_only]
         names += ["*", *self.keywords, *extras] if self.keywords or extras else []
         bare = signature.replace(
@@ -113,17 +115,17 @@ class Schema:
 class Fitted:
     """A user's function, callable with an op's bound arguments."""
 
-    fn: Callable[..., Any]
+    fn: Callable[..., object]
     role: str
     schema: Schema
     by_position: tuple[int, ...]
     by_name: tuple[int, ...]
 
-    def __call__(self, values: Sequence[Any], **extras: Any) -> Any:
+    def __call__(self, values: Sequence[object], **extras: object) -> object:
         keywords = {self.schema.parameters[index].name: values[index] for index in self.by_name}
         return self.fn(*(values[index] for index in self.by_position), **keywords, **extras)
 
-    def unseen(self, values: Sequence[Any]) -> str | None:
+    def unseen(self, values: Sequence[object]) -> str | None:
         """The name of an argument that differs from its default, and that the function has no parameter for."""
         for index, (parameter, value) in enumerate(zip(self.schema.parameters, values)):
             if index not in self.by_position + self.by_name and value != parameter.default:
@@ -134,19 +136,19 @@ class Fitted:
         return f"{self.role} {source_of(self.fn)}"
 
 
-def code_of(fn: Any) -> Any:
+def code_of(fn: Callable[..., object]) -> CodeType | None:
     while isinstance(fn := inspect.unwrap(fn), functools.partial):
         fn = fn.func
     return getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
 
 
-def source_of(fn: Any) -> str:
+def source_of(fn: Callable[..., object]) -> str:
     code = code_of(fn)
     name = getattr(fn, "__name__", type(fn).__name__)
     return f"{name} ({code.co_filename}:{code.co_firstlineno})" if code else name
 
 
-def _convert(value: Any, kind: str) -> Any:
+def _convert(value: object, kind: str) -> object:
     value = map_leaves(to_torch, value)
     kind = kind.removeprefix("Optional[")
     if kind.startswith("List[") and isinstance(value, (list, tuple)):

@@ -6,8 +6,7 @@ equal ones. So each stretch between two barriers is fused as a trace of its own.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 
@@ -46,12 +45,12 @@ def _is_barrier(line: BoundSymbol) -> bool:
 
 
 class Segmented(nvfuser.FusionExecutor):
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: nvfuser.FusionExecutor) -> None:
         super().__init__(inner.name, version=inner.version)
         self.inner = inner
 
     @property
-    def implmap(self) -> Any:
+    def implmap(self) -> Mapping[Hashable, object]:
         return self.inner.implmap
 
     def can_execute(self, bsym: BoundSymbol) -> bool:
@@ -98,5 +97,5 @@ class Segmented(nvfuser.FusionExecutor):
         ]
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     return value.clone() if isinstance(value, torch.Tensor) else value

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -70,7 +69,7 @@ class CallAudit:
         mismatches, signature = self._ledger.mismatches, self._call.signature
         return mismatches.get((signature, ())) or mismatches.get((signature, self._wanted()))
 
-    def rehearse(self, *args: Any) -> Any:
+    def rehearse(self, *args: object) -> object:
         call = self._call
         specs = with_torch_sizes(call.invocation.inputs)
         # A destination that is only written has no value, and an original that reads it should show that.
@@ -210,7 +209,7 @@ def _by_either(sides: Sides, inputs: Sequence[torch.Tensor]) -> Outcome:
     return sides.by_definition(inputs)
 
 
-def _tried(original: Callable[[Any], Outcome], inputs: Sequence[torch.Tensor]) -> Outcome:
+def _tried(original: Callable[[Sequence[torch.Tensor]], Outcome], inputs: Sequence[torch.Tensor]) -> Outcome:
     try:
         return original(inputs)
     except torch.OutOfMemoryError:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..gradients.base import Problem, Refused
 from ..gradients.choose import choose
 from ..gradients.fused import Derived
 from ..upstream import proxies, steps, traces
+from ..upstream.passes import Executor
 from ..upstream.steps import BoundSymbol
 from .call import Call, call_of, pack
 from .flow import Flow
@@ -16,7 +17,7 @@ from .verdicts import known_mismatch
 
 
 def attach_gradients(
-    lines: Sequence[BoundSymbol], result: list[BoundSymbol], flow: Flow, nvfuser: Any, memo: dict[Any, Any]
+    lines: Sequence[BoundSymbol], result: list[BoundSymbol], flow: Flow, nvfuser: Executor, memo: dict[Hashable, Any]
 ) -> None:
     """Append the lines, and those that their gradients add, to `result`, which is being recorded."""
     first = next(index for index, line in enumerate(lines) if not traces.is_input(line))
@@ -51,7 +52,7 @@ def _reached_by_gradients(lines: Sequence[BoundSymbol]) -> set[str]:
 
 
 def _attach(
-    line: BoundSymbol, call: Call, flow: Flow, reached: set[str], result: list[BoundSymbol], memo: dict[Any, Any]
+    line: BoundSymbol, call: Call, flow: Flow, reached: set[str], result: list[BoundSymbol], memo: dict[Hashable, Any]
 ) -> tuple[BoundSymbol, BoundSymbol | None]:
     inputs, outputs = call.tensor_arguments(line.args), traces.tensor_outputs(line)
     wanted = tuple(number for number, tensor in enumerate(inputs) if flow.needs(tensor))

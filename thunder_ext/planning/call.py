@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,9 +18,12 @@ from ..ops.layout import Layout, impose
 from ..ops.operator import Operator
 from ..reasons import Reason
 from ..upstream import proxies, sizes, steps
-from ..upstream.proxies import TensorSpec, leaves, map_leaves
+from ..upstream.nvfuser_types import FusionDefinition, NvValue
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, leaves, map_leaves
 from ..upstream.steps import BoundSymbol, Step, Symbol
 from .ledger import Ledger
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -100,27 +103,27 @@ class Call(Step):
     def accept(self, lowered: Lowered) -> None:
         self.lowered, self.reason, self.effect = lowered, None, False
 
-    def tensor_arguments(self, args: Sequence[Any]) -> list[Any]:
+    def tensor_arguments(self, args: Sequence[object]) -> list[Any]:
         """The values in the places of the tensor inputs. One that is only written may be None."""
         pairs = zip(leaves(self.invocation.arguments), leaves(args))
         return [value for spec, value in pairs if isinstance(spec, TensorSpec)]
 
-    def with_tensors(self, args: Sequence[Any], replacements: Sequence[Any]) -> tuple[Any, ...]:
+    def with_tensors(self, args: Sequence[object], replacements: Sequence[object]) -> tuple[object, ...]:
         specs, remaining = leaves(self.invocation.arguments), iter(replacements)
         return map_leaves(lambda value: next(remaining) if isinstance(next(specs), TensorSpec) else value, tuple(args))
 
-    def output_proxies(self, line_output: Any) -> list[Any]:
+    def output_proxies(self, line_output: object) -> list[Proxy]:
         """The proxies of the op's own outputs."""
         return list(leaves(line_output))[len(self.renewed) :][: len(self.invocation.outputs)]
 
-    def new_outputs(self) -> Any:
+    def new_outputs(self) -> Proxy | tuple[Proxy, ...] | None:
         specs = [*(self.invocation.inputs[number] for number in self.renewed), *self.invocation.outputs]
         made = [proxies.unknown_number(s.kind) if isinstance(s, UnknownNumber) else s.proxy() for s in specs]
         if not made or (self.gradient is not None and self.gradient.records):
             made.append(proxies.opaque_value())
         return pack(made)
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: object) -> object:
         new_values: list[torch.Tensor] = []
         if self.renewed or any(self.layouts):
             given = self.tensor_arguments(args)
@@ -128,10 +131,12 @@ class Call(Step):
             # An argument that is the mutated tensor itself has to see the write.
             copies = {same[number]: self._writable_copy(number, given[number]) for number in self.renewed}
             new_values = [copies[same[number]] for number in self.renewed]
-            ready = [
-                copies[first] if first in copies else t if t is None else impose(layout, t)
-                for first, t, layout in zip(same, given, self.layouts)
-            ]
+            ready: list[torch.Tensor | None] = []
+            for first, tensor, layout in zip(same, given, self.layouts):
+                if first in copies:
+                    ready.append(copies[first])
+                else:
+                    ready.append(None if tensor is None else impose(layout, tensor))
             args = self.with_tensors(args, ready)
         run = self.gradient.record if self.gradient is not None and self.gradient.records else self.invocation.run
         return pack(new_values + run(args))
@@ -144,7 +149,7 @@ class Call(Step):
         )
         return blank if tensor is None else blank.copy_(tensor)
 
-    def differentiate(self, *args: Any) -> Any:
+    def differentiate(self, *args: object) -> object:
         count = len(self.invocation.arguments)
         output = self.emit(*args[:count])
         if self.gradient is not None:
@@ -154,8 +159,10 @@ class Call(Step):
         return output
 
 
-def pack(outputs: Sequence[Any]) -> Any:
-    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+def pack(outputs: Sequence[T]) -> T | tuple[T, ...] | None:
+    if len(outputs) > 1:
+        return tuple(outputs)
+    return outputs[0] if outputs else None
 
 
 def call_of(line: BoundSymbol) -> Call | None:
@@ -163,9 +170,11 @@ def call_of(line: BoundSymbol) -> Call | None:
     return step if isinstance(step, Call) else None
 
 
-def nvfuser_checker(*args: Any, step: Call) -> bool:
+def nvfuser_checker(*args: object, step: Call) -> bool:
     return step.fuses
 
 
-def nvfuser_translator(*args: Any, step: Call, fd: Any, lc_to_nv_map: Any) -> list[Any]:
+def nvfuser_translator(
+    *args: object, step: Call, fd: FusionDefinition, lc_to_nv_map: Mapping[TensorProxy, NvValue]
+) -> list[NvValue]:
     return step.lowered_now.add_to(fd, [None if t is None else lc_to_nv_map[t] for t in step.tensor_arguments(args)])

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from ..upstream import proxies, steps, traces
-from ..upstream.proxies import Proxy, TensorSpec
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Step
 from .call import call_of
 
@@ -26,7 +25,7 @@ class Rerouted(Step):
     def run(self, value: torch.Tensor, *source: torch.Tensor) -> torch.Tensor:
         return self._copy(value) if self._copy else value
 
-    def differentiate(self, *args: Any) -> Proxy:
+    def differentiate(self, *args: TensorProxy) -> Proxy:
         value, source = args
         result = self.emit(value) if self._copy else traces.prims.shallow_copy(value)
         steps.put_grad(source, steps.get_grad(result))
@@ -40,7 +39,7 @@ class Flow:
         self._enabled = enabled
         self._names: set[str] = set()
 
-    def needs(self, tensor: Any) -> bool:
+    def needs(self, tensor: TensorProxy | None) -> bool:
         return tensor is not None and tensor.name in self._names
 
     def add(self, tensors: Sequence[Proxy]) -> None:

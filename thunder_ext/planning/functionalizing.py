@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from ..upstream import proxies, steps, traces
+from ..upstream.passes import Executor
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque
 from ..upstream.traces import ltorch, prims
@@ -22,7 +22,7 @@ from .writes import Storage, is_same_elements, is_tracked, widest_equal
 class Rewriter:
     """Use it inside `traces.recording(trace, rewriter.lines)`."""
 
-    def __init__(self, memory: Memory, storages: dict[int, Storage], flow: Flow, nvfuser: Any) -> None:
+    def __init__(self, memory: Memory, storages: dict[int, Storage], flow: Flow, nvfuser: Executor) -> None:
         self.lines: list[BoundSymbol] = []
         self._memory, self._storages, self._flow, self._nvfuser = memory, storages, flow, nvfuser
         self._followed = 0
@@ -173,7 +173,7 @@ class Rewriter:
         line = self._reading(maker, fusible=False)
         given, token = traces.unique(line.flat_proxy_args), proxies.opaque_value()
 
-        def run(*values: Any) -> None:
+        def run(*values: object) -> None:
             target, key, value = traces.with_values(line.args, dict(zip((p.name for p in given), values)))
             target[key] = value
 

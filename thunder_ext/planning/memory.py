@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -51,7 +50,7 @@ class Memory:
     def __init__(self, lines: Sequence[BoundSymbol], inputs: Mapping[str, Place]) -> None:
         self._places: dict[str, Place] = {}
         self._new_storage = itertools.count(-1, -1)
-        self._outcomes: dict[Any, _Outcome | None] = {}
+        self._outcomes: dict[Hashable, _Outcome | None] = {}
         for line in lines:
             if traces.is_input(line) and isinstance(line.output, TensorProxy):
                 self._places[line.output.name] = inputs.get(line.output.name) or self._guess(line.output)
@@ -104,7 +103,7 @@ class Memory:
                 place = Place(next(self._new_storage), layout, trusted)
             self._places.setdefault(output.name, place)
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: object) -> Hashable:
         if isinstance(value, TensorProxy):
             return TensorSpec.of(value), self[value].layout
         return repr(value.value if isinstance(value, NumberProxy) else value)
@@ -128,7 +127,7 @@ class Memory:
         return storage.as_strided(*with_torch_sizes((layout.shape, layout.strides, layout.offset)))
 
     @staticmethod
-    def _compute(line: BoundSymbol, values: dict[str, torch.Tensor]) -> Any:
+    def _compute(line: BoundSymbol, values: dict[str, torch.Tensor]) -> Sequence[torch.Tensor]:
         if (call := call_of(line)) is not None:
             args = call.with_tensors(line.args, [values[tensor.name] for tensor in call.tensor_arguments(line.args)])
             with fakes.autocast(call.invocation.autocast):
@@ -158,11 +157,11 @@ def without_idle_copies(lines: list[BoundSymbol], inputs: Mapping[str, Place]) -
     return result
 
 
-def _known_number(proxy: NumberProxy) -> Any:
+def _known_number(proxy: NumberProxy) -> complex:
     return proxy.python_type(1) if proxy.value is None else proxy.value
 
 
-def _repeats(line: BoundSymbol) -> tuple[Any, ...]:
+def _repeats(line: BoundSymbol) -> tuple[Hashable, ...]:
     """The structure of the arguments, and which of them are the same tensor."""
     names = [tensor.name for tensor in traces.tensor_inputs(line)]
     return line.flat_args_and_spec[1], *map(names.index, names)

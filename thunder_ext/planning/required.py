@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 from ..errors import CompilationError, OptionError, RegistrationError
-from ..ops.operator import function_name, is_function_class, look_up
+from ..ops.operator import OpLike, Target, function_name, look_up
 from ..reasons import Reason
 from ..upstream import library
+from ..upstream.library import OpOverloadPacket
 from ..upstream.lines import is_region
 from ..upstream.steps import BoundSymbol
 from .call import Call, call_of
+
+# What `require=` takes.
+Required = bool | OpLike | Iterable[OpLike] | None
 
 
 class Requirement:
     """The ops that have to fuse wherever they are called."""
 
-    def __init__(self, ops: Any, is_optional: Callable[[Any], bool] = lambda op: False) -> None:
+    def __init__(
+        self, ops: Required, is_optional: Callable[[Target | OpOverloadPacket], bool] = lambda op: False
+    ) -> None:
         """True stands for every op but the optional ones."""
         self._everything, self._is_optional = ops is True, is_optional
         if isinstance(ops, bool) or ops is None:
             ops = ()
         # A packet can be iterated too.
-        is_one = isinstance(ops, (str, library.OpOverloadPacket)) or not isinstance(ops, Iterable)
+        if isinstance(ops, (str, library.OpOverloadPacket)) or not isinstance(ops, Iterable):
+            ops = [ops]
         try:
-            self._targets = [look_up(op) for op in ([ops] if is_one else ops)]
+            self._targets = [look_up(op) for op in ops]
         except RegistrationError as error:
             raise OptionError(f"require=... takes True, an op or a list of ops. {error}") from None
 
@@ -38,7 +44,7 @@ class Requirement:
             other._targets,
         )
 
-    def covers(self, op: Any) -> bool:
+    def covers(self, op: Target | OpOverloadPacket) -> bool:
         """For an overload, a Function class, or a packet whose overload is not known."""
         packet = getattr(op, "overloadpacket", op)
         return (self._everything and not self._is_optional(op)) or any(
@@ -46,10 +52,10 @@ class Requirement:
             for target in self._targets
         )
 
-    def refuse(self, op: Any, source: str | None, reason: Reason) -> None:
+    def refuse(self, op: Target | OpOverloadPacket, source: str | None, reason: Reason) -> None:
         """Raise if `op`, of which a call will not fuse, is required."""
         if self.covers(op):
-            name = function_name(op) if is_function_class(op) else library.name_of(op)
+            name = function_name(op) if isinstance(op, type) else library.name_of(op)
             raise lost([f"{name} at {source} does not fuse: {reason}" if source else f"{name} does not fuse: {reason}"])
 
     def check(self, lines: Sequence[BoundSymbol]) -> None:

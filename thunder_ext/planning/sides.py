@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -98,7 +97,7 @@ class Sides:
         return found
 
     @functools.cached_property
-    def _backward(self) -> Callable[..., Any]:
+    def _backward(self) -> Callable[..., Sequence[torch.Tensor]]:
         assert self._call.gradient is not None and self._call.gradient.lines is not None
         return traces.unfused(*self._call.gradient.lines)
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable
 from typing import Any
+
+import torch
 
 from ..lowering.lowering import Lowering
 from ..ops.invocation import Invocation, replace_tensors
@@ -23,8 +26,12 @@ def make_treatment(op: Operator, lowering: Lowering, **options: Any) -> Treatmen
 
 
 def trace_call(
-    treatment: Treatment, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: dict[str, Any], memo: dict[Any, Any]
-) -> Any:
+    treatment: Treatment,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    autocast: dict[str, torch.dtype],
+    memo: dict[Hashable, Invocation],
+) -> object:
     """Equal calls share their work through `memo`, which must not outlive the trace: user code may read any state."""
     schema = treatment.op.schema
     values = tuple(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..config import Settings
@@ -11,11 +11,12 @@ from ..ops.invocation import Invocation
 from ..ops.layout import Layout
 from ..reasons import Reason
 from ..upstream import nvfuser, proxies, sizes, traces
+from ..upstream.passes import Executor
 from ..upstream.steps import BoundSymbol
 from .call import Call, call_of, nvfuser_checker, nvfuser_translator
 
 
-def judge(line: BoundSymbol, executor: Any, memo: dict[Any, Any]) -> None:
+def judge(line: BoundSymbol, executor: Executor | None, memo: dict[Hashable, Any]) -> None:
     call = call_of(line)
     assert call is not None
     call.source = traces.location(line)
@@ -43,7 +44,7 @@ def known_mismatch(call: Call, wanted: tuple[int, ...] = ()) -> Reason | None:
     return mismatch
 
 
-def _for_every_size(call: Call, executor: Any) -> Lowered | Reason:
+def _for_every_size(call: Call, executor: Executor | None) -> Lowered | Reason:
     """The verdict for the traced sizes. The trace serves others as long as theirs leads to the same plan."""
     symbols, invocation, layouts, key = sizes.being_traced(), call.invocation, call.layouts, call.verdict_key
     assert symbols is not None
@@ -54,7 +55,7 @@ def _for_every_size(call: Call, executor: Any) -> Lowered | Reason:
         verdict = binding.memo[key] = _verdict(call, invocation.with_sizes_bound(), layouts, executor)
         return verdict
 
-    def plan_for(verdict: Lowered | Reason) -> Any:
+    def plan_for(verdict: Lowered | Reason) -> object:
         if isinstance(verdict, Reason):
             return None
         written = verdict.derivation and verdict.derivation.written
@@ -65,7 +66,9 @@ def _for_every_size(call: Call, executor: Any) -> Lowered | Reason:
     return first
 
 
-def _verdict(call: Call, invocation: Invocation, layouts: Sequence[Layout | None], executor: Any) -> Lowered | Reason:
+def _verdict(
+    call: Call, invocation: Invocation, layouts: Sequence[Layout | None], executor: Executor | None
+) -> Lowered | Reason:
     treatment = call.treatment
     devices = [spec.device for spec in proxies.tensors([invocation.inputs, invocation.outputs])]
     if executor is None and (treatment.lowering.has_author or call.is_derived):

@@ -111,8 +111,10 @@ def plan_storages(lines: Sequence[BoundSymbol], memory: Memory, builds_backward:
             last_use[tensor.name] = index
         for tensor in [] if traces.is_copy(line) else traces.tensor_outputs(line):
             born[tensor.name] = index
-            storages[memory[tensor].storage].members.append(tensor)
-            storages[memory[tensor].storage].inputs += [tensor] * traces.is_input(line)
+            storage = storages[memory[tensor].storage]
+            storage.members.append(tensor)
+            if traces.is_input(line):
+                storage.inputs.append(tensor)
         for destination in destinations(line):
             storages[memory[destination].storage].writes.append((index, destination))
     _mark_differentiated(lines, memory, storages, builds_backward)
