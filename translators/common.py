@@ -75,14 +75,14 @@ def indices(**tensors: Tensor) -> bool | Decline:
     return True
 
 
-def numbers(**values: Any) -> bool | Decline:
+def numbers(**values: object) -> bool | Decline:
     for name, value in values.items():
         if not isinstance(value, (int, float)):
             return Decline(f"`{name}` is {value!r}, not a number")
     return True
 
 
-def one_of(choices: Sequence[str], **values: Any) -> bool | Decline:
+def one_of(choices: Sequence[str], **values: object) -> bool | Decline:
     for name, value in values.items():
         if value not in choices:
             return Decline(f"`{name}` is {value!r}, not one of {', '.join(map(repr, choices))}")
@@ -141,5 +141,5 @@ class Sampler:
         rows[1, 0], rows[2, -1] = torch.inf, -torch.inf
         return values
 
-    def integers(self, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+    def integers(self, values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)

@@ -8,7 +8,7 @@ import inspect
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import thunder
 import torch
@@ -21,6 +21,7 @@ __all__ = ["Family"]
 
 _REQUIRED = inspect.Parameter.empty
 _SCALARS = {"bool", "int", "float", "str"}
+R = TypeVar("R")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,20 +36,20 @@ class Family:
     """
 
     name: str
-    translator: Callable[..., Any]
+    translator: Callable[..., object]
     reference: Callable[..., Any]
     checker: Callable[..., bool | Decline] | None = None
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
     samples: Callable[[torch.dtype, torch.device], Iterable[dict[str, Any]]] | None = None
     _names: Mapping[str, str] = field(default_factory=dict, repr=False)
-    _fixed: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    _required: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    _ignored: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    _fixed: Mapping[str, object] = field(default_factory=dict, repr=False)
+    _required: Mapping[str, object] = field(default_factory=dict, repr=False)
+    _ignored: Mapping[str, object] = field(default_factory=dict, repr=False)
     # The op's mutated arguments in the order of the family's results, and whether each is also read.
     _destinations: tuple[tuple[str, bool], ...] = field(default=(), repr=False)
     _returns: tuple[int | None, ...] | None = field(default=None, repr=False)
 
-    def __new__(cls, *args: Any, **keywords: Any) -> Family:
+    def __new__(cls, *args: object, **keywords: object) -> Family:
         own = [part.name for part in dataclasses.fields(cls)]
         if unknown := [name for name in keywords if name not in own]:
             public = ", ".join(name for name in own if not name.startswith("_"))
@@ -61,7 +62,8 @@ class Family:
         for part in ("translator", "reference", "checker", "backward", "samples"):
             value, is_optional = getattr(self, part), part not in ("translator", "reference")
             if not callable(value) and not (is_optional and value is None):
-                raise _wrong_type(f"Family {self.name!r}", part, value, "a function" + ", or None" * is_optional)
+                wanted = "a function, or None" if is_optional else "a function"
+                raise _wrong_type(f"Family {self.name!r}", part, value, wanted)
         try:
             inspect.signature(self.reference)
         except ValueError:
@@ -77,7 +79,7 @@ class Family:
                 raise _wrong_type(f"{self.name}.map", name, source, "the name of an op's argument, or use .fix(...)")
         return dataclasses.replace(self, _names={**self._names, **names})
 
-    def fix(self, /, **constants: Any) -> Family:
+    def fix(self, /, **constants: object) -> Family:
         """`fix(eps=1e-5)`: give a parameter a constant."""
         for name, value in self._known(constants).items():
             if isinstance(value, torch.Tensor):
@@ -91,7 +93,7 @@ class Family:
         names = {name: source for name, source in self._names.items() if name not in constants}
         return dataclasses.replace(self, _names=names, _fixed={**self._fixed, **constants})
 
-    def only_if(self, /, **values: Any) -> Family:
+    def only_if(self, /, **values: object) -> Family:
         """`only_if(mode="fast")`: decline the calls in which the op's argument has another value."""
         for name, value in values.items():
             if isinstance(value, torch.Tensor):
@@ -101,7 +103,7 @@ class Family:
                 )
         return dataclasses.replace(self, _required={**self._required, **values})
 
-    def ignore(self, /, **examples: Any) -> Family:
+    def ignore(self, /, **examples: object) -> Family:
         """`ignore(block_size=128)`: the op's argument does not change the result. Samples pass it this value."""
         return dataclasses.replace(self, _ignored={**self._ignored, **examples})
 
@@ -143,13 +145,13 @@ class Family:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.reference).parameters
 
-    def _evaluated(self, annotation: Any) -> Any:
+    def _evaluated(self, annotation: object) -> object:
         return evaluated(annotation, self.reference)
 
     def _result_count(self) -> int | None:
         return count_of(self._evaluated(inspect.signature(self.reference).return_annotation))
 
-    def _known(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _known(self, given: dict[str, R]) -> dict[str, R]:
         if unknown := [name for name in given if name not in self.parameters]:
             raise OptionError(f"{self} has no parameter {unknown[0]!r}. The keywords are the family's own names.")
         return given
@@ -215,9 +217,9 @@ class _Fit:
         for name, parameter in family.parameters.items():
             if name not in sources:
                 if name not in family._fixed and parameter.default is _REQUIRED:
-                    hint = ", or .updates(...) in place of .writes(...) for an argument that is also read" * bool(
-                        unread
-                    )
+                    hint = ""
+                    if unread:
+                        hint = ", or .updates(...) in place of .writes(...) for an argument that is also read"
                     raise self._misfit(f"nothing supplies {name!r}. Use .map(...) or .fix(...){hint}")
                 continue
             theirs = self._op[sources[name]].type
@@ -231,7 +233,7 @@ class _Fit:
     def _misfit(self, why: str, kind: type[RegistrationError] = RegistrationError) -> RegistrationError:
         return kind(f"The family {self._family} does not fit the schema of {self._schema}: {why}.")
 
-    def _arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def _arguments(self, given: Mapping[str, object]) -> dict[str, object]:
         defaults = {name: p.default for name, p in self._family.parameters.items() if p.default is not _REQUIRED}
         return {**defaults, **self._family._fixed, **{name: given[source] for name, source in self._sources.items()}}
 
@@ -240,18 +242,20 @@ class _Fit:
         self._family._check_positions(chosen or (), count)
         return range(len(self._destinations), count) if chosen is None else chosen
 
-    def _results(self, computed: Any) -> Any:
+    def _results(self, computed: object) -> object:
         """The family's results as the op's: the mutated arguments in schema order, then the outputs."""
         results = _as_tuple(computed)
         written = [results[self._destinations.index(name)] for name in self._mutated]
         arranged = (*written, *(None if i is None else results[i] for i in self._positions(len(results))))
         return arranged[0] if len(arranged) == 1 else arranged
 
-    def _of_op_arguments(self, like: Any, body: Callable[..., Any], leading: int = 0) -> Callable[..., Any]:
+    def _of_op_arguments(
+        self, like: Callable[..., object], body: Callable[..., R], leading: int = 0
+    ) -> Callable[..., R]:
         """`body(*leading, given, **others)` as a function of the op's arguments. Errors point at `like`."""
 
         @functools.wraps(like)
-        def adapted(*args: Any, **kwargs: Any) -> Any:
+        def adapted(*args: object, **kwargs: object) -> R:
             given = dict(zip(self._op, args[leading:]))
             given |= {name: kwargs.pop(name) for name in self._op if name not in given}
             return body(*args[:leading], given, **kwargs)
@@ -262,10 +266,10 @@ class _Fit:
     def translation(self) -> Translation:
         family = self._family
 
-        def translate(given: Mapping[str, Any], **context: Any) -> Any:
+        def translate(given: Mapping[str, object], **context: object) -> object:
             return self._results(family.translator(**self._arguments(given), **context))
 
-        def reference(given: Mapping[str, Any]) -> Any:
+        def reference(given: Mapping[str, object]) -> object:
             return self._results(family.reference(**self._arguments(given)))
 
         # Zeros for the gradient of the main result would meet its infinities. The reference has no such path.
@@ -278,7 +282,7 @@ class _Fit:
             None if family.samples is None else self._samples,
         )
 
-    def _check(self, given: Mapping[str, Any]) -> bool | Decline:
+    def _check(self, given: Mapping[str, object]) -> bool | Decline:
         given = {name: _as_meta(value) for name, value in given.items()}
         for name, value in self._family._required.items():
             if isinstance(given[name], torch.Tensor) or given[name] != _as_meta(value):
@@ -289,7 +293,7 @@ class _Fit:
                 return Decline(f"{self._family.name} needs a tensor for `{self._sources.get(name, name)}`")
         return (self._family.checker is None or self._family.checker(**arguments)) and self._fills(given, arguments)
 
-    def _fills(self, given: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool | Decline:
+    def _fills(self, given: Mapping[str, Any], arguments: Mapping[str, object]) -> bool | Decline:
         """The family's checker never sees an argument that is only written, and a kernel may take one of any shape."""
         if not any(given.get(name) is not None for name, is_read in self._family._destinations if not is_read):
             return True
@@ -302,7 +306,9 @@ class _Fit:
                 return Decline(f"`{name}` has shape {list(given[name].shape)}, not {list(result.shape)}")
         return True
 
-    def _backward(self, grads: Sequence[Any], outputs: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
+    def _backward(
+        self, grads: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], given: Mapping[str, object]
+    ) -> list[torch.Tensor | None]:
         assert self._family.backward is not None
         arguments = self._arguments(given)
         if self._family._returns is not None:
@@ -316,7 +322,7 @@ class _Fit:
         shares: list[Any] = [[found.get(name) for name, s in self._sources.items() if s == own] for own in self._op]
         return [None if not s or any(g is None for g in s) else sum(s[1:], s[0]) for s in shares]
 
-    def _samples(self, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[Any, ...]]:
+    def _samples(self, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[object, ...]]:
         assert self._family.samples is not None
         defaults = {name: parameter.default for name, parameter in self._family.parameters.items()}
         for sample in self._family.samples(dtype, device):
@@ -337,11 +343,11 @@ class _Fit:
             yield tuple(given[name] for name in self._op)
 
 
-def _wrong_type(subject: str, name: str, value: Any, wanted: str) -> OptionError:
+def _wrong_type(subject: str, name: str, value: object, wanted: str) -> OptionError:
     return OptionError(f"{subject}: {name}={reprlib.repr(value)} is of type {type(value).__name__}. Pass {wanted}.")
 
 
-def _differ(annotation: Any, schema_type: str, *, strictly: bool) -> bool:
+def _differ(annotation: object, schema_type: str, *, strictly: bool) -> bool:
     """Whether one is a tensor and the other not. Where order alone paired them, a bool is no float either."""
     kinds = {word.strip() for word in str(annotation).replace("torch.", "").split("|")} - {"None"}
     if schema_type == "Any" or annotation is _REQUIRED or len(kinds) != 1:
@@ -352,11 +358,11 @@ def _differ(annotation: Any, schema_type: str, *, strictly: bool) -> bool:
     return ("Tensor" in ours) != ("Tensor" in schema_type)
 
 
-def _as_tuple(results: Any) -> tuple[Any, ...]:
+def _as_tuple(results: object) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, (list, tuple)) else (results,)
 
 
-def _as_meta(value: Any) -> Any:
+def _as_meta(value: object) -> object:
     if isinstance(value, (thunder.TensorProxy, torch.Tensor)):
         return torch.empty(tuple(value.shape), dtype=torch_dtype(value), device="meta")
     return [*map(_as_meta, value)] if isinstance(value, (list, tuple)) else torch_dtype(value)

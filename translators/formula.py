@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import thunder
 import torch
@@ -16,19 +16,20 @@ from thunder_ext import getnv, lcdtype_to_nvdtype, torch_dtype
 __all__ = ["Expr", "cat", "formula", "iota", "where"]
 
 Dims = int | Sequence[int] | None
+Operand: TypeAlias = "Expr | float"
 
 
-def formula(fn: Callable[..., Any]) -> Callable[..., Any]:
+def formula(fn: Callable[..., object]) -> Callable[..., object]:
     """Make a translator of `fn(*op_args)`, which gets each tensor as an `Expr` and each dtype as torch's."""
 
     @functools.wraps(fn)
-    def translator(*args: Any, fd: Any, lc_to_nv_map: Any, **kwargs: Any) -> Any:
-        def wrap(value: Any) -> Any:
+    def translator(*args: object, fd: Any, lc_to_nv_map: object, **kwargs: object) -> object:
+        def wrap(value: object) -> object:
             if isinstance(value, thunder.TensorProxy):
                 return Expr(fd, getnv(value, fd, lc_to_nv_map), tuple(value.shape), torch_dtype(value))
             return [*map(wrap, value)] if isinstance(value, (list, tuple)) else torch_dtype(value)
 
-        def unwrap(value: Any) -> Any:
+        def unwrap(value: object) -> object:
             if isinstance(value, (list, tuple)):
                 return [*map(unwrap, value)]
             return value.stored if isinstance(value, Expr) else value
@@ -46,7 +47,7 @@ def _unary(op: str) -> Callable[[Expr], Expr]:
     return lambda self: self.apply(op, self)
 
 
-def _binary(op: str, *, swapped: bool = False) -> Callable[[Expr, Any], Expr]:
+def _binary(op: str, *, swapped: bool = False) -> Callable[[Expr, Operand], Expr]:
     return lambda self, other: self.apply(op, *((other, self) if swapped else (self, other)))
 
 
@@ -72,7 +73,7 @@ class Expr:
         wide = torch.float32 if self.dtype.is_floating_point else torch.int32
         return self.fd.ops.cast(self.stored, lcdtype_to_nvdtype(wide))
 
-    def apply(self, op: str, *operands: Any) -> Expr:
+    def apply(self, op: str, *operands: Operand) -> Expr:
         """Any elementwise `fd.ops.<op>`, on expressions and numbers."""
         exprs = [operand for operand in operands if isinstance(operand, Expr)]
         shape = tuple(torch.broadcast_shapes(*(expr.shape for expr in exprs)))
@@ -81,7 +82,7 @@ class Expr:
         floats = op == "truediv" or any(isinstance(operand, float) for operand in operands)
         to_float = floats and not any(expr.dtype.is_floating_point for expr in numeric)
 
-        def prepare(operand: Any) -> Any:
+        def prepare(operand: Operand) -> object:
             if not isinstance(operand, Expr):
                 return operand
             operand = operand.to(torch.float32) if to_float and any(operand is expr for expr in numeric) else operand
@@ -119,12 +120,14 @@ class Expr:
     def square(self) -> Expr:
         return self * self
 
-    def clamp(self, min: Any = None, max: Any = None) -> Expr:
+    def clamp(self, min: Operand | None = None, max: Operand | None = None) -> Expr:
         raised = self if min is None else self.maximum(min)
         return raised if max is None else raised.minimum(max)
 
     def _dims(self, dim: Dims) -> list[int]:
-        given = range(self.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+        if dim is None:
+            dim = range(self.ndim)
+        given = [dim] if isinstance(dim, int) else dim
         return sorted(_axis(d, self.ndim) for d in given) if self.ndim else []
 
     def _reduce(self, op: str, dim: Dims, keepdim: bool) -> Expr:
@@ -212,7 +215,7 @@ def _dtype_of(tensor: Any) -> torch.dtype:
     return next(dtype for dtype in computed if lcdtype_to_nvdtype(dtype) == tensor.dtype())
 
 
-def where(condition: Expr, if_true: Any, if_false: Any) -> Expr:
+def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     return condition.apply("where", condition, if_true, if_false)
 
 

@@ -82,13 +82,15 @@ def _inverse(scale: Any) -> Any:
     return 1 / scale if isinstance(scale, float) else scale.reciprocal()
 
 
-def _check_static(x: Tensor, scale: Any, zero_point: Any, axis: int | None, group_size: int | None) -> bool | Decline:
+def _check_static(
+    x: Tensor, scale: Tensor | float, zero_point: Tensor | int | None, axis: int | None, group_size: int | None
+) -> bool | Decline:
     given = {"scale": scale, "zero_point": 0 if zero_point is None else zero_point}
     held = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     verdict = (
         has_elements(x=x)
         and numbers(**{name: value for name, value in given.items() if name not in held})
-        and (floats(scale=scale) if "scale" in held else need(scale != 0, "`scale` is 0"))
+        and (floats(scale=scale) if isinstance(scale, Tensor) else need(scale != 0, "`scale` is 0"))
         and need(axis is None or group_size is None, "it has both an `axis` and a `group_size`")
     )
     if axis is not None:
@@ -98,7 +100,7 @@ def _check_static(x: Tensor, scale: Any, zero_point: Any, axis: int | None, grou
     return verdict and broadcast_to(x.shape, **held)
 
 
-def _gathered(grad: Tensor, aligned: Any, given: Any) -> Tensor | None:
+def _gathered(grad: Tensor, aligned: Tensor, given: Tensor | float | None) -> Tensor | None:
     return sum_to(grad, aligned.shape).reshape(given.shape) if isinstance(given, Tensor) else None
 
 
@@ -214,15 +216,15 @@ def _dynamic_backward(grads: Tensors, x: Tensor, dtype: torch.dtype, min_amax: f
 
 
 def _dynamic_family(
-    reference: Callable[..., Any],
+    reference: Callable[..., object],
     blocks: Callable[..., Blocks],
     condition: Callable[..., bool | Decline],
     width: int = 33,
-    **example: Any,
+    **example: object,
 ) -> Family:
     """`blocks(shape, **own)` and `condition(x, **own)` get this family's other parameters, such as `example`."""
 
-    def check(x: Tensor, dtype: torch.dtype, min_amax: float, **own: Any) -> bool | Decline:
+    def check(x: Tensor, dtype: torch.dtype, min_amax: float, **own: object) -> bool | Decline:
         return (
             typed(UNQUANTIZED, x=x)
             and typed((*FP8, torch.int8), dtype=dtype)
@@ -232,7 +234,7 @@ def _dynamic_family(
         )
 
     def backward(
-        grads: Tensors, outputs: Tensors, x: Tensor, dtype: torch.dtype, min_amax: float, **own: Any
+        grads: Tensors, outputs: Tensors, x: Tensor, dtype: torch.dtype, min_amax: float, **own: object
     ) -> Gradients:
         return {"x": _dynamic_backward(grads, x, dtype, min_amax, blocks(x.shape, **own))}
 

@@ -66,7 +66,7 @@ def rotate_reference(
     return torch.cat((turned.flatten(-2), h[..., width:]), -1).to(x.dtype)
 
 
-def rotated(x: Any, cos: Any, sin: Any, interleaved: bool, rotary_dim: int) -> Any:
+def rotated(x: Value, cos: Value, sin: Value, interleaved: bool, rotary_dim: int) -> Value:
     """For a binding whose one function is both its reference and its translator."""
     turn: Any = rotate if isinstance(x, Expr) else rotate_reference
     return turn(x, cos, sin, interleaved, rotary_dim)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from ..upstream.proxies import TensorSpec, describe, leaves, map_leaves, tensors
 from . import parity
 
 # For a call whose result no fake kernel describes.
-UNDECLARED: Any = object()
+UNDECLARED = object()
 
 
 class Declined(ExportError):
@@ -37,7 +37,7 @@ class Replacement:
         self._tolerance = tolerance
         self._devices: set[torch.device] = set()
 
-    def __call__(self, values: Sequence[Any], declared: Any = UNDECLARED) -> Any:
+    def __call__(self, values: Sequence[object], declared: object = UNDECLARED) -> object:
         """Do what the op does, given what its fake kernel returned. Raises Declined before anything is changed."""
         given = tensors(values)
         self._devices.update(tensor.device for tensor in given[:1])
@@ -63,7 +63,9 @@ class Replacement:
             declared = _outputs_of(returned, len(self._mutated(values)), self.op.schema.returns)
         return self._deliver(values, returned, declared)
 
-    def compare(self, values: Sequence[Any], declared: Any, original: Any) -> Any:
+    def compare(
+        self, values: Sequence[object], declared: object, original: Callable[[Sequence[object]], object]
+    ) -> object:
         """On real tensors, fail unless the reference agrees with `original(values)`. Returns what that returns."""
         copied = parity.copies(values)
         got = self._visible(self(copied, declared), copied)
@@ -87,27 +89,27 @@ class Replacement:
                     "of your own."
                 )
 
-    def _shown(self, values: Sequence[Any]) -> str:
+    def _shown(self, values: Sequence[object]) -> str:
         return f"{self.op.full_name}({', '.join(map(show, _examples(values)))})"
 
-    def _mutated(self, values: Sequence[Any]) -> dict[str, torch.Tensor]:
+    def _mutated(self, values: Sequence[object]) -> dict[str, torch.Tensor]:
         written = [(p.name, tensors(value)) for p, value in zip(self.op.schema.parameters, values) if p.mutated]
         return {f"{name}[{i}]" if len(ts) > 1 else name: t for name, ts in written for i, t in enumerate(ts)}
 
-    def _visible(self, result: Any, values: Sequence[Any]) -> dict[str, Any]:
+    def _visible(self, result: object, values: Sequence[object]) -> dict[str, object]:
         outputs = [leaf for leaf in leaves(result) if leaf is not None]
         return {f"`{name}`": tensor for name, tensor in self._mutated(values).items()} | {
             f"result[{i}]" if len(outputs) > 1 else "result": output for i, output in enumerate(outputs)
         }
 
-    def _dtypes_under_autocast(self, values: Sequence[Any]) -> list[torch.dtype]:
+    def _dtypes_under_autocast(self, values: Sequence[object]) -> list[torch.dtype]:
         """The op's own autocast rule goes with the op, so its casts have to enter the graph."""
         active = fakes.active_autocast()
         if not active or isinstance(self.op, FunctionOperator):
             return [tensor.dtype for tensor in tensors(values)]
         return [spec.dtype for spec in Invocation(self.op, _examples(values), active).inputs]
 
-    def _why_not(self, values: Sequence[Any]) -> str | None:
+    def _why_not(self, values: Sequence[object]) -> str | None:
         if (name := self._reference.unseen(describe(values))) is not None:
             return f"`{name}` is given, and the reference has no parameter for it"
         for name, written in self._mutated(values).items():
@@ -127,7 +129,7 @@ class Replacement:
                     return f"its {checker} returned False"
         return None
 
-    def _deliver(self, values: Sequence[Any], returned: Any, declared: Any) -> Any:
+    def _deliver(self, values: Sequence[object], returned: object, declared: Any) -> object:
         """Store the new values of the mutated arguments, and shape the rest as the op's result."""
         mutated = [*self._mutated(values).values()]
         aliases = self.op.aliases
@@ -152,7 +154,7 @@ class Replacement:
         outputs = iter(fresh[len(mutated) :])
         numbers = iter(leaf for leaf in leaves(returned) if leaf is not None and not torch.is_tensor(leaf))
 
-        def fill(leaf: Any) -> Any:
+        def fill(leaf: object) -> object:
             if leaf is None or torch.is_tensor(leaf):
                 return None if leaf is None else next(outputs)
             if (number := next(numbers, leaf if isinstance(leaf, (int, str)) else None)) is None:
@@ -166,25 +168,27 @@ class Replacement:
         return tuple(result) if len(result) > 1 else result[0]
 
 
-def _outputs_of(returned: Any, mutated: int, returns: int | None) -> Any:
-    if not mutated or returns == 0:
-        return None if returns == 0 else returned
+def _outputs_of(returned: Any, mutated: int, returns: int | None) -> object:
+    if returns == 0:
+        return None
+    if not mutated:
+        return returned
     return tuple(returned[mutated:]) if returns != 1 else returned[mutated]
 
 
-def _with_tensors(values: Sequence[Any], replacements: Sequence[torch.Tensor]) -> Any:
+def _with_tensors(values: Sequence[object], replacements: Sequence[torch.Tensor]) -> Sequence[object]:
     return replace_tensors(describe(values), replacements)
 
 
-def _without_autocast(given: Sequence[torch.Tensor]) -> Any:
+def _without_autocast(given: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
     active = [tensor.device.type for tensor in given if torch.is_autocast_enabled(tensor.device.type)]
     return torch.autocast(active[0], enabled=False) if active else contextlib.nullcontext()
 
 
-def _examples(tree: Any) -> Any:
+def _examples(tree: object) -> Any:
     """`tree` with a spec for each tensor, and every size and number as it is for the example inputs."""
 
-    def example(leaf: Any) -> Any:
+    def example(leaf: object) -> object:
         if isinstance(leaf, TensorSpec):
             return dataclasses.replace(leaf, shape=tuple(map(aoti.example_value, leaf.shape)))
         return aoti.example_value(leaf)

@@ -6,15 +6,15 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from .. import bindings, treatments
 from ..errors import ExportError, ThunderExtError, brief
-from ..ops.operator import FunctionOperator, Operator, function_name
+from ..ops.operator import FunctionOperator, Operator, Target, function_name
 from ..planning.call import Treatment
 from ..upstream import aoti, library
 from ..upstream.proxies import leaves, tensors
@@ -24,6 +24,9 @@ from .calls import UNDECLARED, Declined, Replacement
 _BUILT_IN = ("aten", "prim", "prims")
 # How deep references and composite ops may call further ops.
 MAX_DEPTH = 6
+# As `torch.export.export` takes them.
+ShapesByArgument = dict[str, Any] | tuple[Any, ...] | list[Any] | None
+DynamicShapes = ShapesByArgument | ShapesCollection | AdditionalInputs
 
 
 def nodes(module: torch.nn.Module) -> Iterator[torch.fx.Node]:
@@ -39,17 +42,20 @@ class Inliner:
     A table of decompositions would be one pass less, but it leaves an op that writes in place where it is.
     """
 
-    def __init__(self, args: tuple[Any, ...], keep: Collection[Any], tolerance: float | None) -> None:
+    def __init__(self, args: tuple[object, ...], keep: Collection[Target], tolerance: float | None) -> None:
         self._args, self._keep, self._tolerance = args, keep, tolerance
         # Of the ops and Functions that the model has called.
-        self._replacements: dict[Any, Replacement] = {}
+        self._replacements: dict[Target, Replacement] = {}
 
-    def inline(self, model: torch.nn.Module, dynamic_shapes: Any) -> tuple[ExportedProgram, parity.Sandbox]:
+    def inline(self, model: torch.nn.Module, dynamic_shapes: DynamicShapes) -> tuple[ExportedProgram, parity.Sandbox]:
         """Each replaced call has been compared with its op, on the tensors that the example inputs lead to."""
+        shapes: ShapesByArgument
         if isinstance(dynamic_shapes, (ShapesCollection, AdditionalInputs)):
             # These know tensors by identity, and only copies are exported.
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, self._args)
-        program = self._export(model, dynamic_shapes)
+            shapes = dynamic_shapes.dynamic_shapes(model, self._args)
+        else:
+            shapes = dynamic_shapes
+        program = self._export(model, shapes)
         sandbox = parity.Sandbox(program, self._args)
         if self._replacements:
             self._compare(model, sandbox)
@@ -62,13 +68,13 @@ class Inliner:
                     f"{replaced[0]} is still there after {MAX_DEPTH} rounds of replacing ops by their references. "
                     "Write its reference in plain PyTorch, without calling the op itself."
                 )
-            program = self._export(module, _by_position(model, self._args, dynamic_shapes))
+            program = self._export(module, _by_position(model, self._args, shapes))
             self._compare(module, sandbox)
         for replacement in self._replacements.values():
             replacement.check_binding()
         return program, sandbox
 
-    def _export(self, module: torch.nn.Module, dynamic_shapes: Any) -> ExportedProgram:
+    def _export(self, module: torch.nn.Module, dynamic_shapes: ShapesByArgument) -> ExportedProgram:
         try:
             with self._replacing_functions():
                 # Given one tensor twice, torch.export would read both inputs from one of them.
@@ -92,7 +98,7 @@ class Inliner:
         with sandbox.restoring(), self._replacing_functions(), running_eagerly():
             module(*parity.copies(self._args))
 
-    def _replace_ops(self, module: Any) -> list[str]:
+    def _replace_ops(self, module: torch.nn.Module) -> list[str]:
         """Returns the names of the ops that were replaced. Raises if any can be neither replaced nor kept."""
         replaced, problems = [], {}
         for node in nodes(module):
@@ -125,10 +131,10 @@ class Inliner:
                 part.recompile()
         return replaced
 
-    def _stand_in(self, treatment: Treatment, by_reference: bool, declared: Any) -> Callable[..., Any]:
+    def _stand_in(self, treatment: Treatment, by_reference: bool, declared: object) -> Callable[..., object]:
         op = treatment.op
 
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
+        def stand_in(*args: object, **kwargs: object) -> object:
             try:
                 if by_reference:
                     return self._answer(treatment, op.schema.bind(args, kwargs), declared, op)
@@ -139,7 +145,13 @@ class Inliner:
 
         return stand_in
 
-    def _answer(self, treatment: Treatment, values: Any, declared: Any, original: Callable[[Any], Any]) -> Any:
+    def _answer(
+        self,
+        treatment: Treatment,
+        values: Sequence[object],
+        declared: object,
+        original: Callable[[Sequence[object]], object],
+    ) -> object:
         replacement = self._replacements.setdefault(treatment.op.target, Replacement(treatment, self._tolerance))
         if torch.compiler.is_exporting():
             return replacement(values, declared)
@@ -161,13 +173,13 @@ class Inliner:
                 function.forward = staticmethod(forward)
             yield
 
-    def _forward(self, treatment: Treatment) -> Callable[..., Any]:
+    def _forward(self, treatment: Treatment) -> Callable[..., object]:
         op, thread = treatment.op, threading.get_ident()
         assert isinstance(op, FunctionOperator)
         original, start = op.target.forward, 0 if op.has_setup_context else 1
 
         @functools.wraps(original)
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: object, **kwargs: object) -> object:
             if threading.get_ident() == thread:
                 values = op.schema.bind(args[start:], kwargs)
                 # A call that is declined is traced through, as that of any other Function is.
@@ -191,33 +203,35 @@ def running_eagerly() -> Iterator[None]:
         ) from error
 
 
-def _by_position(model: torch.nn.Module, args: tuple[Any, ...], dynamic_shapes: Any) -> tuple[Any, ...] | None:
+def _by_position(
+    model: torch.nn.Module, args: tuple[object, ...], dynamic_shapes: ShapesByArgument
+) -> tuple[object, ...] | None:
     """An entry for each argument. An exported module has a parameter for each, where the model may have `*args`."""
     if not dynamic_shapes:
         return None
     signature = inspect.signature(model.forward)
     given = signature.bind(*args).arguments
     by_name = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(given, dynamic_shapes))
-    entries: list[Any] = []
+    entries: list[object] = []
     for name in given:
         is_rest = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
         entries += by_name[name] if is_rest else [by_name[name]]
     return tuple(entries)
 
 
-def _is_foreign(target: Any) -> bool:
+def _is_foreign(target: object) -> TypeGuard[library.OpOverload]:
     return isinstance(target, library.OpOverload) and target.namespace not in _BUILT_IN
 
 
-def _treatment(target: Any) -> Treatment:
+def _treatment(target: Target) -> Treatment:
     return treatments.registered(target) or treatments.default_treatment(target)
 
 
-def _subclasses(base: Any) -> set[Any]:
+def _subclasses(base: type[torch.autograd.Function]) -> set[Any]:
     return {found for child in base.__subclasses__() for found in (child, *_subclasses(child))}
 
 
-def _is_known(function: Any) -> bool:
+def _is_known(function: type[torch.autograd.Function]) -> bool:
     return treatments.registered(function) is not None or function_name(function) in bindings.known()
 
 

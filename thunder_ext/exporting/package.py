@@ -9,17 +9,16 @@ import pathlib
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch.export import AdditionalInputs, ShapesCollection
 
 from ..config import check_names
 from ..errors import ExportError, OptionError, RegistrationError, brief
-from ..ops.operator import FunctionOperator, resolve
+from ..ops.operator import FunctionOperator, OpLike, Target, resolve
 from ..upstream import aoti, compilation
 from . import parity
-from .graph import Inliner, nodes, running_eagerly
+from .graph import DynamicShapes, Inliner, nodes, running_eagerly
 
 # Inductor itself may call on these, and libtorch has them.
 _PART_OF_LIBTORCH = ("inductor", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "_c10d_functional")
@@ -28,14 +27,14 @@ _lock = threading.RLock()
 
 
 def export(
-    model: Callable[..., Any],
-    args: tuple[Any, ...],
+    model: Callable[..., object],
+    args: tuple[object, ...],
     path: str | os.PathLike[str],
     *,
-    dynamic_shapes: Any = None,
-    keep: Iterable[Any] = (),
+    dynamic_shapes: DynamicShapes = None,
+    keep: Iterable[OpLike] = (),
     tolerance: float | None = None,
-    **unknown: Any,
+    **unknown: object,
 ) -> pathlib.Path:
     """Write an AOTInductor package in which each registered op is replaced by its reference, and return its path.
 
@@ -74,7 +73,7 @@ def export(
     return destination
 
 
-def _destination(path: Any) -> pathlib.Path:
+def _destination(path: object) -> pathlib.Path:
     if not isinstance(path, (str, os.PathLike)) or (destination := pathlib.Path(path)).suffix != ".pt2":
         raise ExportError(f"{path!r} is not the path of a package. Pass a file name that ends in .pt2.")
     if destination.is_dir():
@@ -84,7 +83,7 @@ def _destination(path: Any) -> pathlib.Path:
     return destination
 
 
-def _kept(keep: Any) -> set[Any]:
+def _kept(keep: Iterable[OpLike]) -> set[Target]:
     if not isinstance(keep, (list, tuple, set, frozenset)):
         raise ExportError(f"keep= takes a list of ops, not {keep!r}. Write keep=[op].")
     try:
@@ -99,7 +98,7 @@ def _kept(keep: Any) -> set[Any]:
     return {op.target for op in ops}
 
 
-def _check_arguments(model: Any, args: Any) -> None:
+def _check_arguments(model: object, args: object) -> None:
     if not callable(model) or compilation.is_jitted(model):
         raise ExportError(
             f"A {type(model).__name__} cannot be exported. Pass the module or function itself, not jitted."
@@ -110,7 +109,7 @@ def _check_arguments(model: Any, args: Any) -> None:
         )
 
 
-def _check_options(dynamic_shapes: Any, tolerance: Any, unknown: Iterable[str]) -> None:
+def _check_options(dynamic_shapes: object, tolerance: float | None, unknown: Iterable[str]) -> None:
     try:
         check_names(unknown, ("dynamic_shapes", "keep", "tolerance"), "export")
     except OptionError as error:
@@ -125,7 +124,7 @@ def _check_options(dynamic_shapes: Any, tolerance: Any, unknown: Iterable[str]) 
         raise ExportError(f"tolerance={tolerance!r} is not a finite number of at least 0. Pass one, or None.")
 
 
-def _as_module(fn: Callable[..., Any]) -> torch.nn.Module:
+def _as_module(fn: Callable[..., object]) -> torch.nn.Module:
     class Function(torch.nn.Module):
         # Static, so that dynamic_shapes is matched with the function's own signature.
         forward = staticmethod(functools.wraps(fn)(lambda *args: fn(*args)))
@@ -152,7 +151,7 @@ def _compile(program: torch.export.ExportedProgram, package: pathlib.Path, sandb
         ) from error
 
 
-def _check_ops(package: pathlib.Path, kept: set[Any]) -> None:
+def _check_ops(package: pathlib.Path, kept: set[Target]) -> None:
     """The comparison runs in Python, where every op exists, so it cannot show one that came in while compiling."""
     for name in sorted(aoti.dispatched_ops(package)):
         if name.partition("::")[0] not in ("aten", *_PART_OF_LIBTORCH):
@@ -170,7 +169,7 @@ def _default_tolerance(program: torch.export.ExportedProgram) -> float:
     return parity.default_tolerance([node.meta.get("val") for node in graph], convolves=convolves)
 
 
-def _run(package: pathlib.Path, sandbox: parity.Sandbox) -> dict[str, Any]:
+def _run(package: pathlib.Path, sandbox: parity.Sandbox) -> dict[str, object]:
     try:
         return sandbox.observe(aoti.load_package(package))
     except Exception as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,8 +17,10 @@ from ..upstream.proxies import describe
 # Inductor adds in another order than eager, and has its own exp and tanh.
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-9}
 
+Tree = TypeVar("Tree")
 
-def copies(tree: Any) -> Any:
+
+def copies(tree: Tree) -> Tree:
     """`tree` with each tensor in memory of its own, and with its strides."""
     return aoti.tree_map_only(torch.Tensor, lambda tensor: copy.deepcopy(tensor.detach()), tree)
 
@@ -26,7 +28,7 @@ def copies(tree: Any) -> Any:
 class Sandbox:
     """Runs a model on copies of its arguments, then puts back its tensors and the random state."""
 
-    def __init__(self, program: torch.export.ExportedProgram, args: tuple[Any, ...]) -> None:
+    def __init__(self, program: torch.export.ExportedProgram, args: tuple[object, ...]) -> None:
         # These are the model's own tensors, the ones that it reads from closures and globals too.
         held = [t.detach() for t in (*program.state_dict.values(), *program.constants.values()) if torch.is_tensor(t)]
         self._saved = [(tensor, tensor.to("cpu", copy=True)) for tensor in held if fakes.has_plain_storage(tensor)]
@@ -34,9 +36,9 @@ class Sandbox:
         given = filter(torch.is_tensor, aoti.named_leaves("", args).values())
         self._gpus = list({tensor.device for tensor in (*held, *given) if tensor.is_cuda})
 
-    def observe(self, fn: Callable[..., Any]) -> dict[str, Any]:
+    def observe(self, fn: Callable[..., object]) -> dict[str, object]:
         """The results and arguments after each of two calls. The second shows what the first left in buffers."""
-        seen: dict[str, Any] = {}
+        seen: dict[str, object] = {}
         with self.restoring():
             for call in ("", "on the second call, "):
                 args = copies(self._args)
@@ -61,7 +63,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def default_tolerance(values: Any, *, convolves: bool = False) -> float:
+def default_tolerance(values: object, *, convolves: bool = False) -> float:
     """That of the coarsest dtype among the tensors that a computation passes through."""
     found = [leaf for leaf in aoti.named_leaves("", values).values() if torch.is_tensor(leaf)]
     dtypes = {tensor.dtype.to_real() for tensor in found}
@@ -73,7 +75,9 @@ def default_tolerance(values: Any, *, convolves: bool = False) -> float:
     return max((_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
 
 
-def difference(got: Mapping[str, Any], expected: Mapping[str, Any], given: float | None, default: float) -> str | None:
+def difference(
+    got: Mapping[str, Any], expected: Mapping[str, object], given: float | None, default: float
+) -> str | None:
     """Say where `got` first strays, or return None. Integers have to be equal unless a tolerance is `given`."""
     if got.keys() != expected.keys():
         return f"it gives {list(got)}, where {list(expected)} is expected"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..frontends.dynamo.backend import Unseen, at_breaks
 from ..frontends.dynamo.history import Checkpointed, Leg, Traced
 from ..frontends.dynamo.ops import Op, arguments_in, examples_in, map_arguments
 from ..frontends.dynamo.traceable import unpacks
-from ..ops.operator import is_function_class, look_up
+from ..ops.operator import OpLike, is_function_class, look_up
 from ..reasons import Reason, called_inside
 from ..treatments import operator_of
 from ..upstream import graphs, library, origins, sizes
@@ -30,7 +30,7 @@ _NO_GRAPH = "The call ran eagerly, since Dynamo is turned off, as it is under a 
 _COPIES = ("eager_layout", "eager_copy", "separate_copy")
 
 
-def program_of_call(fn: Any, call: log.Call, frames: Sequence[Frame]) -> Program:
+def program_of_call(fn: Callable[..., object], call: log.Call, frames: Sequence[Frame]) -> Program:
     """`frames` are those that were compiled for this function, with or without a graph."""
     program = Program()
     frames = [*dict.fromkeys([*(visit.graph.frame for visit in call.visits), *(f for f in frames if not f.has_graph)])]
@@ -55,14 +55,14 @@ def _unseen_calls(unseen: Unseen) -> list[UnfusedCall]:
     return [_unfused_call(op, unseen.reason, None, None) for op in unseen.ops]
 
 
-def _unfused_call(target: Any, reason: Reason, source: str | None, node: Node | None) -> UnfusedCall:
+def _unfused_call(target: OpLike, reason: Reason, source: str | None, node: Node | None) -> UnfusedCall:
     if isinstance(target := look_up(target), library.OpOverloadPacket):
         return UnfusedCall(library.name_of(target), "default", reason, source, node)
     op = operator_of(target)
     return UnfusedCall(op.name, op.overload, reason, source, node)
 
 
-def _add_arguments(program: Program, fn: Any, frame: Frame, names: Names, is_whole: bool) -> None:
+def _add_arguments(program: Program, fn: Callable[..., object], frame: Frame, names: Names, is_whole: bool) -> None:
     """Dynamo leaves out of its graph what no op reads."""
     for spelling, value in frame.arguments.items():
         if not names.is_of_the_module(spelling) and (name := names.written(spelling)):
@@ -76,7 +76,7 @@ def _add_arguments(program: Program, fn: Any, frame: Frame, names: Names, is_who
             program.inputs[name] = Given(name, "constant", repr(parameter.default))
 
 
-def _add_state(program: Program, fn: Any, is_whole: bool) -> None:
+def _add_state(program: Program, fn: Callable[..., object], is_whole: bool) -> None:
     first: dict[int, str] = {}
     for name, kind, tensor in state_of(fn):
         same_as = first.setdefault(id(tensor), name)
@@ -92,7 +92,7 @@ class _Reader:
     def __init__(self, program: Program, names: Names, visit: log.Visit) -> None:
         self._program, self._names, self._visit = program, names, visit
         # What each of the graph's nodes stands for, and for a checkpoint what each of its results does.
-        self._meanings: dict[Any, Any] = {}
+        self._meanings: dict[object, Any] = {}
 
     def read_whole(self, legs: Sequence[Leg]) -> None:
         inputs = self._program.inputs
@@ -111,14 +111,14 @@ class _Reader:
             else:
                 inputs[meaning] = dataclasses.replace(inputs[meaning], is_returned=True)
 
-    def _meanings_of(self, tree: Any) -> list[Any]:
+    def _meanings_of(self, tree: object) -> list[Any]:
         found = (self._meanings.get(leaf) for leaf in arguments_in(tree) if isinstance(leaf, fx.Node))
         return [meaning for meaning in arguments_in([*found]) if meaning is not None]
 
     def _type(self, example: torch.Tensor) -> str:
         values = self._visit.sizes
 
-        def size(given: Any) -> str:
+        def size(given: int | torch.SymInt) -> str:
             if isinstance(expression := graphs.expression_of(given), int):
                 return str(expression)
             known = expression.free_symbols <= values.keys()

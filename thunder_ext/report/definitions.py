@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from ..errors import brief
 from ..ir.definition import Body
+from ..ir.graph import TensorOrNumber
 from ..ir.staging import define
 from ..runtime.region import region_of
 from ..upstream import nvfuser
-from ..upstream.proxies import TensorProxy, TensorSpec, to_torch, with_torch_sizes
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, to_torch, with_torch_sizes
 from ..upstream.sizes import Binding
 from ..upstream.steps import BoundSymbol
 
@@ -37,7 +37,7 @@ def definition_of(line: BoundSymbol, binding: Binding | None) -> Callable[[], st
     return text if binding is None else functools.partial(binding.run, text)
 
 
-def _stand_in(proxy: Any) -> Any:
+def _stand_in(proxy: Proxy) -> TensorOrNumber:
     if not isinstance(proxy, TensorProxy):
         return to_torch(proxy)
     spec = TensorSpec.of(proxy)

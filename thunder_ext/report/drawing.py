@@ -120,10 +120,11 @@ def _node(twins: Twins, direction: str, account: Account) -> Node:
     # A product whose reshape is in a region is not fused, and must not look it.
     ranked = sorted(getattr(op, direction), key=regions.__contains__)
     place = next(iter(ranked), "removed" if op.removed and direction == "forward" else "no work")
-    where = [joined(twin.module for twin in twins), wording.short_source(op.source), "→ output" * op.is_output]
-    where = where if direction == "forward" else where[:2]
-    everywhere = wording.places(twins, direction, regions)
-    where.append(everywhere * (everywhere != place))
+    where = [joined(twin.module for twin in twins), wording.short_source(op.source)]
+    if direction == "forward" and op.is_output:
+        where.append("→ output")
+    if (everywhere := wording.places(twins, direction, regions)) != place:
+        where.append(everywhere)
     names = [x for twin in twins for x in twin.inputs] if direction == "forward" else []
     pills = [joined([name, *(x for x in names if pattern(x) == pattern(name))]) for name in op.inputs if names]
     pills = pills if len(twins) > 1 else list(names)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import thunder
 
@@ -24,7 +23,7 @@ from .report import Report
 _NOT_CALLED = "This function has not been called yet. Call it first, or pass its arguments to explain."
 
 
-def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
     """Say where each op and input of a function went, which custom-op calls fuse, and why the others do not.
 
     `explain(compiled)` describes the last call of a compiled function or module. `explain(fn, *args, **kwargs)` plans
@@ -35,7 +34,11 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"explain takes a function or a module, and got {type(fn).__name__}. Call explain(fn, *args).")
     backend, original = _backend_of(fn), _original_of(fn)
     request = jitted.request_of(thunder.compile_data(fn)) if compilation.is_jitted(fn) else None
-    compiler = backend.compiler if backend is not None else None if request is None else handover.compiler_for(request)
+    compiler = None
+    if backend is not None:
+        compiler = backend.compiler
+    elif request is not None:
+        compiler = handover.compiler_for(request)
     if compiler is None and not (args or kwargs) and any(map(_is_required, signature_of(fn).parameters.values())):
         raise TypeError(f"This {type(fn).__name__} is not compiled. Pass its arguments too, or compile it and call it.")
     if args or kwargs or compiler is None:
@@ -50,17 +53,17 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     return report
 
 
-def last_traces(compiled: Any) -> list[TraceCtx]:
+def last_traces(compiled: Callable[..., object]) -> list[TraceCtx]:
     """The forward traces of the last call, from the first to the one that ran, as `thunder.last_traces` gives them."""
     return _last_traces(compiled)[0]
 
 
-def last_backward_traces(compiled: Any) -> list[TraceCtx]:
+def last_backward_traces(compiled: Callable[..., object]) -> list[TraceCtx]:
     """The backward traces of the last call. The list is empty if it needed no gradient."""
     return _last_traces(compiled)[1]
 
 
-def is_compiled(fn: Any) -> bool:
+def is_compiled(fn: object) -> bool:
     return compilation.is_jitted(fn) or _backend_of(fn) is not None
 
 
@@ -71,18 +74,20 @@ def _is_required(parameter: inspect.Parameter) -> bool:
     )
 
 
-def _backend_of(fn: Any) -> Backend | None:
+def _backend_of(fn: object) -> Backend | None:
     found = jitted.backend_of(fn) if compilation.is_jitted(fn) else dynamo.backend_of(fn)
     return found if isinstance(found, Backend) else None
 
 
-def _original_of(fn: Any) -> Any:
+def _original_of(fn: Callable[..., object]) -> Callable[..., object]:
     if compilation.is_jitted(fn):
         return thunder.compile_data(fn).fn
     return fn if _backend_of(fn) is None else dynamo.original_of(fn)
 
 
-def _program_of_last_call(fn: Any, original: Any, backend: Backend | None) -> Program:
+def _program_of_last_call(
+    fn: Callable[..., object], original: Callable[..., object], backend: Backend | None
+) -> Program:
     if backend is None:
         return program_of_traces(*_last_traces(fn))
     if backend.last_call is None:
@@ -90,7 +95,7 @@ def _program_of_last_call(fn: Any, original: Any, backend: Backend | None) -> Pr
     return program_of_call(original, backend.last_call, backend.frames)
 
 
-def _last_traces(fn: Any) -> Sequence[list[TraceCtx]]:
+def _last_traces(fn: Callable[..., object]) -> Sequence[list[TraceCtx]]:
     if not is_compiled(fn):
         raise TypeError(
             f'{fn!r} is not compiled. Pass what torch.compile(fn, backend="thunder_ext") or thunder.jit returned.'

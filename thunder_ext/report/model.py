@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,7 @@ class RegionReport:
     def kernel_count(self) -> int | None:
         return None if self.kernels is None else len(self.kernels)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "definition": self.definition, "_define": None}
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.fx import Node
@@ -15,14 +14,14 @@ from ..upstream import graphs
 from ..upstream.frames import Frame
 
 
-def signature_of(fn: Any) -> inspect.Signature:
+def signature_of(fn: Callable[..., object]) -> inspect.Signature:
     try:
         return inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
     except (TypeError, ValueError):
         return inspect.signature(lambda *args, **kwargs: None)
 
 
-def state_of(fn: Any) -> list[tuple[str, str, torch.Tensor]]:
+def state_of(fn: Callable[..., object]) -> list[tuple[str, str, torch.Tensor]]:
     """The name, kind and value of each parameter and buffer. A tied one comes under each of its names."""
     if not isinstance(module := getattr(fn, "__self__", fn), torch.nn.Module):
         return []
@@ -33,7 +32,7 @@ def state_of(fn: Any) -> list[tuple[str, str, torch.Tensor]]:
 class Names:
     """For one run of a graph. Dynamo names a value after the variables of the frame that it compiled."""
 
-    def __init__(self, fn: Any, visit: log.Visit, is_first: bool) -> None:
+    def __init__(self, fn: Callable[..., object], visit: log.Visit, is_first: bool) -> None:
         frame: Frame = visit.graph.frame
         held = {id(tensor): (name, kind) for name, kind, tensor in reversed(state_of(fn))}
         given = zip(visit.schedule.inputs, visit.arguments)
@@ -86,7 +85,7 @@ def _rest_of(frame: Frame) -> Sequence[str]:
     return (rest, keywords) if rest and keywords else [name for name in (rest, keywords) if name][:1]
 
 
-def _roots(fn: Any, frame: Frame) -> list[tuple[str, str]]:
+def _roots(fn: Callable[..., object], frame: Frame) -> list[tuple[str, str]]:
     """The first frame often takes `*args, **kwargs`: a decorator, Dynamo's wrapper, or `thunder.jit`'s."""
     inner = inspect.unwrap(fn.forward if isinstance(fn, torch.nn.Module) else fn)
     code, (named, rest, keywords) = getattr(inner, "__code__", None), inspect.getargs(frame.code)

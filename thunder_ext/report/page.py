@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import drawing, folding, wording
 from .model import Account
 from .template import PAGE
 
+if TYPE_CHECKING:
+    import jinja2
+
 
 @functools.cache
-def _template() -> Any:
+def _template() -> jinja2.Template:
     import jinja2
 
     # Everything that is filled in is escaped, and nothing in the template is marked safe.
-    options: Any = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
-    return jinja2.Environment(autoescape=True, **options).from_string(PAGE)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.from_string(PAGE)
 
 
 def render(account: Account) -> str:

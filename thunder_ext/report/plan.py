@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import thunder
 import torch
@@ -39,7 +38,7 @@ class _Captured(BaseException):
 class _Planner(Backend):
     graph: Graph | None = None
 
-    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., object]:
         executors = self.compiler.executors
         if nvfuser.why_missing() is None:
             on_gpu = any(isinstance(given, torch.Tensor) and given.is_cuda for given in example_inputs)
@@ -52,12 +51,14 @@ class _Planner(Backend):
         self.graph, self.arguments = Graph(graph, compiler, dynamo.frame_of_graph()), [*example_inputs]
         return self.graph
 
-    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, Any]], convert: Callable[[], None]) -> bool:
+    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, object]], convert: Callable[[], None]) -> bool:
         super().on_frame(frame, variables, convert)
         raise _Captured
 
 
-def plan(fn: Any, compiler: Compiler | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> log.Call:
+def plan(
+    fn: Callable[..., object], compiler: Compiler | None, args: tuple[object, ...], kwargs: dict[str, object]
+) -> log.Call:
     """The log that a call would leave. With no compiler it is that of a plain `thunder.jit`."""
     compiler = compiler or Compiler(Finder(binds=False), Requirement(False), thunder.get_default_executors())
     planner = _Planner(dataclasses.replace(compiler, pieces=weakref.WeakValueDictionary()))
@@ -80,7 +81,7 @@ def plan(fn: Any, compiler: Compiler | None, args: tuple[Any, ...], kwargs: dict
     return log.Call([] if planner.graph is None else [_visit(planner.graph, planner.arguments)])
 
 
-def _visit(graph: Graph, arguments: list[Any]) -> log.Visit:
+def _visit(graph: Graph, arguments: list[object]) -> log.Visit:
     visit = graph.visit(arguments)
     _compile_all(visit.schedule, visit)
     return visit

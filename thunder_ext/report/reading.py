@@ -7,7 +7,7 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..lowering.derived import source_of
 from ..planning.call import Call, call_of
@@ -253,7 +253,7 @@ class Reading:
 
     def _obstacle(self, ender: _Stop, direction: str) -> str:
         op, line = self._op_of(ender.nodes[0]), None if ender.place is None else ender.place.line
-        label: Any = op.label if op is not None else line and line.sym.name
+        label: str | None = op.label if op is not None else line and line.sym.name
         if line is not None and (key := (ender.leg, call_of(line))) in self._calls:
             return f"{label}, which is not fused: {self._calls[key].reason}"
         if line is not None and (step := steps.step_of(line)) is not None and step.barrier:

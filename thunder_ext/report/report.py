@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import html
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import page, text
 from .model import Account
 
 # Raised whenever a key of `to_dict` is removed or changes its meaning.
 FORMAT = 1
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 
 class Report(Account):
@@ -35,7 +38,7 @@ class Report(Account):
 
     __repr__ = __str__
 
-    def __rich__(self) -> Any:
+    def __rich__(self) -> RenderableType:
         return text.renderable(self, full=False)
 
     def _repr_html_(self) -> str:
@@ -44,7 +47,7 @@ class Report(Account):
         return f'<iframe sandbox title="Fusion report" style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if not field.name.startswith("_")]
         names += [name for name in ("definition", "kernel_count") if hasattr(type(value), name)]

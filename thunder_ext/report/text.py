@@ -58,7 +58,9 @@ class _Writer:
         self._regions = wording.region_names(account)
         self._trains = any(op.backward for op in account.ops)
         self._is_brief = not full and len(list(rows(self._folded.items))) > _ROOMY
-        self._limit = None if full else 1 if self._is_brief else 2
+        self._limit: int | None = None
+        if not full:
+            self._limit = 1 if self._is_brief else 2
 
     def sections(self) -> Iterator[RenderableType]:
         account = self._account
@@ -68,7 +70,8 @@ class _Writer:
             yield from ("", self._inputs())
         if account.ops:
             headers = ("ops", "", "module") if self._is_brief else ("ops", "module", "source")
-            table = _table(*headers, "forward", *["backward"] * self._trains)
+            directions = ("forward", "backward") if self._trains else ("forward",)
+            table = _table(*headers, *directions)
             (self._add_runs if self._is_brief else self._add_ops)(table, self._folded.items, 1, "")
             yield from ("", table)
         if account.added:
@@ -79,8 +82,11 @@ class _Writer:
             elif groups:
                 yield from ("", _text(f"{title} regions", "bold"))
                 yield from (line for group in groups for line in self._region(group))
-        notes = [*wording.remarks(account), *[_MORE] * self._is_brief]
-        yield from [""] * bool(notes)
+        notes = [*wording.remarks(account)]
+        if self._is_brief:
+            notes.append(_MORE)
+        if notes:
+            yield ""
         yield from (_text(note, "dim") for note in notes)
 
     def _calls(self) -> Iterator[RenderableType]:
@@ -88,11 +94,15 @@ class _Writer:
             call, module = group[0], joined(call.module for call in group)
             line = _text(f"{call.full_name}{wording.times(group)}  ")
             line.append(_text(wording.outcome(group), "green" if call.fused else "bold red"))
-            details = [f"at {call.source}" + f" in {module}" * bool(module)] * (call.source is not None)
-            details += [f"backward: {wording.backward_of(call)}"] * (call.backward is not None)
-            if self._is_brief and call.fused:
-                # The table of ops has its line.
-                line.append(_text("".join(f", {detail}" for detail in details[call.source is not None :])))
+            # The table of ops has the source line of such a call.
+            is_one_line = self._is_brief and call.fused
+            details = []
+            if call.source is not None and not is_one_line:
+                details.append(f"at {call.source} in {module}" if module else f"at {call.source}")
+            if call.backward is not None:
+                details.append(f"backward: {wording.backward_of(call)}")
+            if is_one_line:
+                line.append(_text("".join(f", {detail}" for detail in details)))
                 details = []
             yield _indented(line, 2)
             yield from (_indented(detail, 6, "dim") for detail in details)
@@ -130,20 +140,24 @@ class _Writer:
                 continue
             columns = [twins for twins in run if not isinstance(twins, Fold)]
             ops = [twins[0] for twins in columns]
-            numbers = f"#{ops[0].id}" + f"-{ops[-1].id}" * (len(ops) > 1)
+            numbers = f"#{ops[0].id}-{ops[-1].id}" if len(ops) > 1 else f"#{ops[0].id}"
             counts = Counter(op.name.rpartition("::")[2] for op in ops)
             names = " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
             backward = dict.fromkeys(place for op in ops for place in op.backward)
-            table.add_row(
+            row: list[RenderableType] = [
                 _indented(numbers, 2 * depth),
                 _text(names),
                 _text(_relative(common_module(columns), around)),
                 _text(key, self._style(ops[0])),
-                *[_text(", ".join(backward))] * self._trains,
-            )
+            ]
+            if self._trains:
+                row.append(_text(", ".join(backward)))
+            table.add_row(*row)
 
     def _style(self, op: OpReport) -> str:
-        return "yellow" if op.removed else "green" if op.forward and self._regions.issuperset(op.forward) else ""
+        if op.removed:
+            return "yellow"
+        return "green" if op.forward and self._regions.issuperset(op.forward) else ""
 
     def _add_ops(self, table: Table, items: Sequence[Twins | Fold], depth: int, around: str) -> None:
         """Neighbours from one source line that went to the same places share a row."""

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from ..upstream import lines, traces
-from ..upstream.proxies import TensorSpec, tensors
+from ..upstream.proxies import TensorProxy, TensorSpec, tensors
 from ..upstream.steps import BoundSymbol
 from .program import Node
 
@@ -25,10 +24,10 @@ def bytes_saved(region: BoundSymbol, node_of: Callable[[BoundSymbol], Node | Non
     roots: dict[str, tuple[str, int]] = {}
     counts: dict[str, int] = {}
     widths: dict[str, int] = {}
-    makers: dict[str, Any] = {}
-    reads: dict[str, dict[Any, int]] = defaultdict(dict)
+    makers: dict[str, Node | int] = {}
+    reads: dict[str, dict[Node | int, int]] = defaultdict(dict)
 
-    def add_root(tensor: Any, width: int) -> None:
+    def add_root(tensor: TensorProxy, width: int) -> None:
         counts[tensor.name], widths[tensor.name] = math.prod(TensorSpec.of(tensor).shape), width
         roots[tensor.name] = tensor.name, counts[tensor.name]
 
@@ -52,13 +51,18 @@ def bytes_saved(region: BoundSymbol, node_of: Callable[[BoundSymbol], Node | Non
     kept = {roots[tensor.name][0] for tensor in tensors(region.output) if tensor.name in roots}
     saved = 0
     for root, readers in reads.items():
-        read = sum(readers.values())
-        elements = read + counts[root] * (root not in kept) if root in makers else max(0, read - counts[root])
-        saved += elements * widths[root] * bool(readers)
+        if not readers:
+            continue
+        elements = sum(readers.values())
+        if root not in makers:
+            elements = max(0, elements - counts[root])
+        elif root not in kept:
+            elements += counts[root]
+        saved += elements * widths[root]
     return saved
 
 
-def _width_in_eager(tensor: Any, node: Node | None) -> int:
+def _width_in_eager(tensor: TensorProxy, node: Node | None) -> int:
     """A kernel holds in float32 what eager would store in the op's own dtype."""
     spec = TensorSpec.of(tensor)
     kinds = [getattr(torch, result.partition("[")[0]) for result in (() if node is None else node.results)]

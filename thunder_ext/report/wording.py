@@ -20,7 +20,7 @@ def headline(account: Account) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def size(number: int) -> str:
@@ -57,7 +57,8 @@ def backward_of(call: CallReport) -> str:
 
 def place(op: OpReport, direction: str) -> str:
     if direction == "backward":
-        return ", ".join(op.backward) or "no work" * op.has_gradient
+        without_a_place = "no work" if op.has_gradient else ""
+        return ", ".join(op.backward) or without_a_place
     return _REMOVED[op.removed] if op.removed else ", ".join(op.forward) or "no work"
 
 
@@ -94,7 +95,9 @@ def fate(given: InputReport, account: Account, limit: int | None) -> str:
 
     def reading(op: OpReport) -> str:
         where = next((place for place in op.forward if place in given.forward), None)
-        return op.label if where is None else f"{op.label} {'in' if where in regions else 'on'} {where}"
+        if where is None:
+            return op.label
+        return f"{op.label} {'in' if where in regions else 'on'} {where}"
 
     return listed([*map(reading, live)], limit) or "returned as it is"
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from ..ops.operator import is_function_class, look_up, resolve
+from ..ops.operator import OpLike, is_function_class, look_up, resolve
 from ..report import CallReport, Report, explain, is_compiled
 from ..upstream import library, traces
 from .kernels import kernel_names
@@ -13,8 +12,12 @@ from .kernels import kernel_names
 _BACKWARDS = ("original", "fused", "recomputed", "none", None)
 _OPS = (library.CustomOpDef, library.OpOverload, library.OpOverloadPacket)
 
+# A report, or a compiled function or module that has been called.
+Explainable = Report | Callable[..., object]
+Neighbour = OpLike | Callable[..., object]
 
-def assert_fused(report_or_jitted: Any, op: Any) -> None:
+
+def assert_fused(report_or_jitted: Explainable, op: OpLike) -> None:
     """Fail unless `op` was called, and every call of it fused."""
     __tracebackhide__ = True
     report, name, calls = _calls(report_or_jitted, op)
@@ -22,7 +25,7 @@ def assert_fused(report_or_jitted: Any, op: Any) -> None:
         raise AssertionError(f"{name} did not fuse: {unfused[0].reason}\n\n{report}")
 
 
-def assert_not_fused(report_or_jitted: Any, op: Any, reason: str | None = None) -> None:
+def assert_not_fused(report_or_jitted: Explainable, op: OpLike, reason: str | None = None) -> None:
     """Fail unless `op` was called, no call of it fused, and each call's reason contains `reason`."""
     __tracebackhide__ = True
     report, name, calls = _calls(report_or_jitted, op)
@@ -32,7 +35,7 @@ def assert_not_fused(report_or_jitted: Any, op: Any, reason: str | None = None) 
         raise AssertionError(f"{name} did not fuse, but not because of {reason!r}\n\n{report}")
 
 
-def assert_fused_with(report_or_jitted: Any, op: Any, *neighbours: Any) -> None:
+def assert_fused_with(report_or_jitted: Explainable, op: OpLike, *neighbours: Neighbour) -> None:
     """Fail unless every call of `op` fused, in a region that also holds each of the `neighbours`.
 
     A neighbour is a custom op, a torch function, or an op's name in the report. One given twice has to be there twice.
@@ -58,7 +61,9 @@ def assert_fused_with(report_or_jitted: Any, op: Any, *neighbours: Any) -> None:
             left.remove(found)
 
 
-def assert_region_count(report_or_jitted: Any, forward: int | None = None, *, backward: int | None = None) -> None:
+def assert_region_count(
+    report_or_jitted: Explainable, forward: int | None = None, *, backward: int | None = None
+) -> None:
     """Fail unless the forward, the backward or both have so many regions, and nvFuser failed on none of those."""
     __tracebackhide__ = True
     if forward is None and backward is None:
@@ -73,7 +78,7 @@ def assert_region_count(report_or_jitted: Any, forward: int | None = None, *, ba
             raise AssertionError(f"{failed[0].name} ran unfused: {failed[0].failure}\n\n{report}")
 
 
-def assert_kernel_count(call: Callable[[], Any], count: int) -> None:
+def assert_kernel_count(call: Callable[[], object], count: int) -> None:
     """Fail unless `call()` launches so many kernels once it is warm, whoever wrote them. It needs a GPU."""
     __tracebackhide__ = True
     if _count(count) != len(names := kernel_names(call)):
@@ -81,7 +86,7 @@ def assert_kernel_count(call: Callable[[], Any], count: int) -> None:
         raise AssertionError(f"The count of kernels is {len(names)}, not {count}{listing}")
 
 
-def assert_backward(report_or_jitted: Any, op: Any, kind: str | None) -> None:
+def assert_backward(report_or_jitted: Explainable, op: OpLike, kind: str | None) -> None:
     """Fail unless every call of `op` has this backward: "original", "fused", "recomputed" or "none".
 
     None stands for a call that needs no gradient.
@@ -101,13 +106,13 @@ def assert_backward(report_or_jitted: Any, op: Any, kind: str | None) -> None:
             raise AssertionError(f"The backward of {name} ran unfused: {failures[0]}\n\n{report}")
 
 
-def _count(count: Any) -> int:
+def _count(count: object) -> int:
     if not isinstance(count, int) or isinstance(count, bool):
         raise TypeError(f"A count is a whole number, not {count!r}.")
     return count
 
 
-def _names_of(neighbour: Any) -> list[str]:
+def _names_of(neighbour: Neighbour) -> list[str]:
     """What a report may call the op."""
     if isinstance(neighbour, str):
         return [neighbour]
@@ -121,7 +126,7 @@ def _names_of(neighbour: Any) -> list[str]:
     return [resolve(found).full_name, *([found.__name__] if is_function_class(found) else [])]
 
 
-def _report(subject: Any) -> Report:
+def _report(subject: Explainable) -> Report:
     __tracebackhide__ = True
     if isinstance(subject, Report):
         return subject
@@ -132,7 +137,7 @@ def _report(subject: Any) -> Report:
     return explain(subject)
 
 
-def _calls(subject: Any, op: Any) -> tuple[Report, str, list[CallReport]]:
+def _calls(subject: Explainable, op: OpLike) -> tuple[Report, str, list[CallReport]]:
     __tracebackhide__ = True
     report = _report(subject)
     if isinstance(op, str) and any(call.op == op for call in report.calls):
@@ -147,5 +152,6 @@ def _calls(subject: Any, op: Any) -> tuple[Report, str, list[CallReport]]:
         name = operator.full_name
         calls = [call for call in report.calls if (call.op, call.overload) == (operator.name, operator.overload)]
     if not calls:
-        raise AssertionError(f"{name} was never called{' in compiled code' * bool(report.notes)}\n\n{report}")
+        where = " in compiled code" if report.notes else ""
+        raise AssertionError(f"{name} was never called{where}\n\n{report}")
     return report, name, calls

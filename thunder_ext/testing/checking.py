@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from .. import treatments
-from ..ops.operator import resolve
+from ..ops.operator import OpLike, resolve
 from ..upstream.proxies import map_leaves
 from .kernels import why_no_gpu
 from .trial import Trial
 from .variants import FLOATS, variants
 
 
-def check(op: Any, /, *args: Any, **kwargs: Any) -> None:
+def check(op: OpLike, /, *args: object, **kwargs: object) -> None:
     """Fail unless `op` fuses, and gives the original's values, dtypes, shapes, mutations and gradients.
 
     The op has to be registered, or to have a known binding. Without arguments, its translation's samples are used.
@@ -44,7 +42,7 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> None:
                 Trial(treatment, called, device, name, variant).run()
 
 
-def _moved(leaf: Any, device: torch.device) -> Any:
+def _moved(leaf: object, device: torch.device) -> object:
     if isinstance(leaf, torch.Tensor):
         return leaf.detach().to(device)
     return device if isinstance(leaf, torch.device) and leaf.type != device.type else leaf

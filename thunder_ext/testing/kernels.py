@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ def why_no_gpu() -> str | None:
     return nvfuser.why_missing() or (None if torch.cuda.is_available() else "there is no CUDA device")
 
 
-def kernel_names(call: Callable[[], Any]) -> list[str]:
+def kernel_names(call: Callable[[], object]) -> list[str]:
     """The GPU kernels, copies and fills that `call()` launches once it is warm. It is called twice."""
     if not callable(call):
         raise TypeError(f"Expected something to call, not a {type(call).__name__}. Pass lambda: jitted(*args).")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import thunder
@@ -10,7 +11,7 @@ from ..runtime.simulation import simulating_jit
 from ..upstream import nvfuser
 
 
-def simulate(fn: Any, /, **jit_options: Any) -> Any:
+def simulate(fn: Callable[..., object], /, **jit_options: Any) -> Callable[..., Any]:
     """`thunder.jit` for machines with no GPU.
 
     Thunder's real fusion pass runs and the translators build a real `FusionDefinition`, which torch then evaluates.

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import thunder
 import torch
@@ -36,13 +35,15 @@ class _Outcome:
     """The tensors to compare, by name, and the results that are not tensors."""
 
     tensors: dict[str, torch.Tensor]
-    others: list[Any]
+    others: list[object]
 
 
 class _Compiled:
     """The op compiled alone. It mutates clones of the `cloned` inputs, as it would a model's intermediates."""
 
-    def __init__(self, treatment: Treatment, op: Operator, values: Any, cloned: Sequence[int], on_gpu: bool) -> None:
+    def __init__(
+        self, treatment: Treatment, op: Operator, values: Sequence[object], cloned: Sequence[int], on_gpu: bool
+    ) -> None:
         self._cloned, inputs = cloned, tensors(values)
 
         def compile_it() -> None:
@@ -70,7 +71,7 @@ class _Compiled:
     def backward(self) -> str | None:
         return None if self.call.gradient is None else self.call.gradient.kind
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: Sequence[object]) -> object:
         inputs = tensors(values)
         outputs = iter(self._run(*inputs))
         made = [next(outputs) if source is None else inputs[source] for source in self._sources]
@@ -80,7 +81,9 @@ class _Compiled:
 
 
 class Trial:
-    def __init__(self, treatment: Treatment, op: Operator, device: torch.device, name: str, values: Any) -> None:
+    def __init__(
+        self, treatment: Treatment, op: Operator, device: torch.device, name: str, values: Sequence[object]
+    ) -> None:
         self._treatment, self._op, self._name, self._values = treatment, op, name, values
         self._on_gpu, self._is_variant = device.type == "cuda", name != "given"
         # A kernel that is given a raw pointer assumes contiguous memory.
@@ -162,7 +165,9 @@ class Trial:
         except ThunderExtError:
             return False
 
-    def _observe(self, run: Callable[[Any], Any], values: Any, wanted: Sequence[int]) -> _Outcome:
+    def _observe(
+        self, run: Callable[[Sequence[object]], object], values: Sequence[object], wanted: Sequence[int]
+    ) -> _Outcome:
         values = _copies(values, wanted)
         inputs = tensors(values)
         with torch.set_grad_enabled(bool(wanted)):
@@ -194,7 +199,7 @@ class Trial:
                 return usable
         return {}
 
-    def _by_reference(self, values: Any) -> Any:
+    def _by_reference(self, values: Sequence[object]) -> object:
         if (reference := self._treatment.lowering.reference) is None:
             raise LookupError
         results = tensors(reference(values))
@@ -207,7 +212,7 @@ class Trial:
         return AssertionError(f"{self._op.full_name} on the {self._name} arguments ({shown}): {problem}")
 
 
-def _copies(values: Any, wanted: Sequence[int]) -> Any:
+def _copies(values: Sequence[object], wanted: Sequence[int]) -> Sequence[object]:
     """With the same strides, unless they repeat elements. The `wanted` tensors require a gradient."""
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:

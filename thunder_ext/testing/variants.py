@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -11,16 +11,18 @@ from ..upstream.proxies import map_leaves, tensors
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
+Tree = TypeVar("Tree")
 
-def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+
+def map_tensors(fn: Callable[[torch.Tensor], torch.Tensor], tree: Tree) -> Tree:
     return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
-def with_dtype(values: Any, dtype: torch.dtype, only: torch.dtype | None = None) -> Any:
+def with_dtype(values: Tree, dtype: torch.dtype, only: torch.dtype | None = None) -> Tree:
     """`values` with each ordinary float tensor and dtype changed, or with `only` just those of that dtype."""
     changed = FLOATS if only is None else (only,)
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
             return leaf.to(dtype) if leaf.dtype in changed else leaf
         return dtype if isinstance(leaf, torch.dtype) and leaf in changed else leaf
@@ -36,7 +38,7 @@ def _strided(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty([*(tensor.shape[dim] for dim in backwards), 2])[..., 1].permute(backwards).copy_(tensor)
 
 
-def variants(values: Any) -> Iterator[tuple[str, Any]]:
+def variants(values: Tree) -> Iterator[tuple[str, Tree]]:
     given = tensors(values)
     if not given:
         return

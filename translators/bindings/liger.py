@@ -18,7 +18,7 @@ from torch import Tensor
 from thunder_ext import Binding, Decline
 
 from ..activations import geglu, swiglu
-from ..common import UNQUANTIZED, Gradients, Sampler, Samples, Tensors, has_elements, need, shaped, typed, wide
+from ..common import UNQUANTIZED, Gradients, Sampler, Samples, Tensors, Value, has_elements, need, shaped, typed, wide
 from ..family import Family
 from ..formula import Expr, formula
 from ..norms import add_rms_norm, layer_norm, rms_norm
@@ -28,11 +28,11 @@ from ..softmax import cross_entropy, cross_entropy_formula, logit_gradients, sof
 Arguments = dict[str, Any]
 
 
-def _predicting(family: Family, blank: Callable[..., Any]) -> Family:
+def _predicting(family: Family, blank: Callable[..., object]) -> Family:
     """The family, with `blank` in the place of its reference for the calls that it declines."""
 
     @functools.wraps(family.reference)
-    def reference(**given: Any) -> Any:
+    def reference(**given: object) -> object:
         return (family.reference if family.checker is None or family.checker(**given) else blank)(**given)
 
     return dataclasses.replace(family, reference=reference)
@@ -53,7 +53,7 @@ def _through(
     first = next(iter(inspect.signature(arguments).parameters))
 
     def forwarded(function: Any) -> Callable[..., Any]:
-        def call(*leading: Any, **given: Any) -> Any:
+        def call(*leading: object, **given: object) -> Any:
             context = {name: given.pop(name) for name in ("fd", "lc_to_nv_map") if name in given}
             return function(*leading, **{**defaults, **arguments(**given)}, **context)
 
@@ -63,7 +63,7 @@ def _through(
         x = given[first]
         return typed(UNQUANTIZED, **{first: x}) and condition(**given) and forwarded(family.checker)(**given)
 
-    def blank(**given: Any) -> Any:
+    def blank(**given: Tensor) -> Tensor | tuple[Tensor, ...]:
         made = tuple(given[first].new_empty(given[first].shape) for _ in range(outputs))
         return made if outputs > 1 else made[0]
 
@@ -101,7 +101,7 @@ def _add_rms_norm(
     return {**_rms_norm(x, weight, eps, offset, casting_mode), "residual": residual}
 
 
-def _knows_casting_mode(casting_mode: Any, **others: Any) -> bool | Decline:
+def _knows_casting_mode(casting_mode: str | int, **others: object) -> bool | Decline:
     return need(casting_mode in _ROUNDS_BEFORE_WEIGHT, f"`casting_mode` is {casting_mode!r}")
 
 
@@ -134,7 +134,7 @@ def _gelu_mul(gate: Tensor, up: Tensor) -> Arguments:
     return {"gate": gate, "up": up, "round_activation": True, "approximate": "tanh"}
 
 
-def _check_gated(gate: Tensor, up: Tensor, **multipliers: Any) -> bool | Decline:
+def _check_gated(gate: Tensor, up: Tensor, **multipliers: object) -> bool | Decline:
     are_one = all(isinstance(value, (int, float)) and value == 1 for value in multipliers.values())
     return typed([gate.dtype], up=up) and need(are_one, "`gate_multiplier` or `down_multiplier` is not 1")
 
@@ -157,7 +157,7 @@ def _softmax_samples(dtype: torch.dtype, device: torch.device) -> Samples:
     yield {"x": x}
 
 
-def _angles(table: Any, q: Any, rotary_dim: int | None) -> Any:
+def _angles(table: Value, q: Value, rotary_dim: int | None) -> Value:
     """What the kernel reads of `cos` or `sin`, one entry per pair, shaped to broadcast over (batch, heads, tokens)."""
     pairs = _rotary_width(table, q, rotary_dim) // 2
     # Thunder can fuse a slice in the backward, but not `narrow`.
@@ -165,11 +165,11 @@ def _angles(table: Any, q: Any, rotary_dim: int | None) -> Any:
     return table.unsqueeze(1) if table.ndim == 3 else table
 
 
-def _rotary_width(table: Any, q: Any, rotary_dim: int | None) -> int:
+def _rotary_width(table: Value, q: Value, rotary_dim: int | None) -> int:
     return min(table.shape[-1], q.shape[-1]) if rotary_dim is None else rotary_dim
 
 
-def _rotation(q: Any, cos: Any, sin: Any, rotary_dim: int | None) -> Arguments:
+def _rotation(q: Value, cos: Value, sin: Value, rotary_dim: int | None) -> Arguments:
     angles = {"cos": _angles(cos, q, rotary_dim), "sin": _angles(sin, q, rotary_dim)}
     return {**angles, "interleaved": False, "rotary_dim": _rotary_width(cos, q, rotary_dim)}
 
@@ -187,7 +187,9 @@ def _rope(
     return rotated(q, **rotation), rotated(k, **rotation)
 
 
-def _check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, **unused: Any) -> Any:
+def _check_rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, **unused: object
+) -> bool | Decline:
     assert rope.checker is not None
     return (
         typed(UNQUANTIZED, q=q, k=k, cos=cos, sin=sin)
@@ -205,7 +207,14 @@ def _check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int 
 
 
 def _rope_backward(
-    grads: Tensors, outputs: Tensors, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: Any, **unused: Any
+    grads: Tensors,
+    outputs: Tensors,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    rotary_dim: int | None,
+    **unused: object,
 ) -> Gradients:
     rotation = _rotation(q, cos, sin, rotary_dim)
     # Liger passes no gradient to the angles.
@@ -224,11 +233,11 @@ def _rope_samples(dtype: torch.dtype, device: torch.device) -> Samples:
         }
 
 
-def _rope_blank(q: Tensor, k: Tensor, **others: Any) -> tuple[Tensor, Tensor]:
+def _rope_blank(q: Tensor, k: Tensor, **others: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape)
 
 
-def _counted(target: Any, ignore_index: int, dtype: torch.dtype) -> Any:
+def _counted(target: Value, ignore_index: int, dtype: torch.dtype) -> Value:
     # With every target ignored, Liger's mean is 0 where torch's is NaN.
     return (target != ignore_index).to(dtype).sum().clamp(min=1.0)
 
@@ -286,8 +295,8 @@ def _cross_entropy_backward(
     ignore_index: int,
     reduction: str,
     softcap: float | None,
-    **others: Any,
-) -> Any:
+    **others: object,
+) -> Gradients:
     grad = wide(grads[0])
     grad = grad / _counted(target, ignore_index, grad.dtype) if reduction == "mean" else grad
     # Liger never reads an ignored row, so unlike torch it gives zeros whatever that holds.
@@ -302,7 +311,9 @@ def _cross_entropy_samples(dtype: torch.dtype, device: torch.device) -> Samples:
     yield {"logits": new(5, 33, scale=4), "target": target, "reduction": "none", "softcap": 5.0}
 
 
-def _cross_entropy_blank(logits: Tensor, reduction: str, loss_dtype: Any, **others: Any) -> tuple[Tensor | None, ...]:
+def _cross_entropy_blank(
+    logits: Tensor, reduction: str, loss_dtype: torch.dtype | None, **others: object
+) -> tuple[Tensor | None, ...]:
     shape, dtype = logits.shape[:1] if reduction == "none" else (), loss_dtype or logits.dtype
     return (
         logits.new_empty(shape, dtype=dtype),
@@ -312,7 +323,7 @@ def _cross_entropy_blank(logits: Tensor, reduction: str, loss_dtype: Any, **othe
     )
 
 
-def _always(**given: Any) -> bool:
+def _always(**given: object) -> bool:
     return True
 
 

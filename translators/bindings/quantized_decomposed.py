@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from thunder_ext import Decline
 
 from ..blocks import Blocks, check_axis, check_groups
-from ..common import UNQUANTIZED, Sampler, Samples, floats, has_elements, has_rows, need, shaped, typed, wide
+from ..common import UNQUANTIZED, Sampler, Samples, Value, floats, has_elements, has_rows, need, shaped, typed, wide
 from ..quantization import limits
 from .stepwise import (
     INTEGERS,
@@ -32,12 +33,14 @@ from .stepwise import (
     zero_points,
 )
 
+Check = Callable[..., bool | Decline]
+
 _INT8: dict[str, Any] = {"quant_min": -128, "quant_max": 127, "dtype": torch.int8}
 _NARROW_UINT8: dict[str, Any] = {"quant_min": 2, "quant_max": 200, "dtype": torch.uint8}
 
 
-def _check_range(quant_min: Any, quant_max: Any, dtype: torch.dtype) -> bool | Decline:
-    if not (verdict := typed(STORED, dtype=dtype)) or isinstance(quant_min, Tensor):
+def _check_range(quant_min: Tensor | int, quant_max: Tensor | int, dtype: torch.dtype) -> bool | Decline:
+    if not (verdict := typed(STORED, dtype=dtype)) or isinstance(quant_min, Tensor) or isinstance(quant_max, Tensor):
         return verdict
     low, high = limits(dtype)
     return need(low <= quant_min <= quant_max <= high, f"{quant_min} to {quant_max} is not a range within {dtype}")
@@ -46,11 +49,11 @@ def _check_range(quant_min: Any, quant_max: Any, dtype: torch.dtype) -> bool | D
 # Per tensor. The overloads differ in which numbers come as tensors of one element.
 
 
-def _item(value: Any) -> Any:
+def _item(value: Value | float) -> Value | float:
     return value if isinstance(value, (int, float)) else value.reshape([])
 
 
-def _float32(value: Any) -> Any:
+def _float32(value: Value | float) -> Any:
     return float(value) if isinstance(value, (int, float)) else value.reshape([]).to(torch.float32)
 
 
@@ -68,11 +71,11 @@ def _quantize_per_tensor(
     return saturated(steps, _item(quant_min), _item(quant_max), dtype)
 
 
-def _check_per_tensor(input: Tensor, scale: Any, dtype: torch.dtype, **integers: Any) -> bool | Decline:
+def _check_per_tensor(input: Tensor, scale: Tensor | float, dtype: torch.dtype, **integers: Any) -> bool | Decline:
     held = {name: value for name, value in {"scale": scale, **integers}.items() if isinstance(value, Tensor)}
     return (
         need(all(tensor.numel() == 1 for tensor in held.values()), f"{', '.join(held)} need one element each")
-        and (floats(scale=scale) if held else need(scale != 0, "`scale` is 0"))
+        and (floats(scale=scale) if isinstance(scale, Tensor) else need(scale != 0, "`scale` is 0"))
         and typed(ZERO_POINTS, **held)
         and _check_range(integers["quant_min"], integers["quant_max"], dtype)
     )
@@ -113,7 +116,9 @@ def _per_tensor_samples(held: tuple[str, ...], quantizes: bool, dtype: torch.dty
     for scale, zero_point, options, shape in ((0.125, -3, _INT8, ()), (0.025, 101, _NARROW_UINT8, (1,))):
         sample: dict[str, Any] = {"scale": scale, "zero_point": zero_point, **options}
         for name in held:
-            kind = torch.int64 if name != "scale" else torch.float64 if shape else torch.float32
+            kind = torch.int64
+            if name == "scale":
+                kind = torch.float64 if shape else torch.float32
             sample[name] = torch.full(shape, sample[name], dtype=kind, device=device)
         if quantizes:
             yield {"input": with_ties(Sampler(dtype, device), 5, 33), **sample}
@@ -142,7 +147,9 @@ def _check_tensors(input: Tensor, scales: Tensor, zero_points: Tensor | None, **
     )
 
 
-def _check_channels(input: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, **options: Any) -> Any:
+def _check_channels(
+    input: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, **options: Any
+) -> bool | Decline:
     return (
         _check_tensors(input, scales, zero_points, **options)
         and check_axis(input, axis)
@@ -160,7 +167,9 @@ def _group_blocks(input: Tensor, group_size: int) -> Blocks:
     return Blocks.groups(input.shape, min(group_size, input.shape[-1]))
 
 
-def _check_grouped(input: Tensor, scales: Tensor, zero_points: Tensor | None, group_size: int, **options: Any) -> Any:
+def _check_grouped(
+    input: Tensor, scales: Tensor, zero_points: Tensor | None, group_size: int, **options: Any
+) -> bool | Decline:
     return (
         _check_tensors(input, scales, zero_points, **options)
         and need(input.ndim == 2 and group_size > 1, "it needs a matrix, and groups of at least 2")
@@ -175,11 +184,11 @@ def _check_grouped(input: Tensor, scales: Tensor, zero_points: Tensor | None, gr
     )
 
 
-def _quantizing(check: Any) -> Any:
+def _quantizing(check: Check) -> Check:
     return lambda input, **others: typed(UNQUANTIZED, input=input) and check(input, **others)
 
 
-def _dequantizing(check: Any, result: str) -> Any:
+def _dequantizing(check: Check, result: str) -> Check:
     # These ops leave the conversion of `input` to type promotion, which refuses fp8.
     def checker(input: Tensor, **others: Any) -> bool | Decline:
         return (
@@ -258,7 +267,9 @@ def _dequantize_per_channel_group(
     return _dequantized(input, scales, zero_points, _group_blocks(input, group_size), output_dtype)
 
 
-def _samples(shape: tuple[int, ...], result: str | None, **own: Any) -> Any:
+def _samples(
+    shape: tuple[int, ...], result: str | None, **own: object
+) -> Callable[[torch.dtype, torch.device], Samples]:
     """For a (5, 21) input whose scales have this shape. `result` names a dequantizer's output dtype."""
 
     def samples(dtype: torch.dtype, device: torch.device) -> Samples:

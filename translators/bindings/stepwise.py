@@ -23,7 +23,7 @@ STORED = (*INTEGERS, *FP8)
 ZERO_POINTS = (*INTEGERS, torch.int64, *FLOATS)
 
 
-def _promoted(a: Value, b: Any) -> tuple[Value, Any]:
+def _promoted(a: Value, b: Value | float) -> tuple[Value, Value | float]:
     """For a number, or two tensors of equal rank: torch ranks a 0-dimensional tensor's dtype lower."""
     if isinstance(b, (int, float)):
         return a, float(b)
@@ -31,17 +31,17 @@ def _promoted(a: Value, b: Any) -> tuple[Value, Any]:
     return a.to(dtype), b.to(dtype)
 
 
-def add(a: Value, b: Any) -> Value:
+def add(a: Value, b: Value | float) -> Value:
     a, b = _promoted(a, b)
     return (a + b).to(a.dtype)
 
 
-def subtract(a: Value, b: Any) -> Value:
+def subtract(a: Value, b: Value | float) -> Value:
     a, b = _promoted(a, b)
     return (a - b).to(a.dtype)
 
 
-def multiply(a: Value, b: Any) -> Value:
+def multiply(a: Value, b: Value | float) -> Value:
     a, b = _promoted(a, b)
     # The GPU would merge the product into the next sum, even a neighbouring op's, and skip its rounding.
     # Given this sum it merges that one, which costs nothing.
@@ -89,7 +89,7 @@ def codes(dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
 
 def bind(
     schema: str,
-    reference: Callable[..., Any],
+    reference: Callable[..., object],
     checker: Callable[..., bool | Decline],
     samples: Callable[[torch.dtype, torch.device], Samples],
     *written: str,

@@ -64,7 +64,7 @@ def _quantize_affine(
 
 
 def _check_quantize_affine(
-    input: Tensor, output_dtype: torch.dtype, quant_min: Any, quant_max: Any, **others: Any
+    input: Tensor, output_dtype: torch.dtype, quant_min: float | None, quant_max: float | None, **others: Any
 ) -> bool | Decline:
     return (
         typed(UNQUANTIZED, input=input)
@@ -100,7 +100,12 @@ def _dequantize_affine(
 
 
 def _check_dequantize_affine(
-    input: Tensor, input_dtype: torch.dtype, quant_min: Any, quant_max: Any, output_dtype: torch.dtype, **others: Any
+    input: Tensor,
+    input_dtype: torch.dtype,
+    quant_min: float | None,
+    quant_max: float | None,
+    output_dtype: torch.dtype,
+    **others: Any,
 ) -> bool | Decline:
     return (
         typed(STORED, input=input) and typed(UNQUANTIZED, output_dtype=output_dtype) and _check_blocks(input, **others)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -22,7 +22,7 @@ from thunder_ext import Binding, Decline, Schema, Translation
 
 from ..activations import packed_formula
 from ..blocks import Blocks, check_groups
-from ..common import UNQUANTIZED, Sampler, Samples, has_elements, has_rows, need, shaped, typed, wide
+from ..common import UNQUANTIZED, Sampler, Samples, Value, has_elements, has_rows, need, shaped, typed, wide
 from ..formula import Expr, cat, where
 from ..norms import add_rms_norm_formula, rms_norm_formula
 from ..rope import cached_rope, look_up, rotated
@@ -53,7 +53,9 @@ class _ByRelease:
         return translation
 
 
-def _by_release(schema: str, reference_for: Callable[[tuple[int, ...]], Callable[..., Any]], *others: Any) -> Binding:
+def _by_release(
+    schema: str, reference_for: Callable[[tuple[int, ...]], Callable[..., object]], *others: Any
+) -> Binding:
     """`bind`, with a reference that depends on the release."""
     return Binding(schema, _ByRelease(lambda release: bind(schema, reference_for(release), *others).translation))
 
@@ -70,7 +72,7 @@ def _rounds_before_weight(release: tuple[int, ...]) -> bool:
     return release < (0, 20) or release == (0, 23)
 
 
-def _rms_norm(release: tuple[int, ...]) -> Callable[..., Any]:
+def _rms_norm(release: tuple[int, ...]) -> Callable[..., object]:
     def reference(result: Tensor, input: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
         return rms_norm_formula(input, weight, epsilon, 0.0, _rounds_before_weight(release)).to(input.dtype)
 
@@ -95,7 +97,7 @@ def _norm_samples(second: str, weight_is_optional: bool, dtype: torch.dtype, dev
         yield {"input": new(5, 64), second: new(5, 64), "weight": None, "epsilon": 1e-2}
 
 
-def _fused_add_rms_norm(release: tuple[int, ...]) -> Callable[..., Any]:
+def _fused_add_rms_norm(release: tuple[int, ...]) -> Callable[..., object]:
     def reference(input: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
         normed, total = add_rms_norm_formula(input, residual, weight, epsilon, 0.0, _rounds_before_weight(release))
         return normed.to(input.dtype), total
@@ -144,7 +146,7 @@ def _gated(name: str, destination: str, kind: str) -> Binding:
     return bind(f"_C::{name}(Tensor! {destination}, Tensor input) -> ()", reference, check, samples, destination)
 
 
-def _heads(x: Any, positions: Any, head_size: int) -> Any:
+def _heads(x: Value, positions: Value, head_size: int) -> Value:
     return x.reshape([*positions.shape, math.prod(x.shape[positions.ndim :]) // head_size, head_size])
 
 
@@ -161,7 +163,7 @@ def _rotary_embedding(
     cos, sin = look_up(positions, cos_sin_cache)
     sin = -sin if inverse else sin
 
-    def turned(x: Any) -> Any:
+    def turned(x: Tensor) -> Tensor:
         heads = _heads(x, positions, head_size)
         rest = heads.narrow(-1, rope_dim_offset, head_size - rope_dim_offset) if rope_dim_offset else heads
         rest = rotated(rest, cos, sin, not is_neox, cos_sin_cache.shape[-1])
@@ -221,7 +223,7 @@ def _rotary_embedding_samples(dtype: torch.dtype, device: torch.device) -> Sampl
     yield {"positions": new.integers([8, 0, 3]), "query": new(3, 4, 16), "key": new(3, 2, 16), **shifted}
 
 
-def _choose(condition: Any, if_true: float, if_false: Any) -> Any:
+def _choose(condition: Value, if_true: float, if_false: Value | float) -> Value:
     return (where if isinstance(condition, Expr) else torch.where)(condition, if_true, if_false)
 
 
@@ -249,7 +251,7 @@ def _check_fp8(result: Tensor, input: Tensor, **float32: Tensor | None) -> bool 
     )
 
 
-def _fp8_sample(input: Tensor, *scale_shape: int, names: tuple[str, str] = ("result", "scale")) -> dict[str, Any]:
+def _fp8_sample(input: Tensor, *scale_shape: int, names: tuple[str, str] = ("result", "scale")) -> dict[str, Tensor]:
     result = torch.zeros_like(input, dtype=_FP8)
     return {"input": input, names[0]: result, names[1]: scales(torch.float32, input.device, *scale_shape)}
 
@@ -269,7 +271,7 @@ def _reciprocal(scale: Tensor, zero_stays: bool) -> Tensor:
     return _choose(scale == 0.0, 0.0, scale.reciprocal()) if zero_stays else scale.reciprocal()
 
 
-def _static_blocks(input: Tensor, scale: Tensor, group_shape: Any) -> Blocks | None:
+def _static_blocks(input: Tensor, scale: Tensor, group_shape: Sequence[int] | None) -> Blocks | None:
     """Over the input as a matrix of tokens. None where the op raises."""
     matrix = [math.prod(input.shape[:-1]), input.shape[-1]]
     if math.prod(scale.shape) == 1:
@@ -286,8 +288,8 @@ def _static_blocks(input: Tensor, scale: Tensor, group_shape: Any) -> Blocks | N
     return Blocks(matrix, counts) if fits else None
 
 
-def _static_fp8_quant(release: tuple[int, ...]) -> Callable[..., Any]:
-    def reference(result: Tensor, input: Tensor, scale: Tensor, group_shape: Any = None) -> Tensor:
+def _static_fp8_quant(release: tuple[int, ...]) -> Callable[..., object]:
+    def reference(result: Tensor, input: Tensor, scale: Tensor, group_shape: Sequence[int] | None = None) -> Tensor:
         blocks = _static_blocks(input, scale, group_shape)
         assert blocks is not None
         # Only the vectorized path looks for a zero.
@@ -300,7 +302,7 @@ def _static_fp8_quant(release: tuple[int, ...]) -> Callable[..., Any]:
     return reference
 
 
-def _check_static(result: Tensor, input: Tensor, scale: Tensor, group_shape: Any) -> bool | Decline:
+def _check_static(result: Tensor, input: Tensor, scale: Tensor, group_shape: Sequence[int] | None) -> bool | Decline:
     if not (verdict := _check_fp8(result, input, scale=scale)):
         return verdict
     if (blocks := _static_blocks(input, scale, group_shape)) is None:
@@ -319,7 +321,7 @@ def _static_samples(dtype: torch.dtype, device: torch.device) -> Samples:
         yield {**sample, "scale": _with_zeros(sample["scale"])}
 
 
-def _dynamic_fp8_quant(release: tuple[int, ...]) -> Callable[..., Any]:
+def _dynamic_fp8_quant(release: tuple[int, ...]) -> Callable[..., object]:
     def reference(result: Tensor, input: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         found = _divided(_magnitudes(input).amax(list(range(input.ndim))), _FP8_MAX)
         return _to_fp8(wide(input) * _reciprocal(found, release >= (0, 34))), found.reshape(scale.shape)
@@ -364,7 +366,7 @@ def _per_token_samples(dtype: torch.dtype, device: torch.device) -> Samples:
     yield {**_fp8_sample(_with_nans(new(3, 32)), 3, 1), "scale_ub": None}
 
 
-def _per_group_fp8_quant(release: tuple[int, ...]) -> Callable[..., Any]:
+def _per_group_fp8_quant(release: tuple[int, ...]) -> Callable[..., object]:
     def reference(
         input: Tensor,
         output_q: Tensor,
@@ -388,14 +390,14 @@ def _per_group_fp8_quant(release: tuple[int, ...]) -> Callable[..., Any]:
     return reference
 
 
-def _up_to_power_of_two(values: Any) -> Any:
+def _up_to_power_of_two(values: Value) -> Value:
     for step in ("log2", "ceil", "exp2"):
         values = values.apply(step, values) if isinstance(values, Expr) else getattr(values, step)()
     return values
 
 
 def _check_per_group(
-    input: Tensor, output_q: Tensor, output_s: Tensor, group_size: int, fp8_min: float, fp8_max: float, **others: Any
+    input: Tensor, output_q: Tensor, output_s: Tensor, group_size: int, fp8_min: float, fp8_max: float, **others: object
 ) -> bool | Decline:
     return (
         _check_fp8(output_q, input, output_s=output_s)

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ...upstream import compilation, fakes, interpreter, proxies, steps, traces
 from ...upstream.compilation import Tracing
-from ...upstream.proxies import TensorProxy, TensorSpec
+from ...upstream.proxies import Proxy, TensorProxy, TensorSpec
 from ...upstream.steps import BoundSymbol, Opaque
 
 _EXACT = frozenset({type(None), bool, int, str, torch.dtype, torch.device, torch.memory_format, torch.layout})
+# From the values that a check is given, what has to stay the same.
+Describe = Callable[[Sequence[Any]], object]
 
 
 class StaleTrace(Exception):
     """Thunder tries its next trace when a prologue raises."""
 
 
-def structure(value: Any, within: tuple[int, ...] = ()) -> Any:
+def structure(value: Any, within: tuple[int, ...] = ()) -> object:
     """What a trace assumes of a value, apart from its tensors. Thunder checks no None, dtype, length or order.
 
     `within` has the ids of the records that hold the value. Of their numbers and strings Thunder checks those it reads.
@@ -43,8 +45,8 @@ def structure(value: Any, within: tuple[int, ...] = ()) -> Any:
     return torch.Tensor if isinstance(value, torch.Tensor) else kind
 
 
-def _check(name: str, describe: Any, expected: Any) -> Opaque:
-    def run(*values: Any) -> None:
+def _check(name: str, describe: Describe, expected: object) -> Opaque:
+    def run(*values: object) -> None:
         if describe(values) != expected:
             raise StaleTrace
 
@@ -56,7 +58,7 @@ def guard_op_arguments() -> None:
     for proxy, value in interpreter.unguarded_arguments():
         step = _check("check_argument", structure, structure([value]))
 
-        def check(fetched: Any, step: Opaque = step) -> None:
+        def check(fetched: Proxy, step: Opaque = step) -> None:
             step.emit(fetched)
             steps.mark_effect(steps.last_line())
 
@@ -65,11 +67,11 @@ def guard_op_arguments() -> None:
 
 def guarded(
     prologue: traces.TraceCtx, trace: traces.TraceCtx, tracing: Tracing, real: dict[str, torch.Tensor], *, writes: bool
-) -> Any:
+) -> traces.TraceCtx:
     """The prologue, also checking the call's structure and whatever else the plan relied on."""
     checks: list[BoundSymbol] = []
 
-    def add(name: str, describe: Any, expected: Any, over: Sequence[Any]) -> None:
+    def add(name: str, describe: Describe, expected: object, over: Sequence[Proxy]) -> None:
         checks.append(steps.mark_effect(_check(name, describe, expected).bind(*over, output=None)))
 
     add("check_structure", structure, structure([tracing.args, tracing.kwargs]), compilation.call_proxies(prologue))
@@ -88,15 +90,15 @@ def guarded(
     return traces.with_lines(prologue, [*body, *(c for c in checks if c.args), last], "Guards of thunder_ext")
 
 
-def _sizes(values: Sequence[Any]) -> Any:
+def _sizes(values: Sequence[object]) -> object:
     return structure([value.shape if isinstance(value, torch.Tensor) else value for value in values])
 
 
-def _strides(values: Sequence[torch.Tensor]) -> Any:
+def _strides(values: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
     return [value.stride() for value in values]
 
 
-def _aliasing(values: Sequence[torch.Tensor]) -> Any:
+def _aliasing(values: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
     """Which tensors share a storage with an earlier one, and how far from it they start."""
     first: dict[int, int] = {}
     shared = []

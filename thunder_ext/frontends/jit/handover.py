@@ -7,8 +7,8 @@ import functools
 import itertools
 import types
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 
@@ -67,7 +67,9 @@ def compiler_for(request: Request) -> Compiler:
     )
 
 
-def _decide(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], interpret: Callable[[], Any]) -> Any:
+def _decide(
+    request: Request, args: tuple[object, ...], kwargs: dict[str, object], interpret: Callable[[], object]
+) -> object:
     has_plugin = interpreted.plugin_among(request.executors) is not None
     if not has_plugin and not treatments.targets():
         return interpret()
@@ -82,46 +84,48 @@ def _decide(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], int
         except _NotOurs as verdict:
             has_more = verdict.args == (True,)
         # After a graph break Dynamo cannot look on without running the function. If Thunder fails too, Dynamo runs it.
-        with contextlib.suppress(*[Exception] * has_more):
+        with contextlib.suppress(Exception) if has_more else contextlib.nullcontext():
             if (result := interpreted.unless_it_calls_an_op(interpret)) is not None:
                 return result
     return _takeover(request, args, kwargs, is_known=True)
 
 
-def _takeover(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_known: bool) -> Takeover:
+def _takeover(request: Request, args: tuple[object, ...], kwargs: dict[str, object], *, is_known: bool) -> Takeover:
     backend = _Looking(request) if not is_known else Backend(compiler_for(request))
     run = compiled(request.fn, backend, dynamic=True if request.is_symbolic else None)
     run = run if request.has_autograd else torch.no_grad()(run)
     if is_known:
-        result: Callable[[], Any] = functools.partial(run, *args, **kwargs)
+        result: Callable[[], object] = functools.partial(run, *args, **kwargs)
     else:
         result = _outcome_of(run, args, kwargs)
     return Takeover(run, backend, result)
 
 
-def _outcome_of(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+def _outcome_of(
+    run: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> Callable[[], object]:
     """The function is ours also if its first call fails."""
     try:
         result = run(*args, **kwargs)
     except Exception as error:
         failure = error
 
-        def fail() -> Any:
+        def fail() -> NoReturn:
             raise failure
 
         return fail
     return lambda: result
 
 
-def _entry(fn: Any) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def _entry(fn: Callable[..., object]) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
         # Dynamo guards the order of keywords only if it sees them gone through.
         return fn(*args, **{name: value for name, value in kwargs.items()})  # noqa: C416
 
     return call
 
 
-def compiled(fn: Any, backend: Backend, **options: Any) -> Callable[..., Any]:
+def compiled(fn: Callable[..., object], backend: Backend, **options: Any) -> Callable[..., Any]:
     """Dynamo keeps compilations, and which sizes vary, with a function's code. Each jitted function gets its own."""
     entry = _entry(fn)
     code = entry.__code__.replace(co_name=f"{ENTRY}{next(_numbers)}")
@@ -135,14 +139,14 @@ class _Looking(Backend):
         super().__init__(Compiler(Finder(binds=False), Requirement(False), (), keeps_traces=True))
         self._request: Request | None = request
 
-    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., object]:
         if self._request is not None:
             if not any(map(_is_registered, graphs.custom_ops_in(graph))):
                 raise _NotOurs(graphs.ends_at_a_break(graph))
             self.compiler, self._request = compiler_for(self._request), None
         return super().__call__(graph, example_inputs)
 
-    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, Any]], convert: Callable[[], None]) -> bool:
+    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, object]], convert: Callable[[], None]) -> bool:
         if self._request is None:
             return super().on_frame(frame, variables, convert)
         try:
@@ -157,5 +161,5 @@ class _Looking(Backend):
         return asks_again
 
 
-def _is_registered(target: Any) -> bool:
+def _is_registered(target: object) -> bool:
     return any(target is known or target is getattr(known, "overloadpacket", None) for known in treatments.targets())

@@ -4,43 +4,48 @@ from __future__ import annotations
 
 import contextvars
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 from ... import treatments
 from ...config import check_jit_options
 from ...errors import FallbackWarning
-from ...ops.operator import is_function_class, look_up, overload_for
+from ...ops.invocation import Invocation
+from ...ops.operator import OpLike, Target, look_up, overload_for
 from ...planning import finishing, pipeline
 from ...planning.memory import Place
 from ...planning.tracing import trace_call
 from ...treatments import Finder
 from ...upstream import compilation, fakes, interpreter, jitted, library, repairs
 from ...upstream.jitted import Request
+from ...upstream.library import OpOverloadPacket
+from ...upstream.passes import Executor
 from ...upstream.proxies import describe, map_leaves, to_torch
 from ...upstream.traces import TraceCtx
 from . import guards
+
+T = TypeVar("T")
 
 
 class _CallsAnOp(BaseException):
     """The interpreter has met a registered op."""
 
 
-def plugin_among(executors: Sequence[Any]) -> Any:
+def plugin_among(executors: Sequence[Executor]) -> Executor | None:
     """The executor that a `Plugin` has added, if any."""
     return next((executor for executor in executors if hasattr(executor, "requirement")), None)
 
 
-def _is_registered(op: Any) -> bool:
+def _is_registered(op: Target | OpOverloadPacket) -> bool:
     overloads = [getattr(op, name) for name in op.overloads()] if isinstance(op, library.OpOverloadPacket) else [op]
     return any(treatments.registered(overload) is not None for overload in overloads)
 
 
-def unless_it_calls_an_op(interpret: Callable[[], Any]) -> Any:
+def unless_it_calls_an_op(interpret: Callable[[], T]) -> T | None:
     """What the interpreter returns, or None as soon as it meets a registered op."""
     met = []
 
-    def stop(op: Any, /, *args: Any, **kwargs: Any) -> None:
+    def stop(op: OpLike, /, *args: object, **kwargs: object) -> None:
         met.append(op)
         raise _CallsAnOp
 
@@ -54,14 +59,14 @@ def unless_it_calls_an_op(interpret: Callable[[], Any]) -> Any:
     return None if met else result
 
 
-def interpret(request: Request, run_interpreter: Callable[[], Any]) -> Any:
+def interpret(request: Request, run_interpreter: Callable[[], T]) -> T:
     plugin = plugin_among(request.executors)
     find = Finder(binds=False) if plugin is None else plugin.find
-    memo: dict[Any, Any] = {}
+    memo: dict[Hashable, Invocation] = {}
 
-    def is_ours(op: Any) -> bool:
+    def is_ours(op: OpLike) -> bool:
         op = look_up(op)
-        if is_function_class(op):
+        if isinstance(op, type):
             return find.knows(op)
         return _is_registered(op) or (plugin is not None and library.is_custom(library.name_of(op)))
 
@@ -69,7 +74,7 @@ def interpret(request: Request, run_interpreter: Callable[[], Any]) -> Any:
         check_jit_options(request.options)
         _tracing.set(compilation.join(PLANNER))
 
-    def trace(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def trace(op: OpLike, /, *args: object, **kwargs: object) -> object:
         join()
         guards.guard_op_arguments()
         treatment = find(_target_of(op, args, kwargs))
@@ -90,11 +95,11 @@ def interpret(request: Request, run_interpreter: Callable[[], Any]) -> Any:
     return result
 
 
-def _target_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _target_of(op: OpLike, args: tuple[object, ...], kwargs: dict[str, object]) -> Target:
     if not isinstance(found := look_up(op), library.OpOverloadPacket):
         return found
 
-    def example(tree: Any) -> Any:
+    def example(tree: T) -> T:
         return fakes.empty_like_specs(describe(map_leaves(to_torch, tree)))
 
     with fakes.faking():
@@ -107,7 +112,7 @@ _tracing: contextvars.ContextVar[compilation.Tracing | None] = contextvars.Conte
 
 class Planner(compilation.Transform):
     def transform_traces_pre_prologue(
-        self, prologue: TraceCtx, computation: TraceCtx, epilogue: TraceCtx, **kwargs: Any
+        self, prologue: TraceCtx, computation: TraceCtx, epilogue: TraceCtx, **kwargs: object
     ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
         if (tracing := _tracing.get()) is None:
             return prologue, computation, epilogue
@@ -117,7 +122,7 @@ class Planner(compilation.Transform):
         planned = pipeline.plan(trace, {name: Place.of(tensor) for name, tensor in real.items()})
         return guards.guarded(prologue, trace, tracing, real, writes=planned.has_writes), planned.trace, epilogue
 
-    def transform_trace_post_optimization(self, trace: TraceCtx, **kwargs: Any) -> TraceCtx:
+    def transform_trace_post_optimization(self, trace: TraceCtx, **kwargs: object) -> TraceCtx:
         return finishing.finish(trace)
 
 

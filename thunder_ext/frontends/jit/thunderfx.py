@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,11 @@ from . import interpreted
 class ForThunderFX(Backend):
     """A graph with no custom op or Function stays ThunderFX's, unless there is a `Plugin`."""
 
-    def __init__(self, compiler: Compiler, stock: Callable[..., Any]) -> None:
+    def __init__(self, compiler: Compiler, stock: Callable[..., Callable[..., object]]) -> None:
         super().__init__(compiler)
         self._stock = stock
 
-    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
         # On torch 2.11 ThunderFX would return the first row of a Function's result.
         has_function = any(node.target is graphs.TRACED_FUNCTION for node in graphs.nodes_in(graph))
         is_ours = self.compiler.find.binds or has_function or graphs.custom_ops_in(graph)
