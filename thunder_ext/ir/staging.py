@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from ..ops.layout import Layout
+from ..pass_log import listed
 from ..upstream import nvfuser
 from ..upstream.proxies import TensorSpec
 from . import terms
@@ -18,7 +19,6 @@ from .passes.components import components_of
 from .passes.hoisting import hoist
 from .passes.ordering import in_one_order
 from .passes.separating import in_kernels
-from .passes.simplifying import simplified
 from .passes.squeezing import squeezed
 from .passes.tying import tied
 from .passes.unrolling import Unrolled, unrolled
@@ -28,7 +28,13 @@ from .terms import Argument, Pass, Reduce, Slice, Term, after
 from .viewing import Viewing
 
 # For each component of a region. A rope's dimensions of size one would have it split into several kernels.
-COMPONENT_PASSES: tuple[Pass, ...] = (in_one_order, hoist, squeezed, simplified)
+COMPONENT_PASSES: tuple[Pass, ...] = listed(
+    "thunder_ext.ir.passes",
+    in_one_order,
+    hoist,
+    squeezed,
+    "simplifying:simplified",
+)
 _ONLY_FOR_ROPES = (squeezed,)
 
 

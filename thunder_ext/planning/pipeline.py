@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..config import Settings
 from ..errors import UnsupportedCallError
-from ..pass_log import run_passes
+from ..pass_log import listed, run_passes
 from ..upstream import traces
 from ..upstream.steps import BoundSymbol
 from ..upstream.traces import TraceCtx
@@ -17,7 +17,6 @@ from .audit import CallAudit
 from .backward import attach_gradients
 from .call import Call, call_of
 from .draft import Draft, Pass
-from .effects import pin_effects
 from .flow import Flow
 from .functionalizing import Rewriter
 from .memory import Memory, Place, without_idle_copies
@@ -115,7 +114,8 @@ def group_products(draft: Draft) -> Draft:
     return draft.with_lines(side_by_side(draft.lines, is_patient=Settings.current().tune))
 
 
-PASSES: tuple[Pass, ...] = (
+PASSES: tuple[Pass, ...] = listed(
+    "thunder_ext.planning",
     open_writes,
     drop_idle_copies,
     judge_calls,
@@ -125,7 +125,7 @@ PASSES: tuple[Pass, ...] = (
     functionalize,
     choose_gradients,
     attach_audits,
-    pin_effects,
+    "effects:pin_effects",
     group_products,
 )
 

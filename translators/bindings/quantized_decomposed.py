@@ -49,7 +49,7 @@ def _check_range(quant_min: Tensor | int, quant_max: Tensor | int, dtype: torch.
 # Per tensor. The overloads differ in which numbers come as tensors of one element.
 
 
-def _item(value: Value | float) -> Value | float:
+def _item(value: Value | float) -> Any:
     return value if isinstance(value, (int, float)) else value.reshape([])
 
 
