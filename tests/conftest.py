@@ -4,7 +4,7 @@ import tempfile
 import pytest
 import torch
 
-from thunder_ext import explain, registry
+from thunder_ext import backend, explain, registry
 from thunder_ext.upstream import nvfuser
 
 # Named here too, so that a checkout that is not installed has it.
@@ -46,6 +46,8 @@ def pytest_runtest_setup(item):
 def _isolated(isolated_registrations):
     torch.manual_seed(0)
     torch.compiler.reset()
+    # One that an earlier test has left alive would lend its traces and its bindings.
+    backend._compilers.clear()
 
 
 class Way:

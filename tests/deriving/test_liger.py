@@ -8,7 +8,7 @@ import pytest
 
 from tests.deriving.oracle import real_kernels
 from tests.support import ON_GPU, assert_like_eager, compiled, randn
-from thunder_ext import backend, bindings, explain
+from thunder_ext import bindings, explain
 
 pytest.importorskip("liger_kernel")
 pytestmark = [pytest.mark.nvfuser, pytest.mark.slow]
@@ -17,8 +17,6 @@ pytestmark = [pytest.mark.nvfuser, pytest.mark.slow]
 @pytest.fixture(autouse=True)
 def _without_bindings(monkeypatch):
     monkeypatch.setattr(bindings, "known", dict)
-    # A compiler that an earlier test has left alive remembers its bindings.
-    monkeypatch.setattr(backend, "_compilers", {})
     with real_kernels():
         yield
 

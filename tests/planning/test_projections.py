@@ -9,6 +9,7 @@ from tests.support import assert_like_eager, compiled, kernel_names, randn, top_
 from thunder_ext import explain
 from thunder_ext.ir import program, staging
 from thunder_ext.ir.passes import components
+from thunder_ext.planning import products
 
 pytestmark = pytest.mark.nvfuser
 
@@ -95,3 +96,35 @@ def test_the_queries_are_one_kernel_and_the_keys_another(has_norm, sizes):
     runner, args = compiled(fn := rotary(has_norm)), rotary_arguments(*sizes, torch.bfloat16, width=128)
     assert_like_eager(runner, fn, *args)
     assert len(kernel_names(lambda: runner(*args))) == 2
+
+
+def test_a_large_norm_shares_the_forward_with_its_rope_and_not_the_backward(monkeypatch):
+    def fn(x, first, second, third, gain, cos, sin):
+        def normed(h):
+            h = h.unflatten(-1, (-1, 32))
+            return (gain * h * (h.square().mean(-1, True) + 1e-6).rsqrt()).flatten(-2)
+
+        q = normed(functional.linear(x, first))
+        k, v = normed(functional.linear(x, second)), functional.linear(x, third)
+        return *rotary(False)(q, k, gain, cos, sin), v
+
+    monkeypatch.setattr(products, "LARGE", 1)
+    weights = [(randn(rows, 8) / 3).requires_grad_() for rows in (128, 64, 64)]
+    assert_like_eager(runner := compiled(fn), fn, randn(2, 5, 8), *weights, *rotary_arguments(2, 5, grad=True)[2:])
+    thunder_ext.testing.assert_region_count(runner, 1, backward=3)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("sizes", [(2, 5), (1, 1)], ids=str)
+def test_a_caches_first_keys_are_written_by_the_ropes_kernel(sizes, is_large, monkeypatch):
+    def fn(*args):
+        q, k = rotary(True)(*args)
+        return q, torch.cat([k.new_empty(0), k], -2)
+
+    for module in (program, staging, components) if is_large else ():
+        monkeypatch.setattr(module, "LARGE", 1)
+    stages, stage = [], staging._stage
+    monkeypatch.setattr(staging, "_stage", lambda *given: stages.append(made := stage(*given)) or made)
+    assert_like_eager(runner := compiled(fn), fn, *(args := rotary_arguments(*sizes)))
+    assert runner(*args)[1].is_contiguous()
+    assert stages and not any(made.program.graph.uses(["cat"]) for made in stages)

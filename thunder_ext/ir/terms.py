@@ -249,6 +249,9 @@ def _known(node: Node, result: Value, operands: tuple[Term, ...]) -> Term | None
     if node.op in ELEMENTWISE or node.op == "set":
         lifted = (align(t, [*[None] * (rank - len(t.shape)), *range(len(t.shape))]) if t.dtype else t for t in operands)
         return Elementwise(shape, result.dtype, tuple(lifted), node)
+    if node.op == "cat" and len(operands) == 1 and _is_a_sum(operands[0]):
+        # As of a cache's first keys. The kernel that computes them writes them in their logical order.
+        return Reshape(shape, result.dtype, operands)
     # Keywords come in any order, so beyond the last argument they leave the call as it was made.
     if not node.args or len(node.kwargs) > 1 or node.args[:1] != tuple(node.operands[:1]):
         return None
@@ -283,6 +286,13 @@ def _known(node: Node, result: Value, operands: tuple[Term, ...]) -> Term | None
                 operand = Slice(narrowed, operand.dtype, (operand,), dim, first)
         return operand
     return None
+
+
+def _is_a_sum(term: Term) -> bool:
+    """As a rope's result is. That never turns out to be a view of an argument."""
+    while isinstance(term, Elementwise) and term.node.op in ("set", "cast"):
+        term = term.operands[0]
+    return isinstance(term, Elementwise) and term.node.op in ("add", "sub")
 
 
 def emit(outputs: Sequence[Term], fd: FusionDefinition, inputs: dict[Term, NvValue]) -> list[NvValue]:
