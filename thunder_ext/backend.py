@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ _MODES: dict[str, dict[str, bool]] = {
 }
 
 # Functions with equal options share Dynamo's compilations, as the layers of a model do that are compiled one by one.
-_compilers: weakref.WeakKeyDictionary[Compiler, Any] = weakref.WeakKeyDictionary()
+_compilers: weakref.WeakKeyDictionary[Compiler, object] = weakref.WeakKeyDictionary()
 
 
 def backend_for(mode: str = "default", options: Mapping[str, Any] | None = None) -> Backend:
@@ -46,12 +46,12 @@ def backend_for(mode: str = "default", options: Mapping[str, Any] | None = None)
     return Backend(compiler)
 
 
-def backend(graph: torch.fx.GraphModule, example_inputs: Any, **settings: Any) -> Callable[..., Any]:
+def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[object], **settings: Any) -> Callable[..., object]:
     """For callers other than `torch.compile`, which gets a `Backend` for each function."""
     return backend_for(**settings)(graph, example_inputs)
 
 
-def _serve(given: Any) -> Backend | None:
+def _serve(given: dynamo.TorchsBackend) -> Backend | None:
     return None if (settings := dynamo.settings_for_us(given)) is None else backend_for(**settings)
 
 

@@ -178,6 +178,7 @@ def define_in_place(
     """
     with nvfuser.defining() as fd:
         program, inputs, results = _translate(body, args, fd)
+        assert isinstance(fd.ops, Recorder)
         for result in results[:returned]:
             # nvFuser would return a copy of an input as a view of it, and the input may be the one that is written.
             is_view = view_source(fd.ops.value_of(result)) in program.graph.inputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Collection, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..errors import CompilationError
 from ..reasons import Reason
@@ -23,7 +23,7 @@ class Audit(Protocol):
 
     def distrusted_for(self, reason: Reason) -> Distrusted: ...
 
-    def rehearse(self, *args: Any) -> Any:
+    def rehearse(self, *args: object) -> object:
         """What the call's line returns, by the original if that can run. Nothing is changed. Raises Distrusted."""
 
 

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +18,8 @@ from ..config import cache_directory
 from ..ir.program import Program, TensorInput
 from .compiling import Plan
 from .repeating import machine
+
+T = TypeVar("T")
 
 FORMAT = 1
 
@@ -44,7 +46,7 @@ def directory() -> Path:
     return cache_directory() / "tuning"
 
 
-def key_for(programs: Sequence[Program], device: torch.device) -> dict[str, Any]:
+def key_for(programs: Sequence[Program], device: torch.device) -> dict[str, object]:
     """Equal on equal GPUs. A knob's meaning may change with this package's source, whatever its version says."""
     return {**machine(device), "thunder_ext": own_source(), "programs": [*map(_on_any_gpu, programs)]}
 
@@ -59,7 +61,7 @@ def _on_any_gpu(program: Program) -> str | None:
     return replace(program, inputs=inputs).fingerprint
 
 
-def _path(key: Mapping[str, Any]) -> Path:
+def _path(key: Mapping[str, object]) -> Path:
     return directory() / f"{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()}.json"
 
 
@@ -67,7 +69,7 @@ def _path(key: Mapping[str, Any]) -> Path:
 _unsaved: dict[Path, Choice] = {}
 
 
-def load(key: Mapping[str, Any]) -> Choice | None:
+def load(key: Mapping[str, object]) -> Choice | None:
     """None if there is no choice, or none that can be read."""
     path = _path(key)
     try:
@@ -82,7 +84,7 @@ def load(key: Mapping[str, Any]) -> Choice | None:
 
 
 def _plan(stored: Any) -> Plan:
-    def each(kind: type, values: Any) -> tuple[Any, ...]:
+    def each(kind: type[T], values: object) -> tuple[T, ...]:
         if not isinstance(values, list) or any(type(value) is not kind for value in values):
             raise TypeError(f"not a list of {kind.__name__}")
         return tuple(values)
@@ -90,6 +92,10 @@ def _plan(stored: Any) -> Plan:
     knobs = stored["knobs"]
     knobs = None if knobs is None else tuple(zip(knobs, each(int, [*knobs.values()])))
     return Plan(each(str, stored["enable"]), each(str, stored["disable"]), knobs)
+
+
+def _as_json(plan: Plan) -> dict[str, object]:
+    return {"enable": plan.enable, "disable": plan.disable, "knobs": None if plan.knobs is None else dict(plan.knobs)}
 
 
 def _replace(path: Path, text: str) -> None:
@@ -103,15 +109,8 @@ def _replace(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def save(key: Mapping[str, Any], choice: Choice) -> None:
-    plans = (
-        None
-        if choice.plans is None
-        else [
-            {"enable": p.enable, "disable": p.disable, "knobs": None if p.knobs is None else dict(p.knobs)}
-            for p in choice.plans
-        ]
-    )
+def save(key: Mapping[str, object], choice: Choice) -> None:
+    plans = None if choice.plans is None else [*map(_as_json, choice.plans)]
     text = json.dumps({"format": FORMAT, "key": key, "plans": plans, "us": choice.us, "stock_us": choice.stock_us})
     path = _path(key)
     try:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,14 @@ import torch
 
 from ..config import cache_limit
 from ..ir.definition import Runner
-from ..ir.graph import MATRIX_PRODUCTS, RANDOM
+from ..ir.graph import MATRIX_PRODUCTS, RANDOM, TensorOrNumber
 from ..ir.program import Program
 from ..ops.layout import ALIGNMENT, Layout
 from ..upstream import cubins, nvfuser, scheduling
 from ..upstream.cubins import Cubin
+from ..upstream.driver import Launch
 from ..upstream.fakes import is_plain_tensor
+from ..upstream.nvfuser_types import FusionDefinition
 from . import repeating
 from .repeating import Repeater
 from .schedules import KINDS, Schedule, schedule_of
@@ -40,7 +42,7 @@ class Kernel:
     run: Runner
     sources: Callable[[], list[str]]
     program: Program
-    fd: Any
+    fd: FusionDefinition
     is_whole = False
     # Whether the driver launches it, or is to.
     is_repeated = False
@@ -67,7 +69,7 @@ class Automatic(Kernel):
         self._execute: Runner | None = None
         self._sources: list[str] = []
 
-    def run(self, args: Sequence[Any]) -> list[torch.Tensor]:
+    def run(self, args: Sequence[TensorOrNumber]) -> list[torch.Tensor]:
         if self._execute is not None:
             return self._execute(args)
         launcher = functools.partial(nvfuser.launcher, self.fd, self._device.index, keeps_inputs=self._keeps_inputs)
@@ -80,7 +82,7 @@ class Automatic(Kernel):
     def sources(self) -> list[str]:
         return self._sources
 
-    def sources_for(self, args: Sequence[Any]) -> list[str]:
+    def sources_for(self, args: Sequence[TensorOrNumber]) -> list[str]:
         return scheduling.executed_sources(self.fd, args, self._device.index)
 
 
@@ -93,8 +95,8 @@ class Whole(Kernel):
         self,
         program: Program,
         plan: Plan,
-        args: Sequence[Any],
-        typical: Sequence[Any] | None = None,
+        args: Sequence[TensorOrNumber],
+        typical: Sequence[TensorOrNumber] | None = None,
         kinds: Sequence[str] = KINDS,
     ) -> None:
         if not program.can_be_whole:
@@ -119,8 +121,8 @@ class Whole(Kernel):
 class _Repeated(Kernel):
     is_repeated = True
 
-    def __init__(self, inner: Kernel, plan: Plan, key: dict[str, Any] | None) -> None:
-        def cubin_of(launch: Any) -> Cubin | None:
+    def __init__(self, inner: Kernel, plan: Plan, key: dict[str, object] | None) -> None:
+        def cubin_of(launch: Launch) -> Cubin | None:
             has_fast_math = "fast_math" in plan.enable
             return repeating.cubin_among(inner.new_cubins, inner.sources(), has_fast_math, launch) if key else None
 
@@ -139,7 +141,7 @@ class _Stored(Kernel):
         self.program, self.fd, self.run, self.sources = program, program.fd, run, sources.copy
 
 
-def can_be_repeated(program: Program, args: Sequence[Any]) -> bool:
+def can_be_repeated(program: Program, args: Sequence[TensorOrNumber]) -> bool:
     is_plain = bool(args) and all(is_plain_tensor(arg) and arg.is_cuda and arg.numel() for arg in args)
     return is_plain and not program.graph.uses(RANDOM | MATRIX_PRODUCTS)
 
@@ -151,12 +153,14 @@ def _can_be_saved(program: Program, args: Sequence[Any]) -> bool:
     return program.fingerprint is not None and is_small and cache_limit() > 0
 
 
-def _schedule(program: Program, fd: Any, args: Sequence[Any], kinds: Sequence[str] = KINDS) -> Schedule | None:
+def _schedule(
+    program: Program, fd: FusionDefinition, args: Sequence[TensorOrNumber], kinds: Sequence[str] = KINDS
+) -> Schedule | None:
     found = scheduling.heuristics(fd, args, kinds)
     return None if found is None else schedule_of(program, *found)
 
 
-def whole_schedule(program: Program, args: Sequence[Any]) -> Schedule | None:
+def whole_schedule(program: Program, args: Sequence[TensorOrNumber]) -> Schedule | None:
     """nvFuser's schedule for the program as one kernel, if it has one."""
     if not program.can_be_whole:
         return None
@@ -168,14 +172,16 @@ def whole_schedule(program: Program, args: Sequence[Any]) -> Schedule | None:
         return None
 
 
-def alignment_of(args: Sequence[Any]) -> tuple[int | None, ...]:
+def alignment_of(args: Sequence[TensorOrNumber]) -> tuple[int | None, ...]:
     return tuple(arg.data_ptr() % ALIGNMENT if is_plain_tensor(arg) else None for arg in args)
 
 
-_compiled: weakref.WeakValueDictionary[Any, Kernel] = weakref.WeakValueDictionary()
+_compiled: weakref.WeakValueDictionary[Hashable, Kernel] = weakref.WeakValueDictionary()
 
 
-def kernel_for(program: Program, plan: Plan, args: Sequence[Any], device: torch.device, keeps_inputs: bool) -> Kernel:
+def kernel_for(
+    program: Program, plan: Plan, args: Sequence[TensorOrNumber], device: torch.device, keeps_inputs: bool
+) -> Kernel:
     """It is only for arguments that are aligned as `args` are. With none, it is nvFuser's to launch."""
     key = (program.fingerprint or program, plan, device, keeps_inputs, alignment_of(args))
     if (kernel := _compiled.get(key)) is None:
@@ -185,7 +191,9 @@ def kernel_for(program: Program, plan: Plan, args: Sequence[Any], device: torch.
     return kernel
 
 
-def _new_kernel(program: Program, plan: Plan, args: Sequence[Any], device: torch.device, keeps_inputs: bool) -> Kernel:
+def _new_kernel(
+    program: Program, plan: Plan, args: Sequence[TensorOrNumber], device: torch.device, keeps_inputs: bool
+) -> Kernel:
     repeats, key = can_be_repeated(program, args) and not keeps_inputs, None
     if repeats and _can_be_saved(program, args):
         facts = {"kernel": program.fingerprint, "plan": repr(plan), "alignment": alignment_of(args)}

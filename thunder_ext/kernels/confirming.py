@@ -16,7 +16,7 @@ from ..comparing.perturbing import perturbed
 from ..errors import ThunderExtError, brief
 from ..ir.definition import Body, Runner, as_written
 from ..ir.evaluate import NotEvaluable, evaluate
-from ..ir.graph import MATRIX_PRODUCTS, RANDOM, Graph
+from ..ir.graph import MATRIX_PRODUCTS, RANDOM, Graph, TensorOrNumber
 from ..ops.layout import copied
 from ..upstream import fakes, nvfuser, steps, traces
 from ..upstream.steps import BoundSymbol, Opaque
@@ -40,15 +40,22 @@ def outcome(run: Runner, args: Sequence[Any], written: Sequence[int]) -> Outcome
 def precision_of(graphs: Sequence[Graph], *, fast_math: bool = False) -> torch.dtype:
     dtypes = [value.dtype for graph in graphs for value in graph.values()]
     # TF32 has float16's digits, and approximate math about as many.
-    is_rough = fast_math or any(graph.uses(MATRIX_PRODUCTS) for graph in graphs)
-    return coarsest([*dtypes, *[torch.float16] * is_rough])
+    if fast_math or any(graph.uses(MATRIX_PRODUCTS) for graph in graphs):
+        dtypes.append(torch.float16)
+    return coarsest(dtypes)
 
 
 class Examination:
     """For one call's arguments, which stay as they are."""
 
     def __init__(
-        self, body: Body, args: Sequence[Any], written: Sequence[int], finishing: Finishing, *, fast_math: bool
+        self,
+        body: Body,
+        args: Sequence[TensorOrNumber],
+        written: Sequence[int],
+        finishing: Finishing,
+        *,
+        fast_math: bool,
     ) -> None:
         self._body, self._written, self._finishing, self._fast_math = body, written, finishing, fast_math
         self._args = [*map(nvfuser.waited_for, args)]
@@ -91,7 +98,7 @@ class Examination:
         del others
         return (problem := self._difference(run, laid_out, None)) and f"on other values, {problem}"
 
-    def _difference(self, run: Runner, args: Sequence[Any], by_originals: Outcome | None) -> str | None:
+    def _difference(self, run: Runner, args: Sequence[TensorOrNumber], by_originals: Outcome | None) -> str | None:
         # In this order, memory that the kernel leaves unwritten cannot hold the right values by chance.
         got = outcome(run, args, self._written)
         precision = precision_of([self._graph], fast_math=self._fast_math)
@@ -103,7 +110,7 @@ class Examination:
         roundings = functools.partial(jittered, by_torch, torch.float64 if is_exact else precision)
         return difference(got, by_originals or by_torch(), tolerance_of(precision), roundings)
 
-    def _agrees_on_host(self, got: Outcome, args: Sequence[Any], precision: torch.dtype) -> bool:
+    def _agrees_on_host(self, got: Outcome, args: Sequence[TensorOrNumber], precision: torch.dtype) -> bool:
         """Loading each of torch's kernels into the GPU takes longer than a small region does on the CPU."""
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if self._body.device.type == "cpu" or not all(map(is_small, [*tensors, *got.values()])):
@@ -115,8 +122,8 @@ class Examination:
             return difference(got, by_torch(), tolerance_of(precision), lambda: jittered(by_torch)) is None
         return False
 
-    def _by_torch(self, args: Sequence[Any], device: torch.device) -> Outcome:
-        def run(values: Sequence[Any]) -> list[torch.Tensor]:
+    def _by_torch(self, args: Sequence[TensorOrNumber], device: torch.device) -> Outcome:
+        def run(values: Sequence[TensorOrNumber]) -> list[torch.Tensor]:
             try:
                 return evaluate(self._graph, values, device)
             except NotEvaluable:

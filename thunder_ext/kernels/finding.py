@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from ..config import Settings
 from ..errors import ThunderExtError, brief
+from ..ir.graph import TensorOrNumber
 from ..reasons import Reason
 from ..upstream import fakes
 from .attempts import go_on_unfused
@@ -49,10 +50,10 @@ class Finder:
         self._maker, self._body, self._written, self._settings = maker, maker.body, written, settings
         self._audits = [*filter(None, map(audit_of, maker.body.lines))]
         # For each kind of way that has been examined, why that has proved nothing.
-        self._doubts: dict[Any, str | None] = {}
+        self._doubts: dict[Hashable, str | None] = {}
         self._has_rehearsed = not self._audits
 
-    def find(self, args: Sequence[Any], candidates: Sequence[Callable[[], Way | None]]) -> Found:
+    def find(self, args: Sequence[TensorOrNumber], candidates: Sequence[Callable[[], Way | None]]) -> Found:
         """Raises NoWay, and Distrusted."""
         examination = Examination(
             self._body, args, self._written, self._maker.finishing, fast_math=self._settings.fast_math
@@ -85,7 +86,7 @@ class Finder:
                 failure = NoWay(str(error) if is_wrong else brief(error), is_wrong=is_wrong)
         raise failure
 
-    def _kind_of(self, way: Way, args: Sequence[Any]) -> Any:
+    def _kind_of(self, way: Way, args: Sequence[Any]) -> Hashable:
         """Equal for ways that one comparison answers for. None if that is up to the kernels."""
         if way.kernels is not None and not way.is_general:
             return None
@@ -95,12 +96,12 @@ class Finder:
         shapes = [] if is_fixed else [args[position].shape for position in self._maker.tensors]
         return kernels, way.choice, *(size.bit_length() for shape in shapes for size in shape)
 
-    def _is_untried(self, way: Way, args: Sequence[Any]) -> bool:
+    def _is_untried(self, way: Way, args: Sequence[TensorOrNumber]) -> bool:
         if (kind := self._kind_of(way, args)) is None:
             return not all(kernel.is_confirmed for kernel in way.kernels or ())
         return way.failure is None and kind not in self._doubts
 
-    def _examined(self, way: Way, args: Sequence[Any], examination: Examination) -> Way:
+    def _examined(self, way: Way, args: Sequence[TensorOrNumber], examination: Examination) -> Way:
         def examine() -> None:
             if (problem := examination.problem_with(way.run)) is not None:
                 raise NoWay(problem)
@@ -116,7 +117,7 @@ class Finder:
             self._doubts[kind] = doubt
         return dataclasses.replace(way, doubt=doubt)
 
-    def _tried(self, way: Way, args: Sequence[Any], is_capturing: bool) -> Found:
+    def _tried(self, way: Way, args: Sequence[TensorOrNumber], is_capturing: bool) -> Found:
         """nvFuser may compile, and so fail, at a way's first run. That must not come after a write."""
         if not self._written:
             return Found(way, way.run(args))
@@ -126,7 +127,7 @@ class Finder:
         return Found(way)
 
 
-def _within_memory(compare: Callable[[], Any]) -> str | None:
+def _within_memory(compare: Callable[[], object]) -> str | None:
     """A comparison needs more memory than the call. Returns why it was not made, if there is too little."""
     try:
         compare()

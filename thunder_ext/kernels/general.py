@@ -7,19 +7,21 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from ..errors import brief
-from ..ir.definition import Body, Definition, Runner
+from ..ir.definition import Body, Definition, Runner, Stage
 from ..ir.evaluate import evaluate
+from ..ir.graph import TensorOrNumber
+from ..ir.program import Program
 from ..ir.staging import define_for_any_size
 from ..ir.templates import Outline, Template
 from ..ops.layout import Layout
 from ..upstream import sizes
-from ..upstream.proxies import TensorProxy, TensorSpec, with_torch_sizes
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, with_torch_sizes
 from .compiling import Automatic, Kernel, Plan, Whole, can_be_repeated
 from .repeating import Repeater
 from .ways import Builder, Way
@@ -35,7 +37,7 @@ _PATIENCE = 32
 _KEEPING_ROWS = ("inner_persistent", "inner_outer_persistent")
 _OTHER_KINDS = ("reduction", "pointwise")
 
-_compiled: weakref.WeakValueDictionary[Any, Kernel] = weakref.WeakValueDictionary()
+_compiled: weakref.WeakValueDictionary[Hashable, Kernel] = weakref.WeakValueDictionary()
 
 
 class General:
@@ -47,7 +49,7 @@ class General:
         # By template, and by whether it is scheduled whole. None if it cannot be.
         self._kernels: dict[tuple[Template, bool], Kernel | None] = {}
 
-    def way(self, args: Sequence[Any], aligned: bool, *, may_be_whole: bool = True) -> Way | None:
+    def way(self, args: Sequence[TensorOrNumber], aligned: bool, *, may_be_whole: bool = True) -> Way | None:
         """None if the region's programs differ between sizes in more than their numbers."""
         definition = define_for_any_size(self._body, args)
         if (matches := self._matches(definition, args)) is None:
@@ -66,7 +68,9 @@ class General:
         run = Definition(stages, definition.results).runner(runs, len(args))
         return Way(run, kernels[0].fd, None if self._body.simulated else kernels, choice=ANY_SIZE, is_general=True)
 
-    def _matches(self, definition: Definition, args: Sequence[Any]) -> list[tuple[Template, list[Any]]] | None:
+    def _matches(
+        self, definition: Definition, args: Sequence[TensorOrNumber]
+    ) -> list[tuple[Template, list[int | float]]] | None:
         """For each stage, its template and the numbers to pass."""
         nearby, matches = functools.cache(lambda: self._at_another_size(args)), []
         for index, program in enumerate(stage.program for stage in definition.stages):
@@ -82,14 +86,14 @@ class General:
             matches.append((template, template.numbers_for(outline) or []))
         return matches
 
-    def _at_another_size(self, args: Sequence[Any]) -> Sequence[Any]:
+    def _at_another_size(self, args: Sequence[TensorOrNumber]) -> Sequence[Stage]:
         """The stages there, or none."""
         binding = sizes.current_binding()
         assert binding is not None
         if (other := binding.neighbour) is None:
             return ()
 
-        def resized(proxy: Any, arg: Any) -> Any:
+        def resized(proxy: Proxy, arg: Any) -> TensorOrNumber:
             is_tensor = isinstance(proxy, TensorProxy)
             return _resized(arg, with_torch_sizes(TensorSpec.of(proxy).shape)) if is_tensor else arg
 
@@ -102,7 +106,7 @@ class General:
         assert kernel is not None
         return kernel
 
-    def _whole(self, template: Template, plan: Plan, args: Sequence[Any]) -> Kernel | None:
+    def _whole(self, template: Template, plan: Plan, args: Sequence[TensorOrNumber]) -> Kernel | None:
         """Left alone, nvFuser chooses its schedule anew for each size, and compiles again whenever that differs."""
         if template.resizes or self._body.simulated:
             return None
@@ -135,15 +139,15 @@ def _is_a_copy(template: Template) -> bool:
 
 
 class _ByTorch(Kernel):
-    def __init__(self, program: Any, plan: Plan, device: torch.device, keeps_inputs: bool) -> None:
+    def __init__(self, program: Program, plan: Plan, device: torch.device, keeps_inputs: bool) -> None:
         self.program, self.run = program, functools.partial(evaluate, program.graph, device=device)
         self.sources = list
         with program.defined_again() as self.fd:
             pass
 
 
-def _at_one_size(kernel: Kernel, examples: Sequence[Any], numbers: Sequence[Any]) -> Runner:
-    def run(args: Sequence[Any]) -> list[torch.Tensor]:
+def _at_one_size(kernel: Kernel, examples: Sequence[TensorOrNumber], numbers: Sequence[int | float]) -> Runner:
+    def run(args: Sequence[TensorOrNumber]) -> list[torch.Tensor]:
         return kernel.run([*args, *numbers])
 
     if kernel.is_whole and can_be_repeated(kernel.program, examples):
@@ -159,7 +163,7 @@ def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.empty_strided(layout.shape, layout.strides, dtype=tensor.dtype, device="meta")
 
 
-def _typical(template: Template, args: Sequence[Any]) -> list[Any]:
+def _typical(template: Template, args: Sequence[Any]) -> list[TensorOrNumber]:
     """Large arguments with odd sizes, so that the schedule relies on no size being a multiple of anything."""
     most = max([1, *map(len, template.varying_sizes)])
     factor = max(1.0, _TYPICAL_SIZE / max(template.program.size, 1)) ** (1 / most)

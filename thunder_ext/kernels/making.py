@@ -11,6 +11,7 @@ import torch
 
 from ..config import Settings
 from ..ir.definition import Body, Definition, Runner, as_written, define_in_place
+from ..ir.graph import TensorOrNumber
 from ..ir.staging import define, define_for_any_size
 from ..ops.layout import Layout
 from ..upstream import fakes, nvfuser, proxies, sizes, traces
@@ -43,31 +44,37 @@ class Maker:
             if (others := [i for i in (*self.tensors, *range(len(body.inputs), index)) if written[i] or written[index]])
         ]
 
-    def candidates(self, args: Sequence[Any], *, in_place: bool, general: bool) -> list[Callable[[], Way | None]]:
+    def candidates(
+        self, args: Sequence[TensorOrNumber], *, in_place: bool, general: bool
+    ) -> list[Callable[[], Way | None]]:
         """What to try, from the best on. Each gives None if it does not apply."""
         plain = [*map(nvfuser.waited_for, args)]
-        makers: list[Callable[[Any], Way | None]] = []
-        makers += [self.general_way, functools.partial(self.general_way, may_be_whole=False)] if general else []
+        makers: list[Callable[[Sequence[TensorOrNumber]], Way | None]] = []
+        if general:
+            makers += [self.general_way, functools.partial(self.general_way, may_be_whole=False)]
         makers.append(functools.partial(self.own_way, in_place=in_place))
-        makers += (
-            [] if self.body.simulated else [self._automatic_way, self._second_way, self._separated_way, self._plain_way]
-        )
+        if not self.body.simulated:
+            makers += [self._automatic_way, self._second_way, self._separated_way, self._plain_way]
         return [functools.partial(self._waiting, make, plain, args) for make in makers]
 
     @staticmethod
-    def _waiting(make: Callable[[Any], Way | None], plain: Sequence[Any], args: Sequence[Any]) -> Way | None:
+    def _waiting(
+        make: Callable[[Sequence[TensorOrNumber]], Way | None],
+        plain: Sequence[TensorOrNumber],
+        args: Sequence[TensorOrNumber],
+    ) -> Way | None:
         """A collective's result has to be waited for."""
         if (way := make(plain)) is None or all(a is b for a, b in zip(plain, args)):
             return way
         run = way.run
         return dataclasses.replace(way, run=lambda values: run([*map(nvfuser.waited_for, values)]))
 
-    def general_way(self, args: Sequence[Any], *, may_be_whole: bool = True) -> Way | None:
+    def general_way(self, args: Sequence[TensorOrNumber], *, may_be_whole: bool = True) -> Way | None:
         if self._general is None or sizes.current_binding() is None:
             return None
         return self._finished(self._general.way(args, self._is_aligned(args), may_be_whole=may_be_whole))
 
-    def own_way(self, args: Sequence[Any], in_place: bool) -> Way | None:
+    def own_way(self, args: Sequence[TensorOrNumber], in_place: bool) -> Way | None:
         aligned = self._is_aligned(args)
         definition = define_in_place(self.body, args, self._returned, self._stores) if in_place else None
         if definition is not None and (way := self._way(definition, args, aligned, lambda: self.unfused)):
@@ -75,22 +82,22 @@ class Maker:
         way = self._way(define(self.body, args, aligned), args, aligned, self._lines)
         return self._finished(way or self._way(define(self.body, args), args, aligned, self._lines))
 
-    def _automatic_way(self, args: Sequence[Any]) -> Way | None:
+    def _automatic_way(self, args: Sequence[TensorOrNumber]) -> Way | None:
         return self._finished(self._cautious(define(self.body, args), args).untuned(), AUTOMATIC)
 
-    def _second_way(self, args: Sequence[Any]) -> Way | None:
+    def _second_way(self, args: Sequence[TensorOrNumber]) -> Way | None:
         return self._finished(self._cautious(define(self.body, args), args).second_try())
 
-    def _separated_way(self, args: Sequence[Any]) -> Way | None:
+    def _separated_way(self, args: Sequence[TensorOrNumber]) -> Way | None:
         """nvFuser fails on some mixtures of joins, slices and reductions, and takes each alone."""
         if len((definition := define_for_any_size(self.body, args)).stages) < 2:
             return None
         return self._finished(self._cautious(definition, args).untuned(), SEPARATED)
 
-    def _plain_way(self, args: Sequence[Any]) -> Way | None:
+    def _plain_way(self, args: Sequence[TensorOrNumber]) -> Way | None:
         return self._finished(self._cautious(as_written(self.body, args), args).untuned(), AUTOMATIC)
 
-    def _cautious(self, definition: Definition, args: Sequence[Any]) -> ways.Builder:
+    def _cautious(self, definition: Definition, args: Sequence[TensorOrNumber]) -> ways.Builder:
         """It leaves every choice to nvFuser."""
         return ways.Builder(definition, self.body, args, fast_math=self._settings.fast_math, aligned=False)
 
@@ -101,7 +108,7 @@ class Maker:
         return all(type(args[i]) in PLAIN and args[i].data_ptr() % 16 == 0 for i in self.tensors)
 
     def _way(
-        self, definition: Definition, args: Sequence[Any], aligned: bool, unfused: Callable[[], Runner]
+        self, definition: Definition, args: Sequence[TensorOrNumber], aligned: bool, unfused: Callable[[], Runner]
     ) -> Way | None:
         if self.body.simulated:
             return ways.simulated(definition, self.body)
@@ -112,7 +119,7 @@ class Maker:
         return tuned(builder, args, way, None if self._settings.must_fuse else unfused)
 
     @functools.cached_property
-    def _by_torch(self) -> Callable[..., Any]:
+    def _by_torch(self) -> Callable[..., Sequence[torch.Tensor]]:
         return traces.unfused(self.body.lines, self.body.inputs, self.body.results)
 
     def _lines(self) -> Runner:

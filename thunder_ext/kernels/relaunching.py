@@ -19,10 +19,11 @@ import torch
 from ..ops.layout import ALIGNMENT
 from ..upstream import driver
 from ..upstream.driver import Event, Launch, NotRepeatable
+from ..upstream.library import OpOverload
 from ..upstream.modes import DispatchMode
 from ..upstream.proxies import leaves
 
-Run = Callable[[Sequence[Any]], list[torch.Tensor]]
+Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 # One of the arguments or, counting on, of the buffers; and a number of bytes into it.
 Place = tuple[int, int]
 
@@ -63,7 +64,7 @@ class Recording:
     # With no form, an output is the argument or the buffer itself.
     outputs: Sequence[tuple[Place, Form | None]]
 
-    def to_json(self) -> Any:
+    def to_json(self) -> dict[str, object]:
         plain = dataclasses.asdict(self)
         for launch in plain["launches"]:
             launch["parameters"] = [base64.b64encode(parameter).decode() for parameter in launch["parameters"]]
@@ -87,7 +88,9 @@ class _OnlyLaunches(DispatchMode):
         # Held, so that no other buffer gets the same address.
         self.zeroed: list[torch.Tensor] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         devices = [getattr(leaf, "device", leaf) for leaf in leaves([args, [*kwargs.values()]])]
         is_on_gpu = any(isinstance(device, torch.device) and device.type == "cuda" for device in devices)

@@ -6,7 +6,6 @@ import base64
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -28,7 +27,7 @@ _log = logging.getLogger("thunder_ext.launch")
 _KEPT_BYTES = 2**28
 
 
-def machine(device: torch.device) -> dict[str, Any]:
+def machine(device: torch.device) -> dict[str, object]:
     """All but the program that decides what nvFuser compiles."""
     gpu = torch.cuda.get_device_properties(device)
     return {
@@ -56,7 +55,7 @@ class Repeater:
         self._run, self._sources, self._written = run, sources, written
         self._patience, self._cubin_of = patience, cubin_of
         self.replay: Runner | None = None
-        self._entry: Any = None
+        self._entry: dict[str, object] | None = None
 
     def __call__(self, args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if self.replay is not None:
@@ -93,7 +92,7 @@ class Repeater:
             codes = [base64.b64encode(cubin.code).decode() for cubin in found if cubin is not None]
             self._entry = {"recording": recording.to_json(), "cubins": codes, "sources": self._sources()}
 
-    def save(self, key: Mapping[str, Any]) -> None:
+    def save(self, key: Mapping[str, object]) -> None:
         if self._entry is not None:
             cache.save(key, self._entry)
             self._entry = None
@@ -113,7 +112,7 @@ def source_of(cubin: Cubin) -> str:
     return "__global__ " + cubin.source.partition("__global__ ")[2].strip()
 
 
-def stored(key: Mapping[str, Any], count: int, device: torch.device) -> tuple[Runner, list[str]] | None:
+def stored(key: Mapping[str, object], count: int, device: torch.device) -> tuple[Runner, list[str]] | None:
     """What an earlier process has saved for `count` arguments, and the kernels' sources."""
     if (entry := cache.load(key)) is None:
         return None

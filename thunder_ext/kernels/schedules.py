@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
 from ..ir.program import Program
+from ..upstream.nvfuser_types import Heuristics
 from ..upstream.scheduling import parallel_type
 from .keeping import kept_bytes
 
@@ -31,7 +31,7 @@ def _ceil(a: int, b: int) -> int:
 class Schedule:
     """One scheduler's parameters for one program, as nvFuser chose them until `turn` changes them."""
 
-    def __init__(self, program: Program, parameters: Any) -> None:
+    def __init__(self, program: Program, parameters: Heuristics) -> None:
         self.program, self.parameters = program, parameters
 
     def choices(self) -> Mapping[str, Sequence[int]]:
@@ -74,7 +74,7 @@ class Pointwise(Schedule):
 class Rows(Schedule):
     """A row stays in registers between its reductions. Each thread holds `batches` vectors of it."""
 
-    def __init__(self, program: Program, parameters: Any) -> None:
+    def __init__(self, program: Program, parameters: Heuristics) -> None:
         super().__init__(program, parameters)
         self._length = max(length for _, length in program.reductions())
 
@@ -88,12 +88,11 @@ class Rows(Schedule):
         p = self.parameters
         if p.schedule_3d or p.cross_grid_inner_reduction:
             return {}
+        projects = int(p.project_persistent_buffers)
         return {
             "batches": (p.batches_per_block_inner_reduction, *self._batches()),
             "hoist": (1, 0),
-            "recompute": (0, int(p.project_persistent_buffers))
-            if self._length <= _LONGEST_KEPT
-            else (int(p.project_persistent_buffers),),
+            "recompute": (0, projects) if self._length <= _LONGEST_KEPT else (projects,),
             "registers": _REGISTERS,
             "block": (128, 64, 256) if self._threads(p.batches_per_block_inner_reduction) < 128 else (128,),
         }
@@ -221,7 +220,7 @@ class RowsAndColumns(Schedule):
         p.cparams.maxrregcount = min(255, REGISTERS_PER_SM // (threads * knobs["blocks_per_sm"]) // 8 * 8)
 
 
-def _launch(parameters: Any, width: int, height: int, blocks_down: int) -> None:
+def _launch(parameters: Heuristics, width: int, height: int, blocks_down: int) -> None:
     launch = parameters.lparams
     # nvFuser checks the block's size after each assignment.
     launch.bdimy = 1
@@ -236,7 +235,7 @@ def _sm_count() -> int:
 KINDS = ("reduction", "pointwise", "inner_persistent", "inner_outer_persistent")
 
 
-def schedule_of(program: Program, kind: str, parameters: Any) -> Schedule:
+def schedule_of(program: Program, kind: str, parameters: Heuristics) -> Schedule:
     if kind == "reduction":
         return (RowSums if parameters.fastest_dim else ColumnSums)(program, parameters)
     by_kind = {"pointwise": Pointwise, "inner_persistent": Rows, "inner_outer_persistent": RowsAndColumns}

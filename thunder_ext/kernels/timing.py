@@ -6,7 +6,6 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
 
 import filelock
 import torch
@@ -24,7 +23,7 @@ class Stopwatch:
         self._scratch = torch.empty(_FILL_BYTES, dtype=torch.uint8, device="cuda")
         self._lock = filelock.FileLock(choices.directory() / f"{gpu.uuid}.lock")
 
-    def microseconds(self, call: Callable[[], Any]) -> float:
+    def microseconds(self, call: Callable[[], object]) -> float:
         """The GPU's time for the best of a few runs. Other work on it can only make a run slower."""
         event = functools.partial(torch.cuda.Event, enable_timing=True)
         spans = [(event(), event()) for _ in range(_REPEATS)]

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from rich.console import Console
 
 from .. import progress
 from ..comparing.jitter import jittered
-from ..comparing.judging import difference, tolerance_of
+from ..comparing.judging import Outcome, difference, tolerance_of
 from ..errors import brief
 from ..ir.definition import Runner
-from ..ir.graph import RANDOM
+from ..ir.graph import RANDOM, TensorOrNumber
 from ..ops.layout import copied
 from ..reasons import Reason
 from . import choices, ways
@@ -77,7 +77,7 @@ def search(builder: Builder, time_of: Callable[[Plans | None], float]) -> Choice
     return Choice(chosen, time_of(chosen), time_of(stock))
 
 
-def tuned(builder: Builder, args: Sequence[Any], untuned: Way, unfused: Callable[[], Runner] | None) -> Way:
+def tuned(builder: Builder, args: Sequence[TensorOrNumber], untuned: Way, unfused: Callable[[], Runner] | None) -> Way:
     """The way that was chosen before, or else the one that wins now. `args` are left as they are.
 
     The `unfused` ops are a candidate too, if they are given.
@@ -124,7 +124,7 @@ def tuned(builder: Builder, args: Sequence[Any], untuned: Way, unfused: Callable
         return way_of(choice)
 
 
-def _key(builder: Builder) -> dict[str, Any]:
+def _key(builder: Builder) -> dict[str, object]:
     return {
         **choices.key_for(builder.programs, builder.body.device),
         "options": [repr(builder.stock_plan(program)) for program in builder.programs],
@@ -134,12 +134,12 @@ def _key(builder: Builder) -> dict[str, Any]:
     }
 
 
-def _judge(builder: Builder, args: Sequence[Any]) -> Callable[[Runner], bool]:
+def _judge(builder: Builder, args: Sequence[TensorOrNumber]) -> Callable[[Runner], bool]:
     """Tells whether a candidate returns and writes what nvFuser's own choices do."""
     precision = precision_of([program.graph for program in builder.programs], fast_math=builder.fast_math)
     expected = outcome(builder.build([*map(builder.stock_plan, builder.programs)]).run, args, builder.written)
 
-    def roundings() -> Any:
+    def roundings() -> Iterable[tuple[Outcome, Outcome]]:
         by_torch = ways.by_torch(builder.definition, builder.body)
         return jittered(lambda: outcome(by_torch, args, builder.written))
 

@@ -14,9 +14,10 @@ import torch
 from .. import cache
 from ..ir.definition import Body, Definition, Runner
 from ..ir.evaluate import evaluate
-from ..ir.graph import MATRIX_PRODUCTS, RANDOM
+from ..ir.graph import MATRIX_PRODUCTS, RANDOM, TensorOrNumber
 from ..ir.program import Program
 from ..reasons import Reason
+from ..upstream.nvfuser_types import FusionDefinition
 from .compiling import Kernel, Plan, alignment_of, kernel_for, whole_schedule
 from .repeating import Repeater, machine
 
@@ -26,7 +27,7 @@ class Way:
     """How a region runs for one layout of its inputs."""
 
     run: Runner
-    fd: Any = None
+    fd: FusionDefinition | None = None
     # None unless nvFuser runs it on a GPU.
     kernels: Sequence[Kernel] | None = None
     # Why it runs unfused.
@@ -55,7 +56,7 @@ class Builder:
     """Compiles one definition, for arguments like `args`, by any plans."""
 
     def __init__(
-        self, definition: Definition, body: Body, args: Sequence[Any], *, fast_math: bool, aligned: bool
+        self, definition: Definition, body: Body, args: Sequence[TensorOrNumber], *, fast_math: bool, aligned: bool
     ) -> None:
         self.definition, self.body, self.fast_math = definition, body, fast_math
         self.programs = [stage.program for stage in definition.stages]
@@ -72,13 +73,14 @@ class Builder:
 
     def stock_plan(self, program: Program, *, own_products: bool = True) -> Plan:
         """nvFuser's own choices, with the options given to `thunder.jit`."""
+        enable, disable = [*self.body.stock.enable_options], [*self.body.stock.disable_options]
         # A translator that writes out a matrix product wants its epilogue in the same kernel.
-        products = own_products and bool(self.body.ops) and program.graph.uses(["linear"])
-        return Plan(
-            (*self.body.stock.enable_options, *["fuse_matmul"] * products, *["fast_math"] * self.fast_math),
-            (*self.body.stock.disable_options, *["matmul_expr_eval"] * products),
-            () if program.graph.writes else None,
-        )
+        if own_products and self.body.ops and program.graph.uses(["linear"]):
+            enable.append("fuse_matmul")
+            disable.append("matmul_expr_eval")
+        if self.fast_math:
+            enable.append("fast_math")
+        return Plan(tuple(enable), tuple(disable), () if program.graph.writes else None)
 
     def untried_plan(self, index: int) -> Plan:
         program = self.programs[index]
@@ -104,10 +106,14 @@ class Builder:
         untried = [*map(self.untried_plan, range(len(stock)))]
         writes = any(program.graph.writes for program in self.programs)
         # Only whole kernels are compiled here. The others are at their first run.
-        for plans in [untried] * (untried != stock) + [stock] * writes:
+        if untried != stock:
             with contextlib.suppress(RuntimeError, ValueError):
-                return self.build(plans)
-        return None if writes else self.build(stock)
+                return self.build(untried)
+        if not writes:
+            return self.build(stock)
+        with contextlib.suppress(RuntimeError, ValueError):
+            return self.build(stock)
+        return None
 
     def second_try(self) -> Way | None:
         """For a definition that writes nothing, and on which nvFuser has failed."""
@@ -121,7 +127,11 @@ class Builder:
 
 
 def _built(
-    definition: Definition, body: Body, plans: Sequence[Plan], examples: Sequence[Sequence[Any]], written: Sequence[int]
+    definition: Definition,
+    body: Body,
+    plans: Sequence[Plan],
+    examples: Sequence[Sequence[TensorOrNumber]],
+    written: Sequence[int],
 ) -> Way:
     kernels = [
         kernel_for(stage.program, plan, args, body.device, body.stock.save_fake_inputs)

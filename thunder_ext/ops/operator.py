@@ -7,18 +7,19 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..errors import RegistrationError, UnsupportedCallError, brief
 from ..upstream import library
-from ..upstream.library import CustomOpDef, OpOverload, OpOverloadPacket, Parameter
+from ..upstream.library import CustomOpDef, OpOverload, OpOverloadPacket, Parameter, Target
 from .schema import Schema, code_of
 
-# What is called, and is the key of a registration.
-Target = OpOverload | type[torch.autograd.Function]
-# What a user may pass for one.
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+# What a user may pass for a `Target`.
 OpLike = Target | OpOverloadPacket | CustomOpDef | str
 
 
@@ -119,7 +120,7 @@ class FunctionOperator(Operator):
         return None
 
 
-def is_function_class(op: object) -> TypeGuard[type[torch.autograd.Function]]:
+def is_function_class(op: object) -> TypeIs[type[torch.autograd.Function]]:
     return isinstance(op, type) and issubclass(op, torch.autograd.Function)
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..runtime.compiled import Compiled
 from ..runtime.pruning import Backward, results_that_feed_others
 from ..upstream import passes, traces
+from ..upstream.compilation import Transform
 from ..upstream.traces import TraceCtx
 from .finishing import finish
 from .pipeline import Planned
 from .products import forwards_side_by_side, summed_by_products
 
 
-def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Any] = ()) -> Compiled:
+def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Transform] = ()) -> Compiled:
     """While compiling. `transforms` are the user's."""
     forwards, backwards = [trace, planned.trace], []
     results = traces.returned(planned.trace.bound_symbols[-1])
@@ -24,7 +24,8 @@ def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Any] = ()) -> 
     if len(constant) < len(results):
         forwards.append(forwards_side_by_side(summed_by_products(passes.differentiated(forwards[-1]))))
         forward, backward = passes.split(passes.fused(forwards[-1]))
-        backwards += [] if backward is None else [backward]
+        if backward is not None:
+            backwards.append(backward)
     else:
         forward = passes.fused(forwards_side_by_side(forwards[-1]))
     forwards.append(forward)

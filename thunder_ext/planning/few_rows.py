@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.nn import functional
@@ -13,8 +12,9 @@ from torch.nn import functional
 from ..ir.graph import ELEMENTWISE
 from ..partition import barriers
 from ..upstream import compilation, nvfuser, steps, traces
+from ..upstream.nvfuser_types import FusionDefinition, NvValue, ValueMap
 from ..upstream.proxies import TensorProxy, TensorSpec
-from ..upstream.steps import BoundSymbol, Opaque
+from ..upstream.steps import BoundSymbol, Opaque, Step
 from ..upstream.traces import TraceCtx, ltorch
 from .call import call_of
 from .memory import Place
@@ -51,7 +51,7 @@ def _is_a_sum(line: BoundSymbol) -> bool:
     return line.sym is steps.helper_symbol(_NAME)
 
 
-def _as_a_sum(line: BoundSymbol, inputs: Mapping[str, Place], executor: Any) -> BoundSymbol | None:
+def _as_a_sum(line: BoundSymbol, inputs: Mapping[str, Place], executor: nvfuser.FusionExecutor) -> BoundSymbol | None:
     if line.sym is not ltorch.linear or line.kwargs or line.args[1].name not in inputs:
         return None
     x, weight, *bias = map(TensorSpec.of, given := [arg for arg in line.args if arg is not None])
@@ -68,17 +68,19 @@ def _as_a_sum(line: BoundSymbol, inputs: Mapping[str, Place], executor: Any) -> 
 
 @functools.cache
 def _claim() -> None:
-    def is_on_a_gpu(x: TensorProxy, *others: Any, step: Any) -> bool:
+    def is_on_a_gpu(x: TensorProxy, *others: TensorProxy, step: Step) -> bool:
         return TensorSpec.of(x).device.type == "cuda"
 
     nvfuser.claim(steps.helper_symbol(_NAME), _translate, is_on_a_gpu)
 
 
-def _translate(x: TensorProxy, weight: TensorProxy, *bias: TensorProxy, step: Any, fd: Any, lc_to_nv_map: Any) -> Any:
+def _translate(
+    x: TensorProxy, weight: TensorProxy, *bias: TensorProxy, step: Step, fd: FusionDefinition, lc_to_nv_map: ValueMap
+) -> NvValue:
     spec, (count, width) = TensorSpec.of(x), TensorSpec.of(weight).shape
     outer, last = [*range(len(spec.shape) - 1)], len(spec.shape)
 
-    def spread(proxy: TensorProxy, shape: Sequence[int], dims: Sequence[int]) -> Any:
+    def spread(proxy: TensorProxy, shape: Sequence[int], dims: Sequence[int]) -> NvValue:
         wide = fd.ops.cast(nvfuser.getnv(proxy, fd, lc_to_nv_map), nvfuser.lcdtype_to_nvdtype(torch.float32))
         return fd.ops.broadcast_in_dim(wide, [*shape], [*dims])
 
@@ -93,7 +95,7 @@ def _translate(x: TensorProxy, weight: TensorProxy, *bias: TensorProxy, step: An
     return fd.ops.cast(total, nvfuser.lcdtype_to_nvdtype(spec.dtype))
 
 
-def _kernel_from(lines: Sequence[BoundSymbol], executor: Any) -> list[BoundSymbol]:
+def _kernel_from(lines: Sequence[BoundSymbol], executor: nvfuser.FusionExecutor) -> list[BoundSymbol]:
     """The first line, the sums that share its input, and what acts on their results element by element."""
     kernel, x = [lines[0]], lines[0].args[0]
     made, not_yet = {lines[0].output.name: TensorSpec.of(lines[0].output)}, set[str]()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..partition import barriers
 from ..runtime.region import in_parts, region_of, take_over, without_echoes
@@ -32,6 +31,6 @@ def finish(trace: TraceCtx) -> TraceCtx:
     return traces.with_deletes(traces.with_lines(trace, lines, "Regions run by thunder_ext"))
 
 
-def _release(saved: Sequence[list[Any]], cotangents: list[Any]) -> None:
+def _release(saved: Sequence[list[object]], cotangents: list[object]) -> None:
     saved[0].clear()
     cotangents.clear()

@@ -25,9 +25,10 @@ def side_by_side(lines: Sequence[BoundSymbol], *, is_patient: bool) -> list[Boun
     """
     result: list[BoundSymbol] = []
     for line in lines:
-        result.insert(
-            _place_of(line, result, is_patient or _is_small(line)) if line.sym is ltorch.linear else len(result), line
-        )
+        if line.sym is ltorch.linear:
+            result.insert(_place_of(line, result, is_patient or _is_small(line)), line)
+        else:
+            result.append(line)
     return result
 
 

@@ -97,6 +97,7 @@ class _Reader:
     def read_whole(self, legs: Sequence[Leg]) -> None:
         inputs = self._program.inputs
         for value in self._visit.schedule.inputs:
+            assert isinstance(value, torch.fx.Node), "a whole graph takes only its placeholders"
             if isinstance(example := graphs.value_of(value), torch.Tensor) and not graphs.is_wrapped_float(value):
                 name, kind = self._names.input(value)
                 # Of two arguments that are one tensor, Dynamo takes whichever it meets first.

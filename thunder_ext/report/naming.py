@@ -36,7 +36,7 @@ class Names:
         frame: Frame = visit.graph.frame
         held = {id(tensor): (name, kind) for name, kind, tensor in reversed(state_of(fn))}
         given = zip(visit.schedule.inputs, visit.arguments)
-        self._state = {node: held[identity] for node, identity in given if identity in held}
+        self._state = {node: held[identity] for node, identity in given if isinstance(node, Node) and identity in held}
         self._roots = _roots(fn, frame) if is_first else [(f"L[{name!r}]", "L") for name in _rest_of(frame)[1:]]
         if (owner := self._owner(frame)) is not None:
             self._roots.insert(0, owner)

@@ -34,7 +34,9 @@ def masking_of(mask: Tensor) -> Masking:
         return Masking.SOME_KEYS
     causal = mask.new_ones(mask.shape[-2:]).tril_()
     is_causal, is_full = torch.stack([(mask == causal).all(), mask.all()]).tolist()
-    return Masking.NO_KEYS if is_full else Masking.LATER_KEYS if is_causal else Masking.SOME_KEYS
+    if is_full:
+        return Masking.NO_KEYS
+    return Masking.LATER_KEYS if is_causal else Masking.SOME_KEYS
 
 
 def as_a_bias(mask: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -83,7 +85,7 @@ class Attention:
 
 def without_setup() -> Callable[..., Tensor]:
     """Attention at sizes that vary. cuDNN's kernel is the fastest, but is slow to set itself up for each size."""
-    counts: collections.Counter[Any] = collections.Counter()
+    counts: collections.Counter[tuple[torch.Size, ...]] = collections.Counter()
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
         if len(counts) > _REMEMBERED_SIZES:

@@ -6,7 +6,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +17,8 @@ from ..upstream import dynamo, fakes, library
 from ..upstream.sizes import Binding
 from ..upstream.traces import TraceCtx
 from .pruning import Backward
+
+T = TypeVar("T")
 
 _UNSEEN_GRADIENT = (
     "A result of a compiled function has retain_grad() or a hook, and another result was computed from it. Inside "
@@ -57,7 +59,7 @@ class Compiled:
         with torch.no_grad():
             return self.settled(self.run(self.forward, *args), args)
 
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+    def run(self, function: Callable[..., T], *args: object) -> T:
         # The trace has the casts.
         if fakes.is_autocast_on():
             with fakes.autocast({}):

@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +19,8 @@ from ..errors import FallbackWarning, ThunderExtError, brief
 from ..ops.layout import Layout, twin
 from ..upstream import capturing, dynamo, fakes, library
 from .compiled import refuse_second_derivative
+
+T = TypeVar("T")
 
 # A graph is recorded anew for inputs that have moved, as long as that is rare.
 _FREE_RECORDINGS, _REPLAYS_PER_RECORDING = 3, 100
@@ -141,7 +143,7 @@ class _Copier:
             positions.append(position)
             batch.append(place)
 
-    def __call__(self, tensors: Sequence[Any]) -> None:
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
         for positions, batch in self._batches.values():
             library.copy_each(batch, [tensors[position] for position in positions])
         for position, memory in self._others:
@@ -150,7 +152,12 @@ class _Copier:
 
 class _Graph:
     def __init__(
-        self, fn: Callable[..., Any], args: Sequence[Any], inputs: Inputs, in_place: Sequence[int], device: torch.device
+        self,
+        fn: Callable[..., Sequence[torch.Tensor]],
+        args: Sequence[Any],
+        inputs: Inputs,
+        in_place: Sequence[int],
+        device: torch.device,
     ) -> None:
         tensors, trains = args[: len(inputs.names)], torch.is_grad_enabled()
         if trains and any(tensors[position].requires_grad for position in inputs.written):
@@ -172,9 +179,9 @@ class _Graph:
         self.constant = [position for position, result in enumerate(self._results) if not result.requires_grad]
         self._written_storages = {tensors[position].untyped_storage().data_ptr() for position in inputs.written}
         self._backwards: dict[Hashable, _Backward | None] = {}
-        self._pending: Callable[[], Any] = lambda: None
+        self._pending: Callable[[], _Reservation | None] = lambda: None
 
-    def _record(self, fn: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+    def _record(self, fn: Callable[[], T]) -> tuple[Callable[[], None], T]:
         try:
             return self._recorder.record(fn)
         except ThunderExtError:
@@ -215,7 +222,7 @@ class _Graph:
         # The next replay overwrites its own.
         return tuple([result.clone() for result in self._results])
 
-    def reserve(self) -> Any:
+    def reserve(self) -> _Reservation:
         """There is no replay while what this returns is alive."""
         self._pending = weakref.ref(reservation := _Reservation())
         return reservation
@@ -254,7 +261,7 @@ class _Reservation:
 
 @dataclass(frozen=True)
 class _Backward:
-    copy_in: Callable[[Sequence[Any]], None]
+    copy_in: Callable[[Sequence[torch.Tensor]], None]
     replay: Callable[[], None]
     grads: Sequence[torch.Tensor | None]
 
@@ -264,7 +271,9 @@ _NOT_RECORDED = _Backward(_Copier({}), lambda: None, ())
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graph: _Graph, tensors: Sequence[torch.Tensor], *wanted: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, graph: _Graph, tensors: Sequence[torch.Tensor], *wanted: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         results = graph.forward(tensors)
         ctx.graph, ctx.reservation = graph, graph.reserve()
         # The backward reads a weight where it lies, so autograd has to notice if that is written before.
@@ -275,7 +284,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     @dynamo.uncompiled
-    def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         if ctx.saved_tensors is None or ctx.reservation is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..comparing.judging import difference, numbered, tolerance_of
+from ..comparing.judging import Outcome, difference, numbered, tolerance_of
 from ..errors import FallbackWarning
 from ..upstream import checkpoints, dynamo
 from .compiled import refuse_second_derivative
@@ -50,7 +50,7 @@ class LinearCrossEntropy:
             self.original, lambda formula, *given: formula(*given), self.ignore_index, self.is_mean
         )
 
-        def outcome(run: Callable[..., Sequence[Tensor]]) -> Any:
+        def outcome(run: Callable[..., Sequence[Tensor]]) -> Outcome:
             with checkpoints.unseen(), torch.inference_mode(False), torch.enable_grad():
                 rows = x.detach()[chosen].requires_grad_()
                 (loss,) = run(rows, weight.detach(), target[chosen], None if bias is None else bias.detach())

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+
+import torch
 
 from ..gradients.base import stand_in_for_none
 from ..upstream import lines, steps, traces
@@ -67,7 +68,7 @@ class Backward:
                     zero.update((proxy.name, proxy) for proxy in tensors(line.flat_outs))
         return zero
 
-    def _without(self, missing: frozenset[int]) -> Callable[..., Any]:
+    def _without(self, missing: frozenset[int]) -> Callable[..., Sequence[torch.Tensor | None]]:
         """It leaves out all that only those gradients go into."""
         if not missing:
             return traces.callable_of(self._trace)

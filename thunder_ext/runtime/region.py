@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from .. import progress
 from ..config import Settings
 from ..errors import CompilationError, FallbackWarning
 from ..ir.definition import Body
+from ..ir.graph import TensorOrNumber
 from ..kernels import attempts
 from ..kernels.confirming import outcome
 from ..kernels.finding import CAPTURED, Finder, Found, NoWay
@@ -22,6 +23,7 @@ from ..ops.layout import ALIGNMENT
 from ..partition.splitting import parts_of
 from ..reasons import Reason
 from ..upstream import compilation, fakes, nvfuser, proxies, scheduling, sizes, traces
+from ..upstream.nvfuser_types import FusionDefinition
 from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.steps import BoundSymbol
 
@@ -44,12 +46,12 @@ class Region:
         has_copies = any(traces.is_copy(leaf) for line in body.lines for leaf in traces.primitives(line))
         self._written = self._maker.tensors if has_copies else [target for _, target in stores]
         self._finder = Finder(self._maker, self._written, settings)
-        self._ways: dict[Any, Way] = {}
+        self._ways: dict[Hashable, Way] = {}
         self._last = _NOT_RUN
         self._sizes_vary = compilation.using_symbolic_values()
         # The calls so far, and those of each layout that general kernels serve.
         self._calls = 0
-        self._general_calls: dict[Any, int] = {}
+        self._general_calls: dict[Hashable, int] = {}
         self._has_warned = False
 
     def __getattr__(self, name: str) -> Any:
@@ -72,7 +74,7 @@ class Region:
         return self._last.choice
 
     @property
-    def last_used(self) -> Any:
+    def last_used(self) -> FusionDefinition | None:
         """The definition of the last call, under the name that Thunder's tools read."""
         return self._last.fd
 
@@ -86,7 +88,9 @@ class Region:
             self.body.stock.last_inputs = args
         tensors = [args[i] for i in self._maker.tensors]
         # A kernel is for one alignment. A tensor subclass may have no memory of its own.
-        key: Any = tuple([(t.stride(), t.data_ptr() % ALIGNMENT if type(t) in PLAIN else type(t)) for t in tensors])
+        key: tuple[object, ...] = tuple(
+            [(t.stride(), t.data_ptr() % ALIGNMENT if type(t) in PLAIN else type(t)) for t in tensors]
+        )
         if self._sizes_vary:
             key = (key, *(tensor.shape for tensor in tensors))
         if self._maker.varies and (binding := sizes.current_binding()) is not None:
@@ -107,7 +111,7 @@ class Region:
         self._last = way
         return way.run(args)
 
-    def _has_earned_its_own(self, key: Any) -> bool:
+    def _has_earned_its_own(self, key: Hashable) -> bool:
         self._calls += 1
         if (count := self._general_calls.get(key)) is None:
             return False
@@ -115,14 +119,14 @@ class Region:
         is_frequent = count >= max(_CALLS_TO_SPECIALIZE, _SHARE_TO_SPECIALIZE * self._calls)
         return is_frequent and (self.body.simulated or not torch.cuda.is_current_stream_capturing())
 
-    def _first_call(self, key: Any, args: Sequence[Any]) -> Found:
+    def _first_call(self, key: tuple[object, ...], args: Sequence[TensorOrNumber]) -> Found:
         if not scheduling.options_lock.acquire(timeout=_PATIENCE_SECONDS):
             return Found(Way(self._maker.unfused, failure=_BUSY))
         try:
             self._make_room()
             # Whoever asks for tuning wants the best for the first size at least.
             wants_its_own = self._general_calls.pop(key, None) is not None or (self.settings.tune and not self._ways)
-            in_place = bool(self._stores) and key[-1]
+            in_place = bool(self._stores and key[-1])
             found = self._finder.find(args, self._maker.candidates(args, in_place=in_place, general=not wants_its_own))
         except attempts.Distrusted as distrusted:
             attempts.go_on_unfused(distrusted)
@@ -136,7 +140,8 @@ class Region:
             scheduling.options_lock.release()
         if found.way.doubt != CAPTURED:
             self._ways[key] = found.way
-            self._general_calls |= {key: 0} if found.way.is_general else {}
+            if found.way.is_general:
+                self._general_calls[key] = 0
         return found
 
     def _make_room(self) -> None:
@@ -146,7 +151,7 @@ class Region:
                 self._ways.pop(oldest, None)
                 self._general_calls.pop(oldest, None)
 
-    def _fails_unfused(self, args: Sequence[Any]) -> bool:
+    def _fails_unfused(self, args: Sequence[TensorOrNumber]) -> bool:
         if self.body.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return False
         try:

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import thunder
 
 from ..upstream import compilation, nvfuser
+from ..upstream.passes import Executor
 from .region import take_over
 
 
-def with_executor(executors: Sequence[Any] | None, replacement: Any) -> list[Any]:
+def with_executor(executors: Sequence[Executor] | None, replacement: Executor) -> list[Executor]:
     """The executors, by default Thunder's, with `replacement` as their nvFuser."""
     listed = thunder.get_default_executors() if executors is None else executors
     return [*(ex for ex in listed if ex != "nvfuser" and not nvfuser.is_nvfuser(ex)), replacement]
 
 
-def simulated_executors(executors: Sequence[Any] | None, *, only_plans: bool = False) -> list[Any]:
+def simulated_executors(executors: Sequence[Executor] | None, *, only_plans: bool = False) -> list[Executor]:
     return with_executor(executors, nvfuser.simulated_executor(take_over, only_plans=only_plans))
 
 
-def simulating_jit(fn: Any, *, executors: Sequence[Any] | None = None, **options: Any) -> Any:
+def simulating_jit(
+    fn: Callable[..., object], *, executors: Sequence[Executor] | None = None, **options: object
+) -> Callable[..., Any]:
     # Thunder would otherwise ask the GPU for its generator's state.
     jitted = thunder.jit(fn, executors=simulated_executors(executors), **{"disable_replace_uniform": True, **options})
     compilation.around_compilation(jitted, _compiling)

@@ -7,7 +7,7 @@ import json
 import math
 import pathlib
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from .proxies import TensorProxy, TensorSpec
 __all__ = ["tree_map_only"]
 
 
-def named_leaves(name: str, tree: Any) -> dict[str, Any]:
+def named_leaves(name: str, tree: object) -> dict[str, object]:
     """The leaves of anything that torch.export takes or returns, under names like `name[0]['key']`."""
     return {name + keystr(path): leaf for path, leaf in tree_leaves_with_path(tree)}
 
@@ -44,7 +44,7 @@ def why_not_in_cpp(op: library.OpOverload, device: torch.device) -> str | None:
     return f"it has no {device.type.upper()} kernel"
 
 
-def decompose(op: library.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def decompose(op: library.OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Call the ops that a composite op stands for."""
     # The tracer's function mode would take this for one more call of the op. Its dispatch mode still sees the parts.
     with torch._C.DisableTorchFunction():
@@ -58,7 +58,7 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
-def example_value(number: Any) -> Any:
+def example_value(number: object) -> Any:
     """What a symbolic number is for the example inputs, without fixing it to that. None if it depends on the data."""
     return number.node.hint if isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)) else number
 
@@ -86,7 +86,7 @@ def compile_package(program: torch.export.ExportedProgram, path: pathlib.Path) -
     aoti_compile_and_package(program, package_path=str(path), inductor_configs={"fallback_random": True})
 
 
-def load_package(path: pathlib.Path) -> Callable[..., Any]:
+def load_package(path: pathlib.Path) -> Callable[..., object]:
     from torch._inductor import aoti_load_package
 
     return aoti_load_package(str(path))

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -16,7 +16,7 @@ DEVICE_TYPE = "cuda"
 _capturing = threading.RLock()
 
 
-def current_stream(device: torch.device) -> Any:
+def current_stream(device: torch.device) -> int | None:
     """What tells the stream that a replay would run on. None inside someone else's capture."""
     return None if torch.cuda.is_current_stream_capturing() else torch._C._cuda_getCurrentRawStream(device.index)
 

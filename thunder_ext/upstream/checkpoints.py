@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.utils.checkpoint
@@ -19,7 +18,7 @@ def compile_inside() -> None:
     bare = vars(torch.utils.checkpoint.checkpoint)["__wrapped__"]
     stock = torch._dynamo.disable(bare, wrapping=False)
 
-    def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def checkpoint(function: Callable[..., object], *args: object, **kwargs: object) -> object:
         if (callback := dynamo.our_callback()) is not None:
             function = functools.partial(dynamo.with_frames_compiled, callback, function)
         return stock(function, *args, **kwargs)
@@ -29,7 +28,7 @@ def compile_inside() -> None:
     setattr(bare, "__dynamo_disable", checkpoint)
 
 
-def unseen() -> contextlib.AbstractContextManager[Any]:
+def unseen() -> contextlib.AbstractContextManager[object]:
     """A checkpoint around the call would count what tracing saves, and miss that when it runs the call again."""
     if not capturing.hooks_saved_tensors():
         return contextlib.nullcontext()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import CellType
+from typing import TYPE_CHECKING, Any
 
 import thunder
 import torch
@@ -23,6 +25,11 @@ from .interpreter import locals_of_caller
 from .proxies import NumberProxy, Proxy, TensorProxy, to_torch
 from .threads import keep_modes_apart
 
+if TYPE_CHECKING:
+    from thunder.common import CompileData
+    from thunder.extend import Executor
+
+
 __all__ = ["Transform", "using_symbolic_values"]
 
 
@@ -30,9 +37,9 @@ __all__ = ["Transform", "using_symbolic_values"]
 class Tracing:
     """What only the interpreter knows, kept for the passes that follow it."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    _wrapped: set[Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    _wrapped: set[bytecode.WrappedValue]
 
     def real_inputs(self, trace: TraceCtx) -> dict[str, torch.Tensor]:
         """The tensors behind the trace's inputs, by proxy name."""
@@ -53,15 +60,15 @@ def join(transform: Transform) -> Tracing:
     return Tracing(call["args"], call["kwargs"], bytecode.get_interpreterruntimectx()._proxied_values)
 
 
-def empty_executor(name: str) -> Any:
+def empty_executor(name: str) -> OperatorExecutor:
     return OperatorExecutor(name)
 
 
-def cell_of(fn: Any, name: str) -> Any:
+def cell_of(fn: Any, name: str) -> CellType:
     return fn.__closure__[fn.__code__.co_freevars.index(name)]
 
 
-def lookup_of(data: Any) -> Any:
+def lookup_of(data: CompileData) -> Callable[..., object]:
     """The function that finds or makes a jitted function's trace. Its closure holds the phases of that."""
     lookup = data._get_computation_and_inputs
     while "acquire_initial_trace" not in lookup.__code__.co_freevars:
@@ -70,13 +77,15 @@ def lookup_of(data: Any) -> Any:
     return lookup
 
 
-def around_compilation(jitted: Any, context: Callable[[], Any]) -> None:
+def around_compilation(
+    jitted: Callable[..., object], context: Callable[[], contextlib.AbstractContextManager[object]]
+) -> None:
     """Enter `context()` whenever Thunder traces or compiles `jitted`, at no cost to the calls that do neither."""
     lookup = lookup_of(thunder.compile_data(jitted))
     for name in ("acquire_initial_trace", "apply_transforms_and_build_cache_entry"):
         cell = cell_of(lookup, name)
 
-        def within(*args: Any, phase: Any = cell.cell_contents) -> Any:
+        def within(*args: object, phase: Callable[..., object] = cell.cell_contents) -> object:
             with context():
                 return phase(*args)
 
@@ -91,7 +100,7 @@ def let_recipe_do_without_nvfuser() -> None:
     stock = BaseRecipe.setup_executors
 
     @functools.wraps(stock)
-    def setup_executors(recipe: Any) -> Any:
+    def setup_executors(recipe: BaseRecipe) -> list[Executor]:
         ahead = locals_of_caller(thunder.Recipe.apply.__code__).get("executors", ())
         is_ours = any(getattr(executor, "name", None) == "thunder_ext.Plugin" for executor in ahead)
         if is_ours and isinstance(recipe.executor_names, list) and thunder.get_executor("nvfuser") is None:
@@ -110,12 +119,12 @@ def trace_before_alias_updates() -> TraceCtx:
     return locals_of_caller(running.__code__)["computation_traces"][2]
 
 
-def executors() -> tuple[Any, ...]:
+def executors() -> tuple[Executor, ...]:
     data = get_compile_data()
     return () if data is None else tuple(data.executors_list)
 
 
-def set_executors(replacements: Sequence[Any]) -> None:
+def set_executors(replacements: Sequence[Executor]) -> None:
     get_compile_data().executors_list = tuple(replacements)
 
 
@@ -166,11 +175,11 @@ def fetched_values(prologue: TraceCtx) -> list[Proxy]:
     return [proxy for proxy in found if isinstance(proxy, (TensorProxy, NumberProxy, str))]
 
 
-def is_jitted(fn: Any) -> bool:
+def is_jitted(fn: object) -> bool:
     return thunder.compile_data(fn) is not None
 
 
-def last_traces(jitted: Any) -> tuple[list[TraceCtx], list[TraceCtx]] | None:
+def last_traces(jitted: object) -> tuple[list[TraceCtx], list[TraceCtx]] | None:
     """The forward and backward traces of the last call, or None before the first."""
     stats = thunder.compile_stats(jitted)
     if not stats.last_traces:

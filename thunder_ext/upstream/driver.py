@@ -9,10 +9,15 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+
+if TYPE_CHECKING:
+    from cuda.bindings.driver import CUfunction, CUgraph, CUgraphNode
+
 
 T = TypeVar("T")
 # (shape, strides, dtype). It skips the dispatcher, and takes the current device.
@@ -25,7 +30,7 @@ class NotRepeatable(Exception):
 
 
 @functools.cache
-def api() -> Any:
+def api() -> ModuleType:
     from cuda.bindings import driver
 
     return driver
@@ -117,7 +122,7 @@ def registers_of(function: int) -> int:
     return int(_checked(api().cuFuncGetAttribute(count, api().CUfunction(function))))
 
 
-def _parameters(function: Any, table: int) -> list[bytes]:
+def _parameters(function: CUfunction, table: int) -> list[bytes]:
     found: list[bytes] = []
     # The driver tells their number only by refusing the one after the last.
     while (info := api().cuFuncGetParamInfo(function, len(found)))[0] == api().CUresult.CUDA_SUCCESS:
@@ -126,7 +131,7 @@ def _parameters(function: Any, table: int) -> list[bytes]:
     return found
 
 
-def _launch_of(node: Any) -> tuple[Launch, int]:
+def _launch_of(node: CUgraphNode) -> tuple[Launch, int]:
     cuda, attributes = api(), api().CUkernelNodeAttrID
     if _checked(cuda.cuGraphNodeGetType(node)) != cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
         raise NotRepeatable("it does more than launch kernels")
@@ -169,7 +174,7 @@ def record(fn: Callable[[], T], device: int) -> tuple[T, list[tuple[Launch, int]
     return result, launches, [Event(e["addr"], e["size"] if e["action"] == "alloc" else None) for e in own]
 
 
-def _captured(fn: Callable[[], T], stream: torch.cuda.Stream) -> tuple[T, Any]:
+def _captured(fn: Callable[[], T], stream: torch.cuda.Stream) -> tuple[T, CUgraph]:
     cuda = api()
     _checked(cuda.cuStreamBeginCapture(stream.cuda_stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, get_eval_frame_callback, set_eval_frame
@@ -28,8 +28,17 @@ from torch._subclasses import FakeTensor
 
 from . import replacing
 from .frames import Frame, note_arguments, variety_of
+from .library import Target
+
+if TYPE_CHECKING:
+    from torch._dynamo.types import CacheEntry, DynamoFrameType
+
 
 __all__ = ["BackendFailed", "compile_lock"]
+
+T = TypeVar("T")
+# What `torch.compile` makes of its `backend`, `mode` and `options`.
+TorchsBackend: TypeAlias = torch._TorchCompileWrapper
 
 NAME = "thunder_ext"
 # What `fullgraph=True` raises at a graph break.
@@ -44,26 +53,26 @@ class Backend:
 
     compiler_name = NAME
 
-    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., object]:
         raise NotImplementedError
 
-    def calling(self) -> contextlib.AbstractContextManager[Any]:
+    def calling(self) -> contextlib.AbstractContextManager[None]:
         """Entered for each call of the function."""
         raise NotImplementedError
 
-    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, Any]], convert: Callable[[], None]) -> bool:
+    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, object]], convert: Callable[[], None]) -> bool:
         """A frame fits no compilation. `convert()` makes one. Returns whether to be asked again if it runs eagerly."""
         raise NotImplementedError
 
-    def predictor(self, function: type) -> Callable[..., Any] | None:
+    def predictor(self, function: type) -> Callable[..., object] | None:
         """For an autograd.Function that is ours to fuse: what tells its result from its arguments, without data."""
         raise NotImplementedError
 
-    def derived_state(self, target: Any) -> Callable[[], str] | None:
+    def derived_state(self, target: Target) -> Callable[[], str] | None:
         """For an op that is derived from its Triton kernels: what tells the Python state that its code reads."""
         raise NotImplementedError
 
-    def keeps(self, target: Any) -> bool:
+    def keeps(self, target: Target) -> bool:
         """Whether what is compiled now stays as it is when the op's registration changes."""
         raise NotImplementedError
 
@@ -77,18 +86,20 @@ class Backend:
 class _Converting(threading.local):
     backend: Backend | None = None
     frame: Frame | None = None
-    callback: Any = None
+    callback: Callback | None = None
 
 
 converting = _Converting()
 
 
-class _Callback:
+class Callback:
     def __init__(self, stock: Any, backend: Backend) -> None:
         # By this name Dynamo finds the backend that a compilation is for.
         self._torchdynamo_orig_backend, self._backend = stock, backend
 
-    def __call__(self, running: Any, cache_entry: Any, frame_state: Any) -> Any:
+    def __call__(
+        self, running: DynamoFrameType, cache_entry: CacheEntry | None, frame_state: object
+    ) -> ConvertFrameReturn:
         stock, backend, code = self._torchdynamo_orig_backend, self._backend, running.f_code
         if trace_rules.check(code):
             return stock(running, cache_entry, frame_state)
@@ -132,7 +143,7 @@ def _guard_global_hooks() -> None:
         install_guard(AttrSource(module, f"_global_{kind}_hooks").make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
-def _configured() -> Any:
+def _configured() -> contextlib.AbstractContextManager[object]:
     return config.patch(
         # Dynamo counts for all compiled functions together, and then runs the code eagerly for all, in silence.
         recompile_limit=_NO_LIMIT,
@@ -153,7 +164,7 @@ def _configured() -> Any:
 
 
 @contextlib.contextmanager
-def _told(backend: Backend, frame: Frame, callback: _Callback) -> Any:
+def _told(backend: Backend, frame: Frame, callback: Callback) -> Iterator[None]:
     kinds = ("graph_break", "unimplemented")
     counts, failed = {kind: utils.counters[kind].copy() for kind in kinds}, len(utils.guard_failures[frame.code])
     before = dict(vars(converting))
@@ -168,12 +179,14 @@ def _told(backend: Backend, frame: Frame, callback: _Callback) -> Any:
         frame.failed_guard = next(reasons, None)
 
 
-def _context(optimize: Callable[..., Any], backend: Backend, **options: Any) -> Any:
+def _context(
+    optimize: Callable[..., Any], backend: Backend, **options: object
+) -> Callable[[Callable[..., object]], Callable[..., Any]]:
     # Dynamo copies the backend's own attributes to its wrapper, and looks for this one there.
     vars(backend)["backend_ctx_ctor"] = backend.calling
     context = optimize(backend=backend, **options)
     if isinstance(context, eval_frame.OptimizeContext):
-        context.callback = _Callback(context.callback, backend)  # type: ignore[assignment]
+        context.callback = Callback(context.callback, backend)  # type: ignore[assignment]
         # Whatever it compiles then has `get_compiler_config()`, by which `backend_of` finds this.
         context.compiler_config = backend
     # Only so that `reset` can tell it, Dynamo would keep the backend and all that it has compiled for ever.
@@ -181,7 +194,9 @@ def _context(optimize: Callable[..., Any], backend: Backend, **options: Any) -> 
     return context
 
 
-def compile_with(backend: Backend, fn: Any, *, fullgraph: bool = False, **options: Any) -> Any:
+def compile_with(
+    backend: Backend, fn: Callable[..., object], *, fullgraph: bool = False, **options: object
+) -> Callable[..., Any]:
     """`torch.compile(fn, backend=backend)`."""
     return _context(eval_frame.optimize, backend, nopython=fullgraph, **options)(fn)
 
@@ -193,23 +208,23 @@ class _MadeAgain(eval_frame.OptimizeContext):
         return _optimized, (vars(self)["given"],)
 
 
-def _optimized(options: dict[str, Any]) -> Any:
+def _optimized(options: dict[str, Any]) -> object:
     return torch._dynamo.optimize(**options)
 
 
-# Each is shown what `torch.compile` has made of its `backend`, `mode` and `options`, and may answer with one of ours.
-_servers: list[Callable[[Any], Backend | None]] = []
+# Each is shown the backend of every `torch.compile`, and may answer with one of ours.
+_servers: list[Callable[[TorchsBackend], Backend | None]] = []
 
 
 @functools.cache
-def serve_torch_compile(server: Callable[[Any], Backend | None]) -> None:
+def serve_torch_compile(server: Callable[[TorchsBackend], Backend | None]) -> None:
     _servers.append(server)
     if len(_servers) > 1:
         return
     stock = torch._dynamo.optimize
 
     @functools.wraps(stock)
-    def optimize(*args: Any, **options: Any) -> Any:
+    def optimize(*args: object, **options: Any) -> Any:
         given = options.get("backend")
         answers = (each(given) for each in _servers if isinstance(given, torch._TorchCompileWrapper))
         if (backend := next(filter(None, answers), None)) is None:
@@ -222,7 +237,7 @@ def serve_torch_compile(server: Callable[[Any], Backend | None]) -> None:
     torch._dynamo.optimize = optimize
 
 
-def settings_for_us(given: Any) -> dict[str, Any] | None:
+def settings_for_us(given: TorchsBackend) -> dict[str, Any] | None:
     """The `mode` and `options` of a `torch.compile(..., backend="thunder_ext")`. None for another backend."""
     return dict(given.kwargs) if given.compiler_name == NAME else None
 
@@ -232,7 +247,7 @@ def reading_as_on(device: torch.device) -> Iterator[None]:
     """Inside, Dynamo takes each CPU tensor that it meets to be on that device. Its graph is not to be run."""
     stock = builder.wrap_to_fake_tensor_and_record
 
-    def moved(given: Any, *args: Any, **kwargs: Any) -> Any:
+    def moved(given: object, *args: Any, **kwargs: Any) -> object:
         fake = stock(given, *args, **kwargs)
         if isinstance(fake, FakeTensor) and not isinstance(given, FakeTensor) and fake.fake_device.type == "cpu":
             fake.fake_device = device
@@ -251,7 +266,7 @@ def _unwrapped(compiled: Any) -> Any:
     return compiled._func if type(compiled).__name__ == "ThunderFXCompiledObject" else compiled
 
 
-def backend_of(compiled: Any) -> Backend | None:
+def backend_of(compiled: object) -> Backend | None:
     """Of what `torch.compile` returned, or of a module after its `compile()`."""
     compiled = _unwrapped(compiled)
     compiled = getattr(compiled, "_compiled_call_impl", None) or compiled
@@ -272,17 +287,17 @@ def original_of(compiled: Any) -> Any:
     return inner.__wrapped__ if is_wrapper else inner
 
 
-def our_callback() -> Any:
+def our_callback() -> Callback | None:
     """What compiles this thread's frames, if one of our backends does."""
-    return callback if isinstance(callback := get_eval_frame_callback(), _Callback) else None
+    return callback if isinstance(callback := get_eval_frame_callback(), Callback) else None
 
 
-def leave_to_python(fn: Any) -> None:
+def leave_to_python(fn: Callable[..., object]) -> None:
     """Dynamo compiles no frame of `fn`, but stays on."""
     eval_frame.set_code_exec_strategy(fn.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
 
 
-def with_frames_compiled(callback: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def with_frames_compiled(callback: Any, fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     """Inside a graph, where Dynamo is off: `fn(*args)`, compiling the functions that it calls."""
     before = set_eval_frame(callback)
     try:
@@ -294,11 +309,11 @@ def with_frames_compiled(callback: Any, fn: Callable[..., Any], /, *args: Any, *
 leave_to_python(our_callback)
 
 
-def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+def uncompiled(fn: Callable[..., T]) -> Callable[..., T]:
     """`fn`, with Dynamo kept out of it and of all that it calls."""
 
     @functools.wraps(fn)
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> T:
         return fn(*args)
 
     code = run.__code__  # type: ignore[attr-defined]

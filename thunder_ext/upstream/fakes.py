@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
@@ -23,7 +23,13 @@ from . import sizes
 from .modes import DispatchMode
 from .proxies import NumberProxy, TensorSpec, leaves, map_leaves
 
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
+
 __all__ = ["FakeTensor", "TorchFunctionMode"]
+
+T = TypeVar("T")
 
 # What a function mode sees of `torch.no_grad()` and its kin.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
@@ -94,10 +100,10 @@ def unobserved() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
-def empty_like_specs(tree: Any) -> Any:
+def empty_like_specs(tree: object) -> Any:
     """Contiguous tensors for the specs in `tree`, and a stand-in for each number that is not known yet."""
 
-    def make(leaf: Any) -> Any:
+    def make(leaf: object) -> object:
         if isinstance(leaf, TensorSpec):
             return leaf.empty()
         return leaf.python_type(1) if isinstance(leaf, NumberProxy) else sizes.for_torch(leaf)
@@ -137,14 +143,16 @@ def autocast(dtypes: dict[str, torch.dtype]) -> Iterator[None]:
 class KernelSpy(DispatchMode):
     """Sees what reaches the kernels. With `answer`, that stands in for the first call of `op`."""
 
-    def __init__(self, op: Any = None, answer: Callable[[], Any] | None = None) -> None:
+    def __init__(self, op: object = None, answer: Callable[[], object] | None = None) -> None:
         super().__init__()
         self._op, self._answer = op, answer
-        self.op_arguments: tuple[Any, ...] | None = None
+        self.op_arguments: tuple[object, ...] | None = None
         self.read_by_others: list[torch.Tensor] = []
         self.others_ran = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if func is self._op and self.op_arguments is None:
             self.op_arguments = (*args, *kwargs.values())
@@ -166,7 +174,9 @@ class WithoutData(DispatchMode):
         super().__init__()
         self._on_foreign = on_foreign
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         if func.namespace not in ("aten", "prim", "prims", "profiler"):
             self._on_foreign(func.name())
         if func is torch.ops.aten.index.Tensor:
@@ -188,7 +198,7 @@ def has_plain_storage(tensor: torch.Tensor) -> bool:
     return plain and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def is_plain_tensor(value: Any) -> bool:
+def is_plain_tensor(value: Any) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor with plain storage, and not a fake one."""
     return not isinstance(value, FakeTensor) and has_plain_storage(value)
 
@@ -205,11 +215,11 @@ def is_autocast_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
-def remembering(fn: Callable[..., Any]) -> Callable[..., Any]:
+def remembering(fn: Callable[..., T]) -> Callable[..., T]:
     """For a function of its tensors' metadata alone: it is not called again while Dynamo's guard finds no change."""
-    last: Any = None
+    last: tuple[TensorGuards, T] | None = None
 
-    def call(*values: Any) -> Any:
+    def call(*values: torch.Tensor) -> T:
         nonlocal last
         if (known := last) is not None and known[0].check(*values):
             return known[1]

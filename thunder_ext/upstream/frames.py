@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..reasons import Reason
+from .library import OpOverloadPacket, Target
 from .proxies import TensorSpec
+
+if TYPE_CHECKING:
+    from torch._dynamo.types import DynamoFrameType
+
 
 # How the name begins of the frame that calls a function of `thunder.jit`.
 ENTRY = "jitted_function_"
@@ -30,7 +35,7 @@ class Frame:
     # Dynamo's words for each graph break.
     breaks: list[str] = field(default_factory=list)
     # The custom ops at which it broke its graph, and the Functions of ours that it traced into after all; and why.
-    left_out: dict[Any, Reason] = field(default_factory=dict)
+    left_out: dict[Target | OpOverloadPacket, Reason] = field(default_factory=dict)
     is_compiled: bool = False
     has_graph: bool = False
     # By Dynamo's spelling: each tensor and plain constant among its arguments, and what it hands back untouched.
@@ -42,7 +47,7 @@ class Frame:
     roots: list[tuple[str, str]] = field(default_factory=list)
 
     @property
-    def function(self) -> Hashable:
+    def function(self) -> tuple[CodeType, Hashable]:
         return self.code, self.variety
 
     @property
@@ -57,16 +62,21 @@ class Frame:
         return f"`{name}` ({self.code.co_filename}:{self.code.co_firstlineno})"
 
 
-def variety_of(running: Any) -> tuple[Any, ...]:
-    values, (named, rest, _) = running.f_locals, inspect.getargs(running.f_code)
+def variety_of(running: DynamoFrameType) -> tuple[object, ...]:
+    values: Mapping[str, Any] = running.f_locals
+    named, rest, _ = inspect.getargs(running.f_code)
     enclosed = (values.get(name) for name in running.f_code.co_freevars)
-    first = [values.get(named[0])] if named else values.get(rest, ())[:1] if rest else ()
+    first: Sequence[object] = ()
+    if named:
+        first = [values.get(named[0])]
+    elif rest:
+        first = values.get(rest, ())[:1]
     owners = (type(value) for value in first if isinstance(value, torch.nn.Module))
     wrapped = (inspect.unwrap(fn) for fn in enclosed if inspect.isfunction(fn))
     return *(getattr(fn, "__code__", None) for fn in wrapped), *owners
 
 
-def note_arguments(running: Any, frame: Frame) -> None:
+def note_arguments(running: DynamoFrameType, frame: Frame) -> None:
     found, first = frame.arguments, dict[int, str]()
 
     def add(spelling: str, value: Any, depth: int) -> None:
@@ -87,7 +97,7 @@ def note_arguments(running: Any, frame: Frame) -> None:
     for name in filter(None, (*named, rest, keywords)):
         add(f"L[{name!r}]", running.f_locals.get(name), depth=4)
     if frame.is_an_entry:
-        fn = running.f_locals.get("fn")
+        fn: Any = running.f_locals.get("fn")
         with contextlib.suppress(TypeError, ValueError):
             parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
             names = (parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -21,12 +21,19 @@ from torch.fx.node import map_aggregate
 
 from . import dynamo, graphs, liger
 from .dynamo import Backend
+from .library import Target
+
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import VariableTracker
 
 
-def _node_target(function: Any, callback: Any = None) -> Callable[..., Any]:
+def _node_target(
+    function: type[torch.autograd.Function], callback: dynamo.Callback | None = None
+) -> Callable[..., tuple[torch.Tensor, ...]]:
     """What a graph calls for a Function. It returns only the tensors."""
 
-    def target(*args: Any) -> tuple[torch.Tensor, ...]:
+    def target(*args: object) -> tuple[torch.Tensor, ...]:
         result = (
             function.apply(*args) if callback is None else dynamo.with_frames_compiled(callback, function.apply, *args)
         )
@@ -41,8 +48,8 @@ class _Predicted(torch.autograd.Function):
     """New tensors that need a gradient as a Function's results do, whatever the prediction is made of."""
 
     @staticmethod
-    def forward(ctx: Any, predict: Callable[[Sequence[Any]], Any], is_exact: bool, *args: Any) -> Any:
-        def blank(part: Any) -> torch.Tensor | None:
+    def forward(ctx: object, predict: Callable[[Sequence[object]], Any], is_exact: bool, *args: object) -> object:
+        def blank(part: torch.Tensor | None) -> torch.Tensor | None:
             if part is None:
                 return None
             return part.new_empty_strided(part.shape, part.stride()) if is_exact else part.new_empty(part.shape)
@@ -51,7 +58,7 @@ class _Predicted(torch.autograd.Function):
         return tuple(map(blank, result)) if isinstance(result, tuple) else blank(result)
 
 
-def predicted(predict: Callable[[Sequence[Any]], Any], args: Sequence[Any], *, is_exact: bool = False) -> Any:
+def predicted(predict: Callable[[Sequence[object]], Any], args: Sequence[object], *, is_exact: bool = False) -> object:
     """`is_exact` says that the prediction has the real strides."""
     return _Predicted.apply(predict, is_exact, *args)
 
@@ -65,12 +72,12 @@ def record_as_nodes() -> None:
     wrap(SkipFunctionVariable, "call_function", _call_skipped)
 
 
-def wrap(kind: type, name: str, ours: Callable[..., Any]) -> None:
+def wrap(kind: type, name: str, ours: Callable[..., VariableTracker]) -> None:
     """Under thunder_ext's backends, `ours` gets the backend, what calls the method as it was, and its arguments."""
     stock = getattr(kind, name)
 
     @functools.wraps(stock)
-    def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: VariableTracker, tx: InstructionTranslator, *args: object, **kwargs: object) -> VariableTracker:
         as_ever = functools.partial(stock, self, tx, *args, **kwargs)
         if (backend := dynamo.converting.backend) is None:
             return as_ever()
@@ -79,7 +86,14 @@ def wrap(kind: type, name: str, ours: Callable[..., Any]) -> None:
     setattr(kind, name, method)
 
 
-def _call_skipped(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def _call_skipped(
+    backend: Backend,
+    as_ever: Callable[[], VariableTracker],
+    self: SkipFunctionVariable,
+    tx: InstructionTranslator,
+    args: Sequence[VariableTracker],
+    kwargs: dict[str, VariableTracker],
+) -> VariableTracker:
     """Step over Liger's dispatcher, if a Function of ours is behind it."""
     if self.value is liger.dispatcher():
         choices = {key: kwargs[key].as_python_constant() for key in liger.CHOICES if key in kwargs}
@@ -95,13 +109,25 @@ def _call_skipped(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any,
     return as_ever()
 
 
-def _flag(backend: Backend, as_ever: Any, self: Any, tx: Any, name: str) -> Any:
+def _flag(
+    backend: Backend,
+    as_ever: Callable[[], VariableTracker],
+    self: AutogradFunctionVariable,
+    tx: InstructionTranslator,
+    name: str,
+) -> VariableTracker:
     """A flag on a class of ours. Liger reads one before its loss, and Dynamo would break its graph there."""
     value = getattr(self.fn_cls, name, None)
     return ConstantVariable.create(value) if isinstance(value, bool) and backend.predictor(self.fn_cls) else as_ever()
 
 
-def _has_flag(backend: Backend, as_ever: Any, self: Any, tx: Any, name: str) -> Any:
+def _has_flag(
+    backend: Backend,
+    as_ever: Callable[[], VariableTracker],
+    self: AutogradFunctionVariable,
+    tx: InstructionTranslator,
+    name: str,
+) -> VariableTracker:
     is_flag = isinstance(getattr(self.fn_cls, name, None), bool) and backend.predictor(self.fn_cls)
     return ConstantVariable.create(True) if is_flag else as_ever()
 
@@ -119,7 +145,7 @@ def note_change(function: type) -> None:
 states: dict[int, Callable[[], str]] = {}
 
 
-def guard_derived_state(backend: Backend, tx: Any, target: Any) -> bool:
+def guard_derived_state(backend: Backend, tx: InstructionTranslator, target: Target) -> bool:
     """Returns whether the op is derived."""
     if (state := backend.derived_state(target)) is not None and state():
         states[id(target)] = state
@@ -128,7 +154,14 @@ def guard_derived_state(backend: Backend, tx: Any, target: Any) -> bool:
     return state is not None
 
 
-def _call_apply(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def _call_apply(
+    backend: Backend,
+    as_ever: Callable[[], VariableTracker],
+    self: AutogradFunctionVariable,
+    tx: InstructionTranslator,
+    args: Sequence[VariableTracker],
+    kwargs: dict[str, VariableTracker],
+) -> VariableTracker:
     function = self.fn_cls
     if not backend.keeps(function):
         editions.setdefault(id(function), 0)
@@ -136,6 +169,7 @@ def _call_apply(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, k
         install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
     is_derived = guard_derived_state(backend, tx, function)
     if not kwargs and (predict := backend.predictor(function)) is not None:
+        assert tx.fake_mode is not None
         try:
             given = tuple(argument.as_proxy() for argument in args)
             with tx.fake_mode:
@@ -157,7 +191,13 @@ def _call_apply(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, k
     return result
 
 
-def _in_place_of(traced: torch.fx.Node, tx: Any, function: type, args: Any, result: Any) -> Any:
+def _in_place_of(
+    traced: torch.fx.Node,
+    tx: InstructionTranslator,
+    function: type[torch.autograd.Function],
+    args: Sequence[VariableTracker],
+    result: VariableTracker,
+) -> VariableTracker:
     """Dynamo's own trace of the Function has told what it returns, and that it changes nothing in Python."""
     parts = result.items if isinstance(result, TupleVariable) else [result]
     try:
@@ -168,18 +208,20 @@ def _in_place_of(traced: torch.fx.Node, tx: Any, function: type, args: Any, resu
     if not all(example is None or isinstance(example, torch.Tensor) for example in examples):
         return result
     traced.meta[graphs.REPLACED] = True
-    inside = tx.output.nn_modules[traced.args[0].target].graph.nodes  # type: ignore[union-attr]
+    inside = tx.output.nn_modules[str(traced.args[0].target)].graph.nodes  # type: ignore[union-attr]
     # Its forward is then compiled as a function of its own, so that the custom ops in it fuse.
     callback = dynamo.converting.callback if any(map(graphs.custom_op_of, inside)) else None
     example = tuple(examples) if isinstance(result, TupleVariable) else examples[0]
     return _node(tx, _node_target(function, callback), given, example)
 
 
-def _example_value(value: Any) -> Any:
+def _example_value(value: object) -> Any:
     return value.node.meta["example_value"] if isinstance(value, torch.fx.Proxy) else value
 
 
-def _node(tx: Any, target: Callable[..., Any], given: tuple[Any, ...], example: Any) -> Any:
+def _node(
+    tx: InstructionTranslator, target: Callable[..., object], given: tuple[object, ...], example: object
+) -> VariableTracker:
     parts = example if isinstance(example, tuple) else (example,)
     proxy = tx.output.create_proxy("call_function", target, given, {})
     made: Any = wrap_fx_proxy(tx, proxy, example_value=tuple(part for part in parts if part is not None))

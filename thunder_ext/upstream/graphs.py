@@ -58,7 +58,7 @@ def hint_of(size: int | torch.SymInt) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
-def data_symbols(example: Any) -> set[sympy.Symbol]:
+def data_symbols(example: object) -> set[sympy.Symbol]:
     """The symbols in it that stand for something that depends on the data."""
     if type(example) is FakeTensor and not example._has_symbolic_sizes_strides:
         return set()
@@ -76,7 +76,7 @@ def stays_in_place(node: Node) -> bool:
     return bool(marked) or isinstance(value_of(node), torch.nn.Parameter)
 
 
-def custom_op_of(node: Node) -> Any:
+def custom_op_of(node: Node) -> library.Target | library.OpOverloadPacket | None:
     """The overload, packet or autograd.Function that a node calls, unless it is one of torch's own."""
     if isinstance(node.target, (library.OpOverload, library.OpOverloadPacket)):
         return node.target if library.is_custom(library.name_of(node.target)) else None
@@ -88,7 +88,7 @@ def nodes_in(graph: GraphModule) -> list[Node]:
     return [node for body in graph.modules() if isinstance(body, GraphModule) for node in body.graph.nodes]
 
 
-def custom_ops_in(graph: GraphModule) -> list[Any]:
+def custom_ops_in(graph: GraphModule) -> list[library.Target | library.OpOverloadPacket]:
     return [target for target in map(custom_op_of, nodes_in(graph)) if target is not None]
 
 
@@ -96,7 +96,7 @@ def ends_at_a_break(graph: GraphModule) -> bool:
     return bool(getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False))
 
 
-def is_higher_order(target: Any) -> bool:
+def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
@@ -105,7 +105,7 @@ def is_of_a_transform(node: Node) -> bool:
     return node.op == "call_function" and str(getattr(node.target, "__module__", "")).startswith(_TRANSFORMS)
 
 
-def checkpoint_context(body: GraphModule) -> Callable[..., Any] | None:
+def checkpoint_context(body: GraphModule) -> Callable[..., object] | None:
     return body.meta.get("_checkpoint_context_fn")
 
 
@@ -129,7 +129,7 @@ def module_of(node: Node) -> str | None:
 
 def spelling_of(placeholder: Node) -> str:
     """How Dynamo reaches an input: `L['self']._modules['proj']._parameters['weight']`."""
-    source: Any = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
+    source: object = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
     return str(source() if callable(source) else source)
 
 
@@ -159,7 +159,7 @@ def as_written(spelling: str, roots: Sequence[tuple[str, str]] = ()) -> str:
     return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", spelling).removeprefix(".")
 
 
-def node_beside(node: Node, target: Callable[..., Any], example: Any) -> Node:
+def node_beside(node: Node, target: Callable[..., object], example: object) -> Node:
     """One that is in no graph of Dynamo's, and seems to come from the same line of source."""
     made = torch.fx.Graph().call_function(target)
     made.meta = {**node.meta, "example_value": example}
@@ -172,7 +172,11 @@ def blank_like(node: Node, dtype: torch.dtype) -> torch.Tensor:
         return example.new_empty(example.shape, dtype=dtype)
 
 
-def graph_of(fn: Callable[..., Any], like: Node, inputs: Sequence[tuple[Sequence[Any], torch.dtype]]) -> GraphModule:
+def graph_of(
+    fn: Callable[..., Sequence[torch.fx.Proxy]],
+    like: Node,
+    inputs: Sequence[tuple[Sequence[int | torch.SymInt], torch.dtype]],
+) -> GraphModule:
     """What Dynamo would make of `fn`, on tensors of these shapes and dtypes. Sizes may be those of `like`'s graph."""
     graph, example = torch.fx.Graph(), value_of(like)
     tracer = torch.fx.proxy.GraphAppendingTracer(graph)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ _UNWRAPPER = jit_ext.interpreter_needs_wrap(print).__code__
 
 def locals_of_caller(code: CodeType) -> dict[str, Any]:
     """The local variables of the innermost running call of `code`; empty if there is none."""
-    frame: Any = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     return {} if frame is None else frame.f_locals
@@ -34,11 +34,11 @@ def wrapped_arguments() -> tuple[tuple[WrappedValue, ...], dict[str, WrappedValu
     return held["args"], held["kwargs"]
 
 
-def lookaside(fn: Callable[..., Any]) -> Callable[..., Any]:
+def lookaside(fn: Callable[..., object]) -> Callable[..., object]:
     """`fn` as a lookaside: its lines get the user's source location, and tensors inside lists are proxies too."""
     located = jit_ext.record_source_loc_in_symbol_header(fn)
 
-    def call(*_: Any, **__: Any) -> Any:
+    def call(*_: object, **__: object) -> object:
         args, kwargs = wrapped_arguments()
         jit_ext.recursively_proxy(*args, **kwargs)
         return located(*map(unwrap, args), **{name: unwrap(value) for name, value in kwargs.items()})
@@ -48,7 +48,7 @@ def lookaside(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def catching_ops(
-    claims: Callable[[Any], bool], trace: Callable[..., Any], at_start: Callable[[], None] | None = None
+    claims: Callable[[Any], bool], trace: Callable[..., object], at_start: Callable[[], None] | None = None
 ) -> Iterator[None]:
     """Around one interpretation: `trace(op, *args, **kwargs)` stands in for each claimed op and autograd.Function.
 
@@ -56,8 +56,8 @@ def catching_ops(
     """
     ours = lookaside(trace)
 
-    def shared_by(method: Any) -> Callable[..., Any]:
-        def call(op: Any, /, *_: Any, **__: Any) -> Any:
+    def shared_by(method: Callable[..., object]) -> Callable[..., object]:
+        def call(op: object, /, *_: object, **__: object) -> object:
             if claims(op):
                 return ours()
             args, kwargs = wrapped_arguments()
@@ -66,7 +66,7 @@ def catching_ops(
 
         return call
 
-    def start(*_: Any, **__: Any) -> Any:
+    def start(*_: object, **__: object) -> object:
         args, kwargs = wrapped_arguments()
         del jit_ext.get_jit_ctx()._executor_lookasides[dict.update]
         assert at_start is not None
@@ -77,7 +77,8 @@ def catching_ops(
     methods = (FUNCTION_APPLY, OpOverload.__call__, OpOverloadPacket.__call__, CustomOpDef.__call__)
     added = {method: shared_by(method) for method in methods}
     # The interpreter's own `fn(*args, **kwargs)` copies the keywords with `dict.update`.
-    added |= {} if at_start is None else {dict.update: start}
+    if at_start is not None:
+        added[dict.update] = start
     before, data.executor_lookasides = data.executor_lookasides, {**added, **data.executor_lookasides}
     try:
         yield
@@ -85,14 +86,14 @@ def catching_ops(
         data.executor_lookasides = before
 
 
-def add_lookasides(lookasides: dict[Any, Callable[..., Any]]) -> None:
+def add_lookasides(lookasides: dict[Hashable, Callable[..., object]]) -> None:
     """While interpreting: catch these calls for the rest of this one trace, unless an executor does already."""
     table = jit_ext.get_jit_ctx()._executor_lookasides
     for key, fn in lookasides.items():
         table.setdefault(key, jit_ext.interpreter_needs_wrap(fn))
 
 
-def without_lookaside(key: Any) -> Any:
+def without_lookaside(key: Callable[..., object]) -> WrappedValue:
     """Inside an added lookaside for `key`: make the call as Thunder would, and return its wrapped result."""
     args, kwargs = wrapped_arguments()
     table = jit_ext.get_jit_ctx()._executor_lookasides
@@ -103,13 +104,13 @@ def without_lookaside(key: Any) -> Any:
         table[key] = ours
 
 
-def unguarded_arguments() -> Iterator[tuple[AnyProxy, Any]]:
+def unguarded_arguments() -> Iterator[tuple[AnyProxy, object]]:
     """Inside a lookaside: each None, dtype or list argument that the prologue can fetch, with a proxy for it.
 
     Thunder checks none of these before it reuses a trace.
     """
 
-    def search(values: Sequence[WrappedValue | None]) -> Iterator[tuple[AnyProxy, Any]]:
+    def search(values: Sequence[WrappedValue | None]) -> Iterator[tuple[AnyProxy, object]]:
         for wrapped in filter(None, values):
             value = wrapped.value if wrapped.original_value is wrapped.nothing else wrapped.original_value
             if value is None or isinstance(value, (torch.dtype, list, tuple)):

@@ -13,7 +13,7 @@ import types
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import thunder
 import torch
@@ -28,6 +28,11 @@ from thunder.transforms.prune_prologue_checks import PrunePrologueChecks
 from ..errors import UnsupportedCallError
 from .compilation import cell_of, lookup_of
 
+if TYPE_CHECKING:
+    from thunder.core.trace import TraceCtx
+    from thunder.extend import Executor
+
+
 _GIVEN = "_thunder_ext_given"
 
 
@@ -35,10 +40,10 @@ _GIVEN = "_thunder_ext_given"
 class Request:
     """What was given to `thunder.jit`."""
 
-    fn: Any
-    executors: Sequence[Any]
-    transforms: Sequence[Any]
-    options: dict[str, Any]
+    fn: Callable[..., object]
+    executors: Sequence[Executor]
+    transforms: Sequence[Transform]
+    options: dict[str, object]
     is_symbolic: bool
     has_autograd: bool
 
@@ -51,20 +56,20 @@ class Request:
         )
 
     @property
-    def trace_transforms(self) -> list[Any]:
+    def trace_transforms(self) -> list[Transform]:
         """Those that apply to each trace. Dynamo's guards stand in for the prologue."""
         return [t for t in self.transforms if not isinstance(t, (CUDAGraphTransform, PrunePrologueChecks))]
 
     @property
-    def graph_transforms(self) -> list[Any]:
+    def graph_transforms(self) -> list[CUDAGraphTransform]:
         return [t for t in self.transforms if isinstance(t, CUDAGraphTransform)]
 
 
-def is_stock_graph_transform(transform: Any) -> bool:
+def is_stock_graph_transform(transform: Transform) -> bool:
     return type(transform) is CUDAGraphTransform
 
 
-def request_of(data: Any) -> Request:
+def request_of(data: CompileData) -> Request:
     return Request(
         data.fn,
         # The first is Thunder's own, for this one function.
@@ -76,7 +81,7 @@ def request_of(data: Any) -> Request:
     )
 
 
-def request_for(fn: Any, **keywords: Any) -> Request:
+def request_for(fn: object, **keywords: object) -> Request:
     """What `thunder.jit(fn, **keywords)` would ask for."""
     return request_of(thunder.compile_data(thunder.jit(lambda: fn, **keywords)))
 
@@ -88,25 +93,33 @@ def request_of_thunderfx(backend: Any) -> Request | None:
     return request_for(None, **{k: v for k, v in backend.thunder_options.items() if not k.startswith("thunderfx_")})
 
 
-def drop_transforms(unwanted: Sequence[Any]) -> None:
+def drop_transforms(unwanted: Sequence[Transform]) -> None:
     """While compiling."""
     data = get_compile_data()
     data.transforms = [transform for transform in data.transforms if transform not in unwanted]
     cell_of(data.apply_transforms_and_build_cache_entry, "transforms").cell_contents = data.transforms
 
 
+class Statistics(Protocol):
+    """What Thunder's `cache_hits`, `last_traces` and the like are answered from."""
+
+    calls: int
+    misses: int
+
+    def last_traces(self) -> tuple[list[TraceCtx], list[TraceCtx]] | tuple[None, None]: ...
+
+
 @dataclass(frozen=True)
 class Takeover:
     """What runs the function from now on, and the result of the call that is under way."""
 
-    run: Callable[..., Any]
-    # It has `calls`, `misses` and `last_traces()`.
-    backend: Any
-    result: Callable[[], Any]
+    run: Callable[..., object]
+    backend: Statistics
+    result: Callable[[], object]
 
 
 # From the request, the call's arguments, and what interprets it: the interpreter's result, or a Takeover.
-Decider = Callable[[Request, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+Decider = Callable[[Request, tuple[object, ...], dict[str, object], Callable[[], object]], object]
 
 
 @functools.cache
@@ -114,7 +127,9 @@ def ask_before_interpreting(decide: Decider) -> None:
     stock = thunder.thunder_general_jit
 
     @functools.wraps(stock)
-    def general_jit(fn: Any, args: Any, kwargs: Any, /, **options: Any) -> Any:
+    def general_jit(
+        fn: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], /, **options: object
+    ) -> object:
         data = get_compile_data()
         answer = decide(request_of(data), args, kwargs, lambda: stock(fn, args, kwargs, **options))
         return _taken_over(data, answer) if isinstance(answer, Takeover) else answer
@@ -123,14 +138,14 @@ def ask_before_interpreting(decide: Decider) -> None:
     ThunderModule.__init__ = _noting_what_it_was_given(ThunderModule.__init__)
 
 
-def _entry(run: Callable[..., Any]) -> Any:
-    def compute(args: Any, kwargs: Any) -> tuple[Any]:
+def _entry(run: Callable[..., object]) -> thunder.CacheEntry:
+    def compute(args: Sequence[object], kwargs: dict[str, object]) -> tuple[object]:
         return (run(*args, **kwargs),)
 
     return thunder.CacheEntry(lambda *a, **k: ((a, k), ()), [], compute, [], lambda result: result, [], None, [], False)
 
 
-def _taken_over(data: Any, takeover: Takeover) -> Any:
+def _taken_over(data: CompileData, takeover: Takeover) -> types.SimpleNamespace:
     lookup, entry = lookup_of(data), _entry(takeover.run)
     stats = cell_of(lookup, "weakref_cs").cell_contents()
     data.__class__, stats.__class__ = _Data, _Stats
@@ -147,11 +162,11 @@ def _taken_over(data: Any, takeover: Takeover) -> Any:
     )
 
 
-def backend_of(jitted: Any) -> Any:
+def backend_of(jitted: object) -> Statistics | None:
     return getattr(thunder.compile_stats(jitted), "backend", None)
 
 
-def _read_only(getter: Callable[[Any], Any]) -> property:
+def _read_only(getter: Callable[[CompileData | CompileStats], object]) -> property:
     return property(getter, lambda owner, value: None)
 
 
@@ -169,7 +184,7 @@ class _Stats(CompileStats):
     interpreter_cache = _read_only(lambda stats: [])
 
 
-def _of_the_model(name: str) -> Callable[..., Any]:
+def _of_the_model(name: str) -> Callable[..., object]:
     return lambda self, *args, **kwargs: getattr(self._model, name)(*args, **kwargs)
 
 
@@ -180,7 +195,7 @@ class _Module(ThunderModule):
     named_buffers, named_parameters = map(_of_the_model, ("named_buffers", "named_parameters"))
     state_dict, load_state_dict = map(_of_the_model, ("state_dict", "load_state_dict"))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if (
             name != "training"
             and name not in vars(self)
@@ -191,7 +206,7 @@ class _Module(ThunderModule):
         else:
             super().__setattr__(name, value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> ThunderModule:
         request = request_of(self._lc_cd)
         return thunder.jit(
             copy.deepcopy(self._model, memo),
@@ -203,13 +218,13 @@ class _Module(ThunderModule):
         )
 
 
-def _overrides(module: Any) -> dict[str, torch.Tensor]:
+def _overrides(module: ThunderModule) -> dict[str, torch.Tensor]:
     return {**module._overrides_parameters, **module._overrides_buffers}
 
 
 def _noting_what_it_was_given(stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
-    def init(module: Any, *args: Any, **kwargs: Any) -> None:
+    def init(module: ThunderModule, *args: object, **kwargs: object) -> None:
         stock(module, *args, **kwargs)
         vars(module)[_GIVEN] = {name: weakref.ref(tensor) for name, tensor in _overrides(module).items()}
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import thunder.clang as clang
 from thunder.core import dtypes, prims, transforms, utils
@@ -13,23 +13,28 @@ from thunder.core.proxies import TensorProxy
 from .proxies import varies
 from .sizes import Size
 
+if TYPE_CHECKING:
+    from thunder.core.devices import Device
+
 
 class _Numel:
-    def __get__(self, tensor: Any, owner: type) -> Size:
+    def __get__(self, tensor: TensorProxy, owner: type) -> Size:
         if type(getattr(tensor, "_numel", None)) is not Size:
             # Thunder's `__getattr__` then answers.
             raise AttributeError("numel")
         return tensor._numel
 
 
-def _arange(*, start: Any, step: Any, stop: Any, device: Any, dtype: Any = None) -> Any:
+def _arange(*, start: int, step: int, stop: int, device: Device, dtype: dtypes.dtype | None = None) -> TensorProxy:
     """Thunder finds the length in floating point."""
     length = stop - start if step == 1 else -((start - stop) // step)
     counted = prims.iota(length, start=start, step=step, device=device, dtype=dtypes.int64)
     return clang.maybe_convert_to_dtype(counted, dtype or dtypes.int64)
 
 
-def _slice_with_gradient(whole: Any, starts: Any, ends: Any, strides: Any = None) -> Any:
+def _slice_with_gradient(
+    whole: TensorProxy, starts: Sequence[int], ends: Sequence[int], strides: Sequence[int] | None = None
+) -> TensorProxy:
     """Thunder finds the padding with NumPy."""
     part = prims.slice_prim(whole, starts, ends, strides)
     if 0 in part.shape:
@@ -42,9 +47,9 @@ def _slice_with_gradient(whole: Any, starts: Any, ends: Any, strides: Any = None
     return part
 
 
-def _if_sizes_vary(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+def _if_sizes_vary(ours: Callable[..., TensorProxy], stock: Callable[..., TensorProxy]) -> Callable[..., TensorProxy]:
     @functools.wraps(stock)
-    def choose(*args: Any, **kwargs: Any) -> Any:
+    def choose(*args: object, **kwargs: object) -> TensorProxy:
         given = [*args, *kwargs.values()]
         is_ours = varies(given) and not any(isinstance(value, float) for value in given)
         return (ours if is_ours else stock)(*args, **kwargs)

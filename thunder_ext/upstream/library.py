@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,9 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 __all__ = ["CustomOpDef", "OpOverload", "OpOverloadPacket", "has_fake_kernel"]
 
+# What is called, and is the key of a registration.
+Target = OpOverload | type[torch.autograd.Function]
+
 REQUIRED = inspect.Parameter.empty
 _TORCHS_NAMESPACES = ("aten", "prims", "prim", "profiler", "inductor", "streams", "fsdp", "symm_mem", "_dtensor")
 
@@ -27,7 +30,7 @@ class Parameter:
 
     name: str
     type: str = "Any"
-    default: Any = REQUIRED
+    default: object = REQUIRED
     keyword_only: bool = False
     mutated: bool = False
     # The N of `int[N]`, for which one number stands for N equal ones.
@@ -47,7 +50,7 @@ def definition_of(op: OpOverload) -> CustomOpDef | None:
     return _maybe_get_opdef(op)
 
 
-def cuda_kernel_of(op: OpOverload) -> Callable[..., Any] | None:
+def cuda_kernel_of(op: OpOverload) -> Callable[..., object] | None:
     """The Python function that `custom_op` or `triton_op` runs on a GPU."""
     kernels = {} if (definition := definition_of(op)) is None else definition._backend_fns
     if (wrapper := kernels.get("cuda") or kernels.get(None)) is None:
@@ -61,7 +64,7 @@ def has_own_cpu_kernel(op: OpOverload) -> bool:
     return "cpu" in kernels or (None in kernels and "cuda" in kernels)
 
 
-def backward_of(op: OpOverload) -> Callable[..., Any] | None:
+def backward_of(op: OpOverload) -> Callable[..., object] | None:
     """What was given to the `register_autograd` of a `custom_op` or `triton_op`."""
     return None if (definition := definition_of(op)) is None else definition._backward_fn
 
@@ -96,7 +99,7 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
     return tuple(map(read, op._schema.arguments))
 
 
-def _numbered(kind: str, number: int) -> Any:
+def _numbered(kind: str, number: int) -> object:
     """A schema stores a default dtype, layout or memory format as its number."""
     if "ScalarType" in kind:
         return torch.ops.aten.empty.memory_format([], dtype=number, device="meta").dtype
@@ -109,7 +112,7 @@ def return_aliases(op: OpOverload) -> tuple[int | None, ...]:
     """For each return value, the argument whose memory it shares, if any."""
     sets = [set(a.alias_info.before_set) if a.alias_info else set() for a in op._schema.arguments]
 
-    def source(value: Any) -> int | None:
+    def source(value: torch.Argument) -> int | None:
         if value.alias_info is None:
             return None
         named = [i for i, names in enumerate(sets) if names & set(value.alias_info.before_set)]
@@ -119,7 +122,7 @@ def return_aliases(op: OpOverload) -> tuple[int | None, ...]:
     return tuple(map(source, op._schema.returns))
 
 
-def choose_overload(packet: OpOverloadPacket, args: Any, kwargs: dict[str, Any]) -> OpOverload:
+def choose_overload(packet: OpOverloadPacket, args: Sequence[object], kwargs: dict[str, object]) -> OpOverload:
     """The overload that calling the packet would run."""
     return getattr(packet, torch._C._jit_resolve_packet(name_of(packet), *args, **kwargs))
 
@@ -143,7 +146,7 @@ class Formula:
     backward: Callable[..., Any] | None
 
 
-def formula_of(node: Any) -> Formula | None:
+def formula_of(node: torch.autograd.graph.Node) -> Formula | None:
     """The formula behind an autograd node; None if the node is of another kind, as a C++ one is."""
     if node.name().split("::")[-1] in ("WarnNotImplemented", "NotImplemented", "Error"):
         return Formula(None, None)
@@ -183,8 +186,8 @@ def all_names() -> list[str]:
 def has_schema(op: OpOverload, text: str) -> bool:
     """Whether the op's names, types, defaults and mutations are those of `text`, however it spells its alias sets."""
 
-    def facts(schema: Any) -> list[Any]:
-        def of(value: Any) -> Any:
+    def facts(schema: torch.FunctionSchema) -> list[object]:
+        def of(value: torch.Argument) -> tuple[object, ...]:
             mutated = value.alias_info is not None and value.alias_info.is_write
             return (
                 value.name,

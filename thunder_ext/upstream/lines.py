@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
@@ -60,7 +59,7 @@ def executor_name(line: BoundSymbol) -> str:
     return "python" if executor is None or isinstance(executor, TemporaryExecutor) else str(executor.name)
 
 
-def outputs(forward: TraceCtx) -> list[Any]:
+def outputs(forward: TraceCtx) -> list[Proxy]:
     """What a final forward trace gives to the user. With a backward it returns more."""
     returned = forward.bound_symbols[-1].args[0]
     return [p for p in leaves(returned["output"] if isinstance(returned, dict) else returned) if isinstance(p, Proxy)]

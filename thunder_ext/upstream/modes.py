@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class DispatchMode(TorchDispatchMode):
     """Torch's own saves and restores global flags. Interleaved threads leave them set, and Dynamo compiles nothing."""
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         _push_mode(self)
         return self
 

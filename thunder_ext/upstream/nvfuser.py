@@ -13,7 +13,8 @@ import platform
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import thunder
 import torch
@@ -27,7 +28,13 @@ from thunder.extend import FusionExecutor
 
 from ..errors import ThunderExtError, brief
 from . import proxies, replacing, sizes
+from .nvfuser_types import FusionDefinition, NvDataType, NvValue, Ops, ValueMap
 from .proxies import NumberProxy, Proxy, TensorProxy
+
+if TYPE_CHECKING:
+    from thunder.executors.utils import Region
+    from thunder.extend import Executor
+
 
 __all__ = ["FusionExecutor"]
 
@@ -74,13 +81,13 @@ def _hide_other_processes() -> None:
         os.environ.pop(name, None)
 
 
-def api() -> Any:
+def api() -> ModuleType:
     if (reason := why_missing()) is not None:
         raise ThunderExtError(f"This needs nvFuser, but {reason}.")
     return sys.modules["nvfuser_direct"]
 
 
-def impl() -> Any:
+def impl() -> ModuleType:
     """Thunder's nvFuser executor module, which refuses a plain import where there is no GPU."""
     with _lock:
         if _IMPL not in sys.modules:
@@ -94,12 +101,12 @@ def impl() -> Any:
         return sys.modules[_IMPL]
 
 
-def is_nvfuser(executor: Any) -> bool:
+def is_nvfuser(executor: object) -> bool:
     return isinstance(executor, FusionExecutor) and executor.name == "nvfuser"
 
 
 @functools.cache
-def _types() -> dict[torch.dtype, Any]:
+def _types() -> dict[torch.dtype, NvDataType]:
     named = {dtype: getattr(api().DataType, name) for dtype, name in _NAMED_TYPES.items()}
     return named | {dtype: api().DataType(number) for dtype, number in _UNNAMED_TYPES.items()}
 
@@ -110,30 +117,30 @@ def holds(dtype: torch.dtype) -> bool:
     return dtype in _types()
 
 
-def lcdtype_to_nvdtype(lcdtype: Any) -> Any:
+def lcdtype_to_nvdtype(lcdtype: object) -> NvDataType:
     """nvFuser's `DataType` for a Thunder dtype, a torch dtype or a Python number type."""
     known = _types().get(proxies.to_torch(lcdtype))
     return impl().lcdtype_to_nvdtype(proxies.to_thunder(lcdtype)) if known is None else known
 
 
-def torch_dtype(nvdtype: Any) -> torch.dtype:
+def torch_dtype(nvdtype: NvDataType) -> torch.dtype:
     if nvdtype == api().DataType.Index:
         return torch.int64
     return {int(number): dtype for dtype, number in _types().items()}[int(nvdtype)]
 
 
-def getnv(x: Any, fd: Any, lc_to_nv_map: Any, inline_number: bool = False) -> Any:
+def getnv(x: object, fd: FusionDefinition, lc_to_nv_map: object, inline_number: bool = False) -> Any:
     """The nvFuser value for a translator's argument: a tensor, a number, a dtype, or a list of these."""
     if isinstance(proxies.to_torch(x), torch.dtype):
         return lcdtype_to_nvdtype(x)
     return impl().getnv(x, fd, lc_to_nv_map, inline_number)
 
 
-def value_map() -> Any:
+def value_map() -> ValueMap:
     return utils.ProxyDict()
 
 
-def claim(symbol: Symbol, translator: Callable[..., Any], checker: Callable[..., bool]) -> None:
+def claim(symbol: Symbol, translator: Callable[..., object], checker: Callable[..., bool]) -> None:
     impl().register_supported(symbol, translator, checker)
 
 
@@ -154,7 +161,7 @@ def _divides_float_tensors(bsym: BoundSymbol) -> bool:
     return is_of_tensors and bool(proxies.to_torch(bsym.output.dtype).is_floating_point)
 
 
-def magnitude(ops: Any, arg: Any) -> Any:
+def magnitude(ops: Ops, arg: NvValue) -> NvValue:
     """`ops.abs(arg)`, which on its own turns 0.0 into -0.0."""
     result = ops.abs(arg)
     if not (result.is_tensor() and torch_dtype(result.dtype()).is_floating_point):
@@ -163,7 +170,7 @@ def magnitude(ops: Any, arg: Any) -> Any:
     return unsigned if unsigned.dtype() == result.dtype() else ops.cast(unsigned, result.dtype())
 
 
-def translate(bsym: BoundSymbol, fd: Any, values: Any) -> None:
+def translate(bsym: BoundSymbol, fd: FusionDefinition, values: ValueMap) -> None:
     """Add one line to the definition with the translator that Thunder has for it."""
     if bsym.sym is prims.convert_element_type and _has_unnamed_type(bsym):
         results = fd.ops.cast(values[bsym.args[0]], lcdtype_to_nvdtype(bsym.output.dtype))
@@ -179,7 +186,7 @@ def translate(bsym: BoundSymbol, fd: Any, values: Any) -> None:
 
 
 @contextlib.contextmanager
-def defining() -> Iterator[Any]:
+def defining() -> Iterator[FusionDefinition]:
     fd = api().FusionDefinition().__enter__()
     # Thunder's translators of factory functions read this.
     fd._selected_device = None
@@ -190,20 +197,24 @@ def defining() -> Iterator[Any]:
         fd.__exit__(None, None, None)
 
 
-def descriptor(shape: Sequence[int], strides: Sequence[int]) -> tuple[Any, Any]:
+def descriptor(shape: Sequence[int], strides: Sequence[int]) -> tuple[Sequence[bool | None], Sequence[int]]:
     """All that a definition knows of a tensor's strides: which dimensions are contiguous, and their order."""
     return tuple(api().compute_tensor_descriptor(shape, strides))
 
 
 def define_tensor(
-    fd: Any, spec: proxies.TensorSpec, strides: Sequence[int], is_cpu: bool = False, varying: Sequence[int] = ()
-) -> Any:
+    fd: FusionDefinition,
+    spec: proxies.TensorSpec,
+    strides: Sequence[int],
+    is_cpu: bool = False,
+    varying: Sequence[int] = (),
+) -> NvValue:
     contiguity, order = descriptor(spec.shape, strides)
     shape, dtype = [-1 if dim in varying else n for dim, n in enumerate(spec.shape)], lcdtype_to_nvdtype(spec.dtype)
     return fd.define_tensor(shape=shape, contiguity=contiguity, dtype=dtype, stride_order=order, is_cpu=is_cpu)
 
 
-def define_written_slice(fd: Any, spec: proxies.TensorSpec, strides: Sequence[int], dim: int) -> Any:
+def define_written_slice(fd: FusionDefinition, spec: proxies.TensorSpec, strides: Sequence[int], dim: int) -> NvValue:
     """A destination with descending strides and size one in `dim`.
 
     nvFuser writes a destination as if it were contiguous, unless its dimensions are stored in another order than they
@@ -216,7 +227,7 @@ def define_written_slice(fd: Any, spec: proxies.TensorSpec, strides: Sequence[in
     return fd.define_tensor(shape=spec.shape, contiguity=[None, *contiguity], dtype=dtype, stride_order=order)
 
 
-def bind_input(proxy: Proxy, value: Any, values: Any) -> None:
+def bind_input(proxy: Proxy, value: Any, values: ValueMap) -> None:
     """Make `value` known to Thunder's translators as the proxy, and its sizes as the proxy's symbolic sizes."""
     values[proxy] = value
     if isinstance(proxy, TensorProxy):
@@ -231,7 +242,7 @@ def static_shape(value: Any) -> tuple[int | None, ...]:
 
 
 def launcher(
-    fd: Any, device: int | None, enable: Sequence[str], disable: Sequence[str], keeps_inputs: bool
+    fd: FusionDefinition, device: int | None, enable: Sequence[str], disable: Sequence[str], keeps_inputs: bool
 ) -> Callable[..., list[torch.Tensor]]:
     """What runs a definition, more quickly if it has run before. `keeps_inputs` is for Thunder's repro scripts."""
     options = {name: [*given] for name, given in (("_enable_options", enable), ("_disable_options", disable)) if given}
@@ -262,7 +273,7 @@ def is_stock_region(bsym: BoundSymbol) -> bool:
 
 def region_line(
     old: BoundSymbol,
-    runner: Any,
+    runner: Callable[..., object],
     inputs: Sequence[Proxy],
     outputs: Sequence[Proxy],
     lines: Sequence[BoundSymbol],
@@ -307,16 +318,16 @@ def line_on_cuda(bsym: BoundSymbol) -> BoundSymbol:
     return bsym.from_bsym(args=args, kwargs=kwargs, output=output)
 
 
-def is_simulated(executor: Any) -> bool:
+def is_simulated(executor: Executor) -> bool:
     return bool(getattr(getattr(executor, "inner", executor), "simulated", False))
 
 
-def device_planned_for(executor: Any) -> torch.device | None:
+def device_planned_for(executor: Executor) -> torch.device | None:
     """The GPU that a plan takes its CPU tensors to be on. None for an executor whose regions run."""
     return getattr(executor, "planned_device", None)
 
 
-def simulated_executor(finish: Callable[[BoundSymbol], BoundSymbol], *, only_plans: bool = False) -> Any:
+def simulated_executor(finish: Callable[[BoundSymbol], BoundSymbol], *, only_plans: bool = False) -> FusionExecutor:
     """Thunder's nvFuser executor, taking CPU tensors for CUDA ones. Each region's line goes through `finish`."""
 
     class Simulated(impl().nvFuserExecutor):  # type: ignore[misc]
@@ -329,7 +340,7 @@ def simulated_executor(finish: Callable[[BoundSymbol], BoundSymbol], *, only_pla
         def has_cuda_input_or_output(self, bsym: BoundSymbol) -> bool:
             return any(isinstance(p, TensorProxy) for p in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
 
-        def fuse(self, region: Any, fusion_counter: int) -> BoundSymbol:
+        def fuse(self, region: Region, fusion_counter: int) -> BoundSymbol:
             return finish(super().fuse(region, fusion_counter))
 
     executor = Simulated()
@@ -346,7 +357,7 @@ def no_host_scalars() -> Iterator[None]:
     """Inside, simulated functions broadcast a 0-d CPU tensor as they would a CUDA one. Others are unaffected."""
     global _scalar_patch_users
 
-    def is_cpu_scalar_tensor(tensor: Any, stock: Any = utils.is_cpu_scalar_tensor) -> bool:
+    def is_cpu_scalar_tensor(tensor: object, stock: Callable[[object], bool] = utils.is_cpu_scalar_tensor) -> bool:
         data = get_compile_data()
         return stock(tensor) and not (data is not None and any(map(is_simulated, data.executors_list)))
 

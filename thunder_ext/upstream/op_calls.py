@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import keyword
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch._dynamo.exc import TorchRuntimeError, Unsupported
@@ -21,6 +21,10 @@ from . import dynamo, functions, library
 from .dynamo import Backend
 from .frames import headline
 
+if TYPE_CHECKING:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import VariableTracker
+
 
 @functools.cache
 def watch() -> None:
@@ -28,7 +32,14 @@ def watch() -> None:
     functions.wrap(TorchInGraphFunctionVariable, "call_function", _call)
 
 
-def _call(backend: Backend, as_ever: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def _call(
+    backend: Backend,
+    as_ever: Callable[[], VariableTracker],
+    self: TorchInGraphFunctionVariable,
+    tx: InstructionTranslator,
+    args: Sequence[VariableTracker],
+    kwargs: dict[str, VariableTracker],
+) -> VariableTracker:
     op = self.value
     if not isinstance(op, (library.OpOverload, library.OpOverloadPacket)) or not library.is_custom(library.name_of(op)):
         return as_ever()
@@ -61,12 +72,14 @@ def _stopped(message: str) -> Reason:
     return Reason(f"Dynamo stops at it: {headline(message)}", REMOVE_THE_BREAK)
 
 
-def _note(op: Any, reason: Reason) -> None:
+def _note(op: library.OpOverload | library.OpOverloadPacket, reason: Reason) -> None:
     assert dynamo.converting.frame is not None
     dynamo.converting.frame.left_out[op] = reason
 
 
-def _by_position(parameters: Sequence[library.Parameter], args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+def _by_position(
+    parameters: Sequence[library.Parameter], args: Sequence[VariableTracker], kwargs: dict[str, VariableTracker]
+) -> tuple[list[VariableTracker], dict[str, VariableTracker]]:
     rest = [p for p in parameters[len(args) :] if not p.keyword_only]
     moved = [kwargs[p.name] if p.name in kwargs else ConstantVariable.create(p.default) for p in rest]
     keywords = {p.name: kwargs[p.name] for p in parameters if p.keyword_only and p.name in kwargs}
@@ -75,13 +88,16 @@ def _by_position(parameters: Sequence[library.Parameter], args: Any, kwargs: Any
     return [*args, *moved], keywords
 
 
-def _without_autograd(tx: Any, overloads: Sequence[Any], last: torch.fx.Node | None) -> Any:
+def _without_autograd(
+    tx: InstructionTranslator, overloads: Sequence[library.OpOverload], last: torch.fx.Node | None
+) -> VariableTracker | None:
     """The result of the node that has just failed, if only its `setup_context` needs data. Otherwise None."""
     node = next(iter(reversed(tx.output.graph.nodes)), None)
     is_plain = all(not each._schema.is_mutable for each in overloads)
     if node is None or node is last or "example_value" in node.meta or not is_plain or not torch.is_grad_enabled():
         return None
     args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["example_value"])
+    assert tx.fake_mode is not None
     try:
         with tx.fake_mode:
             example = functions.predicted(lambda given: node.target(*given, **kwargs), args)

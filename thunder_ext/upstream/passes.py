@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import thunder
 import torch
@@ -24,11 +24,16 @@ from . import origins
 from .proxies import Proxy
 from .traces import callable_of, piece, tensor_outputs, unique
 
+if TYPE_CHECKING:
+    from thunder.core.symbol import BoundSymbol, Symbol
+    from thunder.core.transform_common import Transform
+
+
 T = TypeVar("T")
 Executor: TypeAlias = thunder.extend.Executor
 
 
-def compiling(executors: Sequence[Any], options: dict[str, Any], fn: Callable[[], T]) -> T:
+def compiling(executors: Sequence[Executor], options: dict[str, object], fn: Callable[[], T]) -> T:
     """`fn()` in a compilation of its own, as Thunder's symbols and passes expect one."""
 
     @thunder._with_cache_info_ctx
@@ -47,14 +52,14 @@ def compiling(executors: Sequence[Any], options: dict[str, Any], fn: Callable[[]
 class GradientRule(OperatorExecutor):
     """In the list of executors, it differentiates one symbol, and leaves running it to the others."""
 
-    def __init__(self, name: str, symbol: Any, checker: Callable[..., bool], rule: Callable[..., Any]) -> None:
+    def __init__(self, name: str, symbol: Symbol, checker: Callable[..., bool], rule: Callable[..., object]) -> None:
         super().__init__(name)
         self.register_implementation(symbol, symbol, checker=checker, grad_transform=rule)
 
-    def can_execute(self, line: Any) -> bool:
+    def can_execute(self, line: BoundSymbol) -> bool:
         return False
 
-    def can_execute_or_fuse(self, line: Any) -> bool:
+    def can_execute_or_fuse(self, line: BoundSymbol) -> bool:
         return bool(super().can_execute(line))
 
 
@@ -80,7 +85,7 @@ def give_results(trace: TraceCtx, results: Sequence[Proxy]) -> None:
     prims.python_return({"output": tuple(results), "flat_args": list(trace.args)})
 
 
-def before_autodiff(trace: TraceCtx, transform: Any) -> TraceCtx:
+def before_autodiff(trace: TraceCtx, transform: Transform) -> TraceCtx:
     """The trace after one of the user's transforms. Dynamo does what a prologue and an epilogue would."""
     around = []
     for name in ("prologue", "epilogue"):
@@ -106,7 +111,7 @@ def split(joint: TraceCtx) -> tuple[TraceCtx, TraceCtx | None]:
     return forward, None if backward is None else passes.del_last_used(backward, clear_mutable_collections=True)
 
 
-def after_fusion(trace: TraceCtx, transform: Any) -> TraceCtx:
+def after_fusion(trace: TraceCtx, transform: Transform) -> TraceCtx:
     return transform.transform_trace_post_optimization(trace, executors_list=get_compile_data().executors_list)
 
 
@@ -131,7 +136,7 @@ def forward_function(forward: TraceCtx, *, has_backward: bool) -> Callable[..., 
         return callable_of(unwrap_return_value(forward))
     stock = callable_of(forward)
 
-    def run(*args: Any) -> Any:
+    def run(*args: torch.Tensor) -> tuple[object, ...]:
         returned, saved = stock(*args)
         return returned["output"], *saved
 

@@ -17,14 +17,14 @@ from .sizes import Size, for_torch, from_torch
 __all__ = ["AnyProxy", "NumberProxy", "Proxy", "TensorProxy"]
 
 
-def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(fn: Callable[[Any], object], tree: object) -> Any:
     """Map over the only containers that a schema has: lists and tuples."""
     if isinstance(tree, (list, tuple)):
         return (list if isinstance(tree, list) else tuple)([map_leaves(fn, item) for item in tree])
     return fn(tree)
 
 
-def leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: object) -> Iterator[Any]:
     if isinstance(tree, (list, tuple)):
         for item in tree:
             yield from leaves(item)
@@ -32,7 +32,7 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def tensors(tree: Any) -> list[Any]:
+def tensors(tree: object) -> list[Any]:
     """The leaves that are tensors, or stand for one."""
     return [leaf for leaf in leaves(tree) if isinstance(leaf, (torch.Tensor, TensorProxy, TensorSpec))]
 
@@ -46,7 +46,7 @@ class TensorSpec:
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Any) -> TensorSpec:
+    def of(cls, tensor: torch.Tensor | TensorProxy) -> TensorSpec:
         if isinstance(tensor, TensorProxy):
             return cls(tuple(map(pyval, tensor._shape)), to_torch(tensor.dtype), to_torch(tensor.device))
         return cls(tuple(map(from_torch, tensor.shape)), tensor.dtype, tensor.device)
@@ -55,7 +55,7 @@ class TensorSpec:
     def can_have_gradient(self) -> bool:
         return self.dtype.is_floating_point or self.dtype.is_complex
 
-    def proxy(self, **options: Any) -> TensorProxy:
+    def proxy(self, **options: object) -> TensorProxy:
         """A new proxy in the current trace."""
         return TensorProxy(shape=self.shape, dtype=to_thunder(self.dtype), device=to_thunder(self.device), **options)
 
@@ -66,10 +66,10 @@ class TensorSpec:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
-def with_torch_sizes(tree: Any) -> Any:
+def with_torch_sizes(tree: object) -> Any:
     """`tree` with each size that varies, also in a spec, as torch takes it: a SymInt while tracing, or else an int."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         if isinstance(leaf, TensorSpec):
             return TensorSpec(with_torch_sizes(leaf.shape), leaf.dtype, leaf.device)
         return for_torch(leaf)
@@ -77,18 +77,18 @@ def with_torch_sizes(tree: Any) -> Any:
     return map_leaves(convert, tree)
 
 
-def varies(tree: Any) -> bool:
+def varies(tree: object) -> bool:
     """Whether a size that changes from call to call is among the leaves, or their shapes."""
     shapes = [TensorSpec.of(leaf).shape if isinstance(leaf, TensorProxy) else leaf.shape for leaf in tensors(tree)]
     return any(type(leaf) is Size for leaf in leaves((tree, shapes)))
 
 
-def describe(tree: Any) -> Any:
+def describe(tree: object) -> Any:
     """`tree` with a TensorSpec for each tensor."""
     return map_leaves(lambda x: TensorSpec.of(x) if isinstance(x, (torch.Tensor, TensorProxy)) else x, tree)
 
 
-def to_torch(value: Any) -> Any:
+def to_torch(value: object) -> Any:
     """A Thunder dtype, device or known constant as torch and Python spell it. Anything else is returned as it is."""
     if isinstance(value, dtypes.dtype):
         return dtypes.to_torch_dtype(value)
@@ -99,12 +99,12 @@ def to_torch(value: Any) -> Any:
     return value
 
 
-def torch_dtype(value: Any) -> torch.dtype:
+def torch_dtype(value: object) -> torch.dtype:
     """The torch dtype of a tensor or dtype as a translator or checker gets it. Thunder's dtypes never equal torch's."""
     return to_torch(value.dtype if isinstance(value, (TensorProxy, torch.Tensor)) else value)
 
 
-def to_thunder(value: Any) -> Any:
+def to_thunder(value: object) -> object:
     if isinstance(value, torch.dtype):
         # Thunder has no name for some, such as uint4.
         with contextlib.suppress(KeyError):
@@ -123,7 +123,7 @@ def opaque_value() -> AnyProxy:
     return AnyProxy(None)
 
 
-def fresh_like(value: Any) -> Any:
+def fresh_like(value: object) -> object:
     if isinstance(value, TensorProxy):
         return TensorProxy(like=value)
     if isinstance(value, NumberProxy):
@@ -131,7 +131,7 @@ def fresh_like(value: Any) -> Any:
     return opaque_value() if isinstance(value, Proxy) else value
 
 
-def on_cuda(value: Any) -> Any:
+def on_cuda(value: object) -> object:
     """The same-named twin of a CPU proxy or device."""
     if isinstance(value, TensorProxy) and value.device == devices.cpu:
         with tracectx(TraceCtx()):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
 import thunder
 import thunder.torch as ltorch
@@ -16,13 +16,22 @@ from thunder.core.interpreter import PseudoInst
 from . import compilation, interpreter
 from .proxies import TensorProxy, to_torch
 
+if TYPE_CHECKING:
+    from thunder.core.interpreter import WrappedValue
+
 
 def _attention(
-    query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, enable_gqa: bool = False, **kwargs: Any
-) -> Any:
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    attn_mask: TensorProxy | None = None,
+    *args: object,
+    enable_gqa: bool = False,
+    **kwargs: object,
+) -> TensorProxy:
     """Thunder does not know `enable_gqa`, and its own formula gives NaN for a query that is masked from every key."""
 
-    def repeated(x: Any) -> Any:
+    def repeated(x: TensorProxy) -> TensorProxy:
         *batch, heads, tokens, width = x.shape
         if (wanted := query.shape[-3]) % heads:
             raise ValueError(f"With enable_gqa, the query's {wanted} heads must be a multiple of the {heads} others.")
@@ -42,7 +51,7 @@ def _attention(
     return ltorch.where(sees, ltorch.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs), 0.0)
 
 
-def _set_attribute(obj: Any, name: str, value: Any) -> Any:
+def _set_attribute(obj: object, name: str, value: object) -> WrappedValue:
     """Thunder replays only the first attribute that is set on an object, and misses a `super().__setattr__`."""
     (wrapped, wrapped_name, new), _ = interpreter.wrapped_arguments()
     result = interpreter.without_lookaside(object.__setattr__)
@@ -57,7 +66,7 @@ def _set_attribute(obj: Any, name: str, value: Any) -> Any:
     return result
 
 
-def _inference_mode() -> dict[Any, Callable[..., Any]]:
+def _inference_mode() -> dict[Hashable, Callable[..., object]]:
     """Thunder traces through the block as if gradients were on."""
     before: list[bool] = []
 
@@ -65,17 +74,19 @@ def _inference_mode() -> dict[Any, Callable[..., Any]]:
         before.append(compilation.is_grad_enabled())
         ltorch._set_grad_enabled_with_warning(not block.mode)
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         ltorch._set_grad_enabled_with_warning(before.pop())
 
     # Thunder's interpreter would make the object without its `mode`.
-    made = {torch.inference_mode: lambda *args, **kwargs: torch.inference_mode(*args, **kwargs)}
-    return {**made, torch.inference_mode.__enter__: enter, torch.inference_mode.__exit__: leave}
+    made = lambda *args, **kwargs: torch.inference_mode(*args, **kwargs)
+    return {torch.inference_mode: made, torch.inference_mode.__enter__: enter, torch.inference_mode.__exit__: leave}
 
 
 def apply() -> None:
     """At the start of a trace: make these repairs in it."""
-    lookasides: dict[Any, Any] = {torch.nn.functional.scaled_dot_product_attention: interpreter.lookaside(_attention)}
+    lookasides: dict[Hashable, Callable[..., object]] = {
+        torch.nn.functional.scaled_dot_product_attention: interpreter.lookaside(_attention)
+    }
     lookasides |= _inference_mode()
     lookasides[object.__setattr__] = _set_attribute
     # Thunder's own dtypes equal none of torch's, so `x.dtype == torch.float32` would be False.

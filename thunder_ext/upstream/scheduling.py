@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from . import nvfuser
 from .modes import DispatchMode
+from .nvfuser_types import FusionDefinition, Heuristics
 from .proxies import TensorSpec
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
 
 T = TypeVar("T")
 # nvFuser's options are the process's. Whoever compiles holds this, so as not to get those of another thread.
 options_lock = threading.RLock()
 
 
-def heuristics(fd: Any, args: Sequence[Any], kinds: Sequence[str]) -> tuple[str, Any] | None:
+def heuristics(fd: FusionDefinition, args: Sequence[object], kinds: Sequence[str]) -> tuple[str, Heuristics] | None:
     """Inside `defining`: the first of `kinds` whose scheduler takes the whole definition, and its parameters."""
     nv = nvfuser.api()
     for kind in kinds:
@@ -27,11 +32,13 @@ def heuristics(fd: Any, args: Sequence[Any], kinds: Sequence[str]) -> tuple[str,
     return None
 
 
-def parallel_type(name: str) -> Any:
+def parallel_type(name: str) -> object:
     return getattr(nvfuser.api().ParallelType, name)
 
 
-def compile_scheduled(fd: Any, args: Sequence[Any], parameters: Any) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
+def compile_scheduled(
+    fd: FusionDefinition, args: Sequence[object], parameters: Heuristics
+) -> Callable[[Sequence[object]], list[torch.Tensor]]:
     """Inside `defining`, which it rewrites. The kernel is for arguments laid out and aligned as these are."""
     nv, launch, compiler = nvfuser.api(), parameters.lparams, parameters.cparams
     nv.schedule.schedule(fd.fusion, parameters.scheduler_type, parameters)
@@ -40,11 +47,11 @@ def compile_scheduled(fd: Any, args: Sequence[Any], parameters: Any) -> Callable
     return lambda values: kernel.run(values, launch, compiler)
 
 
-def scheduled_source(fd: Any, parameters: Any) -> str:
+def scheduled_source(fd: FusionDefinition, parameters: Heuristics) -> str:
     return str(fd.fusion.print_kernel(parameters.cparams))
 
 
-def executed_sources(fd: Any, args: Sequence[Any], device: int | None) -> list[str]:
+def executed_sources(fd: FusionDefinition, args: Sequence[object], device: int | None) -> list[str]:
     """The CUDA source of each kernel that `fd.execute(args)` has compiled."""
     _, *kernels = fd.fec.get_cuda_kernel(args, device=device).split("__global__ ")
     return [f"__global__ {kernel.strip()}" for kernel in kernels]
@@ -61,7 +68,9 @@ def with_options(enable: Sequence[str], disable: Sequence[str], fn: Callable[[],
     outcome: list[Any] = []
 
     class Caller(DispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, func: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+        ) -> object:
             if not outcome and func is torch.ops.aten.permute.default and not args[0].is_meta:
                 try:
                     outcome.append((fn(), None))

@@ -10,8 +10,8 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -21,6 +21,8 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 from torch.utils._sympy.printers import PythonPrinter
 
 from ..errors import ThunderExtError
+
+T = TypeVar("T")
 
 
 class _State(threading.local):
@@ -41,7 +43,7 @@ class _Printer(PythonPrinter):
         return self._spellings[symbol]
 
 
-def function_of(expression: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[[Sequence[int]], Any]:
+def function_of(expression: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[[Sequence[int]], int]:
     """The expression as a function of the symbols' values."""
     source = _Printer({symbol: f"values[{n}]" for n, symbol in enumerate(symbols)}).doprint(expression)
     return eval(f"lambda values: {source}", dict(SYMPY_INTERP))
@@ -53,7 +55,7 @@ class Binding:
     def __init__(self, symbols: Symbols, values: tuple[int, ...]) -> None:
         self.symbols, self.values = symbols, values
         # What was worked out for these very numbers.
-        self.memo: dict[Any, Any] = {}
+        self.memo: dict[Hashable, Any] = {}
 
     @functools.cached_property
     def neighbour(self) -> Binding | None:
@@ -79,7 +81,7 @@ class Binding:
         finally:
             _state.binding = before
 
-    def run(self, fn: Callable[..., Any], *args: Any) -> Any:
+    def run(self, fn: Callable[..., T], *args: object) -> T:
         before, _state.binding = _state.binding, self
         try:
             return fn(*args)
@@ -96,7 +98,7 @@ class Symbols:
         self._symbols: list[sympy.Symbol] = []
         self._hints: list[int] = []
         self._sizes: dict[sympy.Expr, Size] = {}
-        self._answers: dict[Any, Any] = {}
+        self._answers: dict[Hashable, object] = {}
         self._checks: list[Callable[[], bool]] = []
         # The op of the user's that Thunder is working on, by its position among those that are traced.
         self.at_op: int | None = None
@@ -147,7 +149,7 @@ class Symbols:
         return [guard for guard in everything if guard.free_symbols <= set(self._symbols)]
 
     @functools.cached_property
-    def _tests(self) -> list[Callable[[Sequence[int]], Any]]:
+    def _tests(self) -> list[Callable[[Sequence[int]], int]]:
         return [function_of(guard, self._symbols) for guard in self.guards]
 
     def why_not(self, values: tuple[int, ...]) -> str:
@@ -176,8 +178,8 @@ class Symbols:
         return binding if all(map(binding.run, self._checks)) else None
 
 
-def _arithmetic(fn: Callable[[Any, Any], Any], *, reflected: bool = False, stays_whole: bool = True) -> Any:
-    def method(self: Size, other: Any) -> Any:
+def _arithmetic(fn: Callable[[Any, Any], object], *, reflected: bool = False, stays_whole: bool = True) -> Any:
+    def method(self: Size, other: object) -> object:
         if not isinstance(other, (int, float, complex, torch.SymInt)):
             return NotImplemented
         owner = self.owner
@@ -247,7 +249,7 @@ class Size:
     def __abs__(self) -> Any:
         return self if self >= 0 else -self
 
-    def __copy__(self, *memo: Any) -> Size:
+    def __copy__(self, *memo: object) -> Size:
         return self
 
     # A proxy's `numel` is both a number and a method.
@@ -269,7 +271,7 @@ class Size:
 class _InSource:
     """What a trace's source calls `sizes`."""
 
-    def __getitem__(self, number: int) -> Any:
+    def __getitem__(self, number: int) -> int | torch.SymInt:
         if (binding := _state.binding) is not None:
             return binding.values[number]
         owner = _state.tracing
@@ -290,14 +292,14 @@ def current_binding() -> Binding | None:
     return _state.binding
 
 
-def for_torch(value: Any) -> Any:
+def for_torch(value: object) -> Any:
     """A Size as a SymInt while tracing, and as an int otherwise. Anything else as it is."""
     if type(value) is not Size:
         return value
     return value.symint if being_traced() is value.owner else int(value)
 
 
-def from_torch(value: Any) -> Any:
+def from_torch(value: object) -> Any:
     """A SymInt of the trace that is being made as a Size. Anything else as it is."""
     owner = _state.tracing
     if owner is None or not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
@@ -307,6 +309,6 @@ def from_torch(value: Any) -> Any:
     return float(value) if isinstance(value, torch.SymFloat) else bool(value)
 
 
-def estimate(value: Any) -> Any:
+def estimate(value: object) -> Any:
     """A Size's value, or while tracing that of the traced call, with no guard. For choices that change only speed."""
     return value.at(value.owner.hints.values) if type(value) is Size and _state.binding is None else for_torch(value)

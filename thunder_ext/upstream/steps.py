@@ -14,7 +14,7 @@ from thunder.core.trace import get_tracectx
 from thunder.core.transforms import register_grad
 from thunder.extend import OperatorExecutor
 
-from .proxies import Proxy, fresh_like, leaves, map_leaves
+from .proxies import Proxy, TensorProxy, fresh_like, leaves, map_leaves
 
 __all__ = ["BoundSymbol", "Symbol", "get_grad", "put_grad"]
 
@@ -40,22 +40,22 @@ class Step:
         self.symbol = symbol
         self.description: str = symbol.name
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: Any) -> object:
         raise NotImplementedError
 
-    def new_outputs(self) -> Any:
+    def new_outputs(self) -> object:
         """Fresh proxies for what `run` returns."""
         raise NotImplementedError
 
-    def differentiate(self, *args: Any) -> Any:
+    def differentiate(self, *args: Any) -> object:
         """Emit the line again, then its backward between `get_grad` and `put_grad`. By default there is none."""
         return self.emit(*args)
 
-    def emit(self, *args: Any) -> Any:
+    def emit(self, *args: object) -> Any:
         """Append the line to the current trace, and return its outputs."""
         return Symbol.__call__(self.symbol, *args, step=self)
 
-    def bind(self, *args: Any, output: Any) -> BoundSymbol:
+    def bind(self, *args: object, output: object) -> BoundSymbol:
         """The line, with the given proxies as its outputs."""
         return self.symbol.bind(*args, step=self, output=output)
 
@@ -67,14 +67,20 @@ class Opaque(Step):
     """A Python function as a trace line, with outputs like the proxies `like`."""
 
     def __init__(
-        self, name: str, run: Callable[..., Any], like: Any = None, *, barrier: bool = False, reads_state: bool = False
+        self,
+        name: str,
+        run: Callable[..., object],
+        like: object = None,
+        *,
+        barrier: bool = False,
+        reads_state: bool = False,
     ) -> None:
         super().__init__(helper_symbol(name))
         self.run = run  # type: ignore[method-assign]
         self.barrier, self.reads_state = barrier, reads_state
         self._like = like
 
-    def new_outputs(self) -> Any:
+    def new_outputs(self) -> object:
         return map_leaves(fresh_like, self._like)
 
 
@@ -86,34 +92,34 @@ def step_of(bsym: BoundSymbol) -> Step | None:
 class _Symbol(Symbol):
     """Called without a step, as a user calls it, the symbol calls its op."""
 
-    op: Callable[..., Any]
+    op: Callable[..., object]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if "step" in kwargs and isinstance(kwargs["step"], Step):
             return Symbol.__call__(self, *args, **kwargs)
         return self.op(*args, **kwargs)
 
 
-def _run(*args: Any, step: Step) -> Any:
+def _run(*args: object, step: Step) -> object:
     return step.run(*args)
 
 
-def _meta(*args: Any, step: Step) -> Any:
+def _meta(*args: object, step: Step) -> object:
     return step.new_outputs()
 
 
-def _differentiate(*args: Any, step: Step) -> Any:
+def _differentiate(*args: object, step: Step) -> object:
     return step.differentiate(*args)
 
 
-def _source(value: Any) -> str:
+def _source(value: object) -> str:
     # Thunder's own printer loses the escapes of a string inside a list.
     if isinstance(value, list):
         return f"[{', '.join(map(_source, value))}]"
     return repr(value) if type(value) is str else codeutils.prettyprint(value)
 
 
-def _print(bsym: BoundSymbol, outputs: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+def _print(bsym: BoundSymbol, outputs: object, args: Sequence[object], kwargs: dict[str, object]) -> str:
     call = f"{bsym.sym.name}({', '.join([*map(_source, args), 'step=' + _source(kwargs['step'])])})"
     if bsym.output is None:
         return call
@@ -121,7 +127,7 @@ def _print(bsym: BoundSymbol, outputs: Any, args: Sequence[Any], kwargs: dict[st
     return f"{codeutils.prettyprint(outputs, literals_as_underscores=True)} = {call}{comment}"
 
 
-def make_symbol(name: str, identity: str, op: Callable[..., Any] | None = None) -> Symbol:
+def make_symbol(name: str, identity: str, op: Callable[..., object] | None = None) -> Symbol:
     """A primitive whose lines run their step, unless nvFuser claims them.
 
     Every such name is bound to the same function, so two ops whose names print alike cannot be confused.
@@ -150,11 +156,11 @@ def helper_symbol(name: str) -> Symbol:
     return make_symbol(name, name)
 
 
-def composite(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Symbol:
+def composite(name: str, forward: Callable[..., TensorProxy], backward: Callable[..., TensorProxy]) -> Symbol:
     """A symbol made of `forward`'s lines. `backward(grad, result, *args)` gives the gradient of the first argument."""
     symbol = Symbol(name, forward, id=f"thunder_ext.builtin.{name}", _module=ltorch)
 
-    def differentiate(*args: Any) -> Any:
+    def differentiate(*args: object) -> TensorProxy:
         result = symbol(*args)
         put_grad(args[0], backward(get_grad(result), result, *args))
         return result
@@ -196,7 +202,7 @@ _KEEP = Symbol(
 )
 
 
-def keep_in_forward(tokens: Any, anchor: Proxy) -> BoundSymbol:
+def keep_in_forward(tokens: object, anchor: Proxy) -> BoundSymbol:
     """A line that holds the producers of `tokens` in the forward. `anchor` is any input of the trace.
 
     Thunder moves into the backward whatever feeds no output, except a symbol named `copy_` that writes an input.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from thunder.common import AutocastStack, CompileData
@@ -25,7 +24,7 @@ class _CompileData(CompileData):
     is_grad_enabled, autocast_stack = _per_thread("is_grad_enabled"), _per_thread("autocast_stack")
 
 
-def keep_modes_apart(data: Any) -> None:
+def keep_modes_apart(data: CompileData) -> None:
     if type(data) is CompileData:
         data._modes = modes = _Modes()
         modes.is_grad_enabled, modes.autocast_stack = data.is_grad_enabled, data.autocast_stack

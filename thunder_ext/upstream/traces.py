@@ -24,7 +24,7 @@ from thunder.executors import passes, torchex
 from thunder.extend import TemporaryExecutor, get_always_executors
 from thunder.transforms.autodiff import grad_transform_on_trace
 
-from .proxies import Proxy, TensorProxy, mark_detached
+from .proxies import Proxy, TensorProxy, TensorSpec, mark_detached
 from .sizes import SOURCE_NAMES
 from .threads import without_autocast
 
@@ -90,7 +90,7 @@ def scratch(fn: Callable[[], T]) -> tuple[T, list[BoundSymbol]]:
     return contextvars.Context().run(run)
 
 
-def thunder_function(torch_function: Any) -> Callable[..., Any] | None:
+def thunder_function(torch_function: object) -> Callable[..., object] | None:
     return ltorch._torch_to_thunder_function_map.get(torch_function)
 
 
@@ -213,10 +213,12 @@ def _nested(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
         yield from _nested(sub)
 
 
-def unfused(lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Any]) -> Callable[..., Any]:
+def unfused(
+    lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Proxy | None]
+) -> Callable[..., Any]:
     """A function from the inputs' values to a tuple of the outputs', which runs the lines one by one in torch."""
 
-    def build() -> Callable[..., Any]:
+    def build() -> Callable[..., object]:
         trace = passes.transform_for_execution(piece(lines, inputs, outputs), get_always_executors())
         trace.bound_symbols = [*map(with_tensor_first, trace.bound_symbols)]
         return callable_of(passes.del_last_used(trace))
@@ -270,7 +272,9 @@ def detached(tensor: TensorProxy) -> TensorProxy:
 detach = Symbol("detach", detached, id="thunder_ext.builtin.detach", _module=ltorch)
 
 
-def _joint(fn: Callable[[Any], Any], specs: Sequence[Any], wanted: Sequence[int]) -> list[BoundSymbol]:
+def _joint(
+    fn: Callable[[list[TensorProxy]], Sequence[TensorProxy]], specs: Sequence[TensorSpec], wanted: Sequence[int]
+) -> list[BoundSymbol]:
     """Inside `scratch`: the forward and the backward of `fn(inputs)`, which returns a list of tensors."""
     trace = get_tracectx()
     inputs = [TensorProxy(like=spec.proxy(), requires_grad=n in wanted) for n, spec in enumerate(specs)]
@@ -281,14 +285,19 @@ def _joint(fn: Callable[[Any], Any], specs: Sequence[Any], wanted: Sequence[int]
     return list(grad_transform_on_trace(trace).bound_symbols)
 
 
-def gradient_lines(fn: Callable[[Any], Any], specs: Sequence[Any], wanted: Sequence[int]) -> list[BoundSymbol]:
+def gradient_lines(
+    fn: Callable[[list[TensorProxy]], Sequence[TensorProxy]], specs: Sequence[TensorSpec], wanted: Sequence[int]
+) -> list[BoundSymbol]:
     """What Thunder computes in the backward of `fn(inputs)`."""
     joint, _ = scratch(lambda: _joint(fn, specs, wanted))
     return [line for line in joint if is_backward(line) and line.sym is not prims.get_grad]
 
 
 def with_gradient(
-    fn: Callable[[Any], Any], specs: Sequence[Any], wanted: Sequence[int], differentiable: Sequence[int]
+    fn: Callable[[list[TensorProxy]], Sequence[TensorProxy]],
+    specs: Sequence[TensorSpec],
+    wanted: Sequence[int],
+    differentiable: Sequence[int],
 ) -> tuple[list[BoundSymbol], list[Proxy], list[Proxy | None]]:
     """Lines, their arguments and their results: from the inputs, the outputs and some cotangents to the gradients."""
 
@@ -304,7 +313,7 @@ def with_gradient(
     return scratch(trace)[0]
 
 
-def with_values(tree: Any, values: dict[str, Any]) -> Any:
+def with_values(tree: object, values: dict[str, object]) -> Any:
     """A line's arguments with each proxy's value in its place."""
     return tree_map(lambda leaf: values[leaf.name] if isinstance(leaf, Proxy) else leaf, tree)
 

@@ -6,8 +6,9 @@ import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
+import sympy
 import torch
 from torch.fx import Node
 from torch.nn.functional import scaled_dot_product_attention
@@ -57,10 +58,9 @@ class _Rewriter:
         query, key, value = (given.pop(name) for name in _PARAMETERS[:3])
         repeats, key, value = self._unrepeated(op, query, key, value)
         varies = any(x.is_cuda and not isinstance(size, int) for x in examples_in(op.reads) for size in x.shape)
-        mask: Any = given.get("attn_mask")
+        mask = given.get("attn_mask")
         masking: Node | Masking = Masking.SOME_KEYS
-        is_boolean = isinstance(mask, Node) and graphs.value_of(mask).dtype is torch.bool
-        if is_boolean and not given.get("is_causal") and not self._wiring.is_written(mask, after=op):
+        if _is_boolean(mask) and not given.get("is_causal") and not self._wiring.is_written(mask, after=op):
             if _is_worth_looking_at(mask, op, key, self._wiring):
                 masking = self._once(mask, op, masking_of, (mask,), 0, _LOOKS)
             elif _is_for_one_token(op, varies):
@@ -68,7 +68,7 @@ class _Rewriter:
                 example = graphs.blank_like(mask, op.example.dtype)
                 given["attn_mask"] = self._once(like, op, as_a_bias, (mask, query, key, value), example, _CONVERTS)
         attend = without_setup() if varies else op.call
-        args: tuple[Any, ...] = query, key, value
+        args: tuple[object, ...] = query, key, value
         if repeats > 1 or isinstance(masking, Node):
             attend, args = Attention(attend, repeats, order_of(op.example), varies), (*args, masking)
         self.replacements[op] = [*self._before, dataclasses.replace(op, call=attend, args=args, kwargs=given)]
@@ -83,12 +83,16 @@ class _Rewriter:
         return keys.count, keys.source, values.source
 
     def _once(
-        self, key: Hashable, op: Op, fn: Callable[..., Any], args: tuple[Node, ...], example: Any, reason: Reason
+        self, key: Hashable, op: Op, fn: Callable[..., object], args: tuple[Node, ...], example: object, reason: Reason
     ) -> Node:
         if key not in self._shared:
             self._shared[key] = graphs.node_beside(op.node, fn, example)
             self._before.append(Op(self._shared[key], fn, fn, args, {}, op.modes, reason=reason))
         return self._shared[key]
+
+
+def _is_boolean(mask: object) -> TypeGuard[Node]:
+    return isinstance(mask, Node) and graphs.value_of(mask).dtype is torch.bool
 
 
 def _is_for_one_token(attention: Op, varies: bool) -> bool:
@@ -103,7 +107,7 @@ def _is_for_one_token(attention: Op, varies: bool) -> bool:
     )
 
 
-def _is_worth_looking_at(mask: Any, attention: Op, key: Node, wiring: Wiring) -> bool:
+def _is_worth_looking_at(mask: Node, attention: Op, key: Node, wiring: Wiring) -> bool:
     """A mask that is passed in was built by eager code, which has looked already."""
     sizes = [*attention.example.shape[:-1], graphs.value_of(key).shape[-2]]
     if wiring.builtin(mask) is None or graphs.value_of(mask).ndim < 2 or graphs.expression_of(sizes[-2]) == 1:
@@ -111,7 +115,7 @@ def _is_worth_looking_at(mask: Any, attention: Op, key: Node, wiring: Wiring) ->
     return not all(isinstance(size, int) for size in sizes) or math.prod(sizes) >= _WORTH_LOOKING
 
 
-def _sizes(numbers: Sequence[Any]) -> list[Any]:
+def _sizes(numbers: Sequence[int | torch.SymInt]) -> list[int | sympy.Expr]:
     return [*map(graphs.expression_of, numbers)]
 
 

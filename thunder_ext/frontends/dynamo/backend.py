@@ -5,10 +5,8 @@ from __future__ import annotations
 import collections
 import re
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from types import CodeType
-from typing import Any
 
 import torch
 
@@ -16,24 +14,18 @@ from ... import progress, treatments
 from ...deriving.refusal import Refused
 from ...errors import FallbackWarning, brief
 from ...lowering.derived import BY_HAND, DerivedLowering
-from ...ops.operator import is_function_class, look_up
+from ...ops.operator import Target, is_function_class, look_up
 from ...planning.required import lost
 from ...reasons import REMOVE_THE_BREAK, Reason
 from ...upstream import checkpoints, dynamo, functions, graphs, kernel_nodes, library, op_calls
 from ...upstream.frames import Frame, headline
+from ...upstream.library import OpOverloadPacket
+from ...upstream.traces import TraceCtx
 from . import history, log
 from .compiler import Compiler
 from .cuda_graphs import ReplayedGraph
 from .graph import Graph
-
-
-@dataclass(frozen=True, eq=False)
-class Unseen:
-    """Code that Dynamo left to eager PyTorch, and the custom ops that it names."""
-
-    frame: Frame
-    reason: Reason
-    ops: Sequence[Any]
+from .log import Unseen
 
 
 class Backend(dynamo.Backend):
@@ -48,8 +40,8 @@ class Backend(dynamo.Backend):
         self.frames: list[Frame] = []
         # How many calls there were, and how many of them compiled something.
         self.calls = self.misses = 0
-        self._counts: collections.Counter[Any] = collections.Counter()
-        self._eager: dict[Any, Unseen] = {}
+        self._counts: collections.Counter[tuple[CodeType, Hashable]] = collections.Counter()
+        self._eager: dict[Hashable, Unseen] = {}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Backend) and other.compiler is self.compiler
@@ -57,14 +49,14 @@ class Backend(dynamo.Backend):
     def __hash__(self) -> int:
         return id(self.compiler)
 
-    def __deepcopy__(self, memo: Any) -> Backend:
+    def __deepcopy__(self, memo: object) -> Backend:
         return self
 
-    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., object]:
         kind = ReplayedGraph if self.compiler.cuda_graphs else Graph
         return kind(graph, self.compiler, dynamo.frame_of_graph())
 
-    def last_traces(self) -> tuple[Any, Any]:
+    def last_traces(self) -> tuple[list[TraceCtx], list[TraceCtx]] | tuple[None, None]:
         """The forward's and the backward's, or two Nones before the first call."""
         return (None, None) if self.last_call is None else history.traces_of(self.last_call)
 
@@ -76,7 +68,7 @@ class Backend(dynamo.Backend):
             del self._counts[function]
             self._eager.pop(function, None)
 
-    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, Any]], convert: Callable[[], None]) -> bool:
+    def on_frame(self, frame: Frame, variables: Callable[[], dict[str, object]], convert: Callable[[], None]) -> bool:
         function, limit = frame.function, dynamo.recompile_limit(self.compiler.default_limit)
         if function not in self._eager and self._counts[function] >= limit:
             self._give_up(frame, limit)
@@ -88,7 +80,7 @@ class Backend(dynamo.Backend):
             call.eager.append(self._eager[function])
         return function in self._eager
 
-    def _after_conversion(self, frame: Frame, variables: Callable[[], dict[str, Any]]) -> None:
+    def _after_conversion(self, frame: Frame, variables: Callable[[], dict[str, object]]) -> None:
         for unseen in at_breaks(frame):
             self._refuse(unseen)
         if frame.is_compiled:
@@ -118,21 +110,21 @@ class Backend(dynamo.Backend):
         warnings.warn(f"{reason}. {remedy}", FallbackWarning, 2)
         self._eager[frame.function] = Unseen(frame, Reason(reason, remedy), ())
 
-    def predictor(self, function: type) -> Callable[[Sequence[Any]], Any] | None:
+    def predictor(self, function: type) -> Callable[[Sequence[object]], object] | None:
         if not self.compiler.find.knows(function):
             return None
         treatment = self.compiler.find(function)
         predict = treatment.lowering.predictor or treatment.op
         return lambda args: predict(treatment.op.schema.bind(tuple(args), {}))
 
-    def derived_state(self, target: Any) -> Callable[[], str] | None:
+    def derived_state(self, target: Target) -> Callable[[], str] | None:
         find = self.compiler.find
         if not (find.knows(target) if is_function_class(target) else library.definition_of(target)):
             return None
         lowering = find(target).lowering
         return lowering.state if isinstance(lowering, DerivedLowering) else None
 
-    def keeps(self, target: Any) -> bool:
+    def keeps(self, target: Target) -> bool:
         return self.compiler.keeps(target)
 
     def on_unpredictable(self, function: type, error: Exception) -> None:
@@ -171,7 +163,8 @@ def _why_again(frame: Frame) -> str:
     guard = (frame.failed_guard or "something that it reads had changed").strip().splitlines()[0]
     text = graphs.as_written(re.sub(r"^\d+/\d+: |\s+#.*", "", guard))
     for root, name in frame.roots:
-        text = text.replace(graphs.as_written(root), name) if root.startswith("L['args']") else text
+        if root.startswith("L['args']"):
+            text = text.replace(graphs.as_written(root), name)
     return re.sub(r"\bkwargs\['(\w+)'\]", r"\1", text)[:300]
 
 
@@ -180,7 +173,7 @@ def at_breaks(frame: Frame) -> list[Unseen]:
     return [Unseen(frame, reason, [op]) for op, reason in frame.left_out.items()]
 
 
-def _named_in(code: CodeType, variables: dict[str, Any]) -> list[Any]:
+def _named_in(code: CodeType, variables: dict[str, object]) -> list[Target | OpOverloadPacket]:
     """The custom ops that a function's own code mentions, by a variable, an attribute of `self` or their name."""
     names = {*code.co_names, *code.co_freevars, *code.co_varnames}
     values = {**getattr(variables.get("self"), "__dict__", {}), **variables}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch.fx import Node
@@ -37,7 +36,9 @@ class ReplayedGraph(Graph):
 
 
 def _ops_of(stage: Stage) -> Sequence[Op]:
-    return stage.part.ops if isinstance(stage.part, Stretch) else [] if stage.part is None else [stage.part]
+    if isinstance(stage.part, Stretch):
+        return stage.part.ops
+    return [] if stage.part is None else [stage.part]
 
 
 def _device_of(stage: Stage) -> torch.device | None:
@@ -121,17 +122,17 @@ class Segment:
         )
         self._replayed = Replayed(self._run, inputs, device)
         # A replay runs none of the stages, so the log gets what they ran last.
-        self._outcomes: dict[Any, Any] = {}
-        self._watched: dict[Any, list[Callable[[], Any]]] = {}
+        self._outcomes: dict[Hashable, Compiled | Schedule | log.Visit] = {}
+        self._watched: dict[Hashable, list[Callable[[], object]]] = {}
 
-    def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
+    def __call__(self, *args: object) -> Sequence[torch.Tensor]:
         state = tuple([watch() for each in self._watched.values() for watch in each])
         results = self._replayed(args, state)
         if (visit := log.current.visit) is not None:
             visit.outcomes.update(self._outcomes)
         return results
 
-    def _run(self, *args: Any) -> Sequence[torch.Tensor]:
+    def _run(self, *args: object) -> Sequence[torch.Tensor]:
         outer, log.current.visit = log.current.visit, log.Visit(None, self.schedule, ())
         try:
             results = self.schedule.run(*args)
@@ -142,7 +143,7 @@ class Segment:
             self._look_at(outcome)
         return results
 
-    def _look_at(self, outcome: Any) -> None:
+    def _look_at(self, outcome: Compiled | Schedule | log.Visit) -> None:
         """Some of what a stretch needs of Python shows only once it has been traced."""
         if self._replayed.obstacle is not None:
             return

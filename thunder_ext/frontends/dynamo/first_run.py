@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 
@@ -41,9 +40,9 @@ class FirstRun:
     def __init__(self, stretch: Stretch) -> None:
         self._stretch = stretch
         # An unfused op runs once, however often the rest does. These are its results and what it left behind.
-        self._done: dict[Any, tuple[Any, _State]] = {}
+        self._done: dict[Hashable, tuple[object, _State]] = {}
 
-    def attempt(self, compiled: Compiled, args: Sequence[torch.Tensor]) -> Sequence[Any] | None:
+    def attempt(self, compiled: Compiled, args: Sequence[torch.Tensor]) -> Sequence[torch.Tensor] | None:
         """The results; or None, with everything as it was, if the ops have to be planned anew."""
         lines = [inner for line in compiled.forward_traces[1].bound_symbols for inner in traces.primitives(line)]
         calls = {call: origins.origin_of(line) for line in lines if (call := call_of(line)) is not None}
@@ -54,7 +53,7 @@ class FirstRun:
         storages = frozenset().union(*(op.may_write for op in self._stretch.ops))
         written = [arg for value, arg in zip(self._stretch.inputs, args) if storages_in(value) & storages]
         before = None
-        if self._done or compiled.run(lambda: any(audit.is_due for audit in audits)):
+        if bool(self._done) or compiled.run(lambda: any(audit.is_due for audit in audits)):
             with contextlib.suppress(torch.OutOfMemoryError):
                 before = _State(gpus, written)
         unfused = {call: origin.number for call, origin in calls.items() if before and origin and not call.fuses}
@@ -70,7 +69,7 @@ class FirstRun:
     def _once(self, calls: dict[Call, int], gpus: Sequence[torch.device]) -> Iterator[None]:
         thread = threading.current_thread()
 
-        def run(call: Call, number: int, *args: Any) -> Any:
+        def run(call: Call, number: int, *args: object) -> object:
             if threading.current_thread() is not thread:
                 return Call.run(call, *args)
             given = call.tensor_arguments(args)
@@ -93,4 +92,4 @@ class FirstRun:
                 vars(call).pop("run", None)
 
 
-_copied: Callable[[Any], Any] = functools.partial(map_leaves, lambda x: x.clone() if torch.is_tensor(x) else x)
+_copied: Callable[[object], object] = functools.partial(map_leaves, lambda x: x.clone() if torch.is_tensor(x) else x)

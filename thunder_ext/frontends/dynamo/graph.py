@@ -6,17 +6,23 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import sympy
 import torch
 import torch.utils.checkpoint
 from torch.fx import GraphModule, Node
 
 from ... import progress, treatments
 from ...errors import FallbackWarning
-from ...ops.operator import is_function_class
+from ...lowering.lowering import Lowering
+from ...ops.operator import Target, is_function_class
 from ...reasons import Reason, called_inside
+from ...runtime.compiled import Compiled
+from ...treatments import Treatment
 from ...upstream import dynamo, fakes, graphs, sizes
+from ...upstream.frames import Frame
+from ...upstream.library import OpOverloadPacket
 from . import log
 from .attention import with_plain_attention
 from .compiler import Compiler
@@ -29,6 +35,8 @@ from .replay import Untraceable
 from .schedule import Schedule, Stage, values_in
 from .traceable import sorted_out
 
+T = TypeVar("T")
+
 _TOO_OFTEN = Reason(
     "it has been traced as often as the recompile limit allows",
     "Keep the call's layouts and plain arguments from changing.",
@@ -40,7 +48,7 @@ class Graph:
     """`frame` is the compilation that it comes from. A checkpoint's graph shares the `pieces` of the one around it."""
 
     def __init__(
-        self, module: GraphModule, compiler: Compiler, frame: Any, pieces: dict[Hashable, Piece] | None = None
+        self, module: GraphModule, compiler: Compiler, frame: Frame | None, pieces: dict[Hashable, Piece] | None = None
     ) -> None:
         self.module, self.compiler, self.frame = module, compiler, frame
         graphs.note_inputs(module, () if frame is None else frame.roots)
@@ -48,10 +56,10 @@ class Graph:
         # By grad mode, which Dynamo guards for all but a checkpoint's graph.
         self._schedules: dict[bool, Schedule] = {}
         self._edition = treatments.edition
-        self._treatments: dict[Any, Any] = {}
-        self._symbols: dict[Any, int] = {}
+        self._treatments: dict[Target, tuple[Treatment, Lowering] | None] = {}
+        self._symbols: dict[sympy.Symbol, int] = {}
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         visit = self.visit(args)
         if (call := log.current.call) is not None:
             call.visits.append(visit)
@@ -66,14 +74,14 @@ class Graph:
         values = {symbol: args[position] for symbol, position in self._symbols.items()}
         return log.Visit(self, schedule, tuple(map(id, args)), values)
 
-    def run(self, visit: log.Visit, args: Sequence[Any]) -> Any:
+    def run(self, visit: log.Visit, args: Sequence[object]) -> Any:
         outer, log.current.visit = log.current.visit, visit
         try:
             return visit.schedule.run(*args)
         finally:
             log.current.visit = outer
 
-    def _treatment(self, target: Any) -> Any:
+    def _treatment(self, target: Target) -> tuple[Treatment, Lowering] | None:
         find = self.compiler.find
         return None if is_function_class(target) and not find.knows(target) else (find(target), find(target).lowering)
 
@@ -98,7 +106,7 @@ class Graph:
             stages.append(Stage(torch.set_grad_enabled, [listing.grad_at_end], {}, self.module.graph.output_node()))
         return self.arranged(listing, stages)
 
-    def _runner_of(self, module: GraphModule) -> Callable[..., Any]:
+    def _runner_of(self, module: GraphModule) -> Callable[..., Sequence[torch.Tensor]]:
         """For a graph of thunder_ext's own making, which is no part of the call's log."""
         graph = Graph(module, self.compiler, None, self._pieces)
         return lambda *args: graph.run(graph.visit(args), args)
@@ -116,8 +124,8 @@ class Graph:
         return stages
 
     def _as_it_is(self, op: Op, entry: Modes) -> Stage:
-        is_ours = op.custom is not None and self._treatment(op.custom) is not None
-        if is_ours and op.reason is not None and op.reason != VIEW_OUTSIDE:
+        is_a_view = op.reason == VIEW_OUTSIDE
+        if op.custom is not None and self._treatment(op.custom) is not None and op.reason is not None and not is_a_view:
             self.compiler.requirement.refuse(op.custom, op.source, op.reason)
         run, args, kwargs = op.call, op.args, op.kwargs
         if op.func is graphs.CHECKPOINT:
@@ -129,7 +137,7 @@ class Graph:
                 self.compiler.requirement.refuse(target, f"{file}:{line}", called_inside(op.name))
         return Stage(run if op.modes == entry else in_modes(op.modes, run), args, kwargs, op.node, op)
 
-    def custom_ops_inside(self, op: Op) -> list[tuple[Any, Node]]:
+    def custom_ops_inside(self, op: Op) -> list[tuple[Target | OpOverloadPacket, Node]]:
         """For a higher-order op."""
         held = [getattr(self.module, str(x.target)) for x in op.reads if isinstance(x, Node) and x.op == "get_attr"]
         nodes = [node for body in held if isinstance(body, GraphModule) for node in graphs.nodes_in(body)]
@@ -156,8 +164,8 @@ def _givens(listing: Listing, stages: Sequence[Stage]) -> list[Stage]:
     return givens
 
 
-def in_modes(modes: Modes, inner: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
+def in_modes(modes: Modes, inner: Callable[..., T]) -> Callable[..., T]:
+    def run(*args: object, **kwargs: object) -> T:
         inference = contextlib.nullcontext() if modes.inference is None else torch.inference_mode(modes.inference)
         with inference, torch.set_grad_enabled(modes.grad), fakes.autocast(dict(modes.autocast)):
             return inner(*args, **kwargs)
@@ -177,7 +185,7 @@ class Site:
         # What runs in its place for some arguments, by the reason.
         self._eager: dict[Reason, Schedule] = {}
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Sequence[torch.Tensor]:
         outcome, given = self.outcome_for(args)
         if (visit := log.current.visit) is not None:
             visit.outcomes[self] = outcome
@@ -185,18 +193,21 @@ class Site:
             return outcome.run(*given)
         return outcome(*given) if outcome.has_run else self._first_run(outcome, given, args)
 
-    def _first_run(self, outcome: Any, given: Sequence[Any], args: Sequence[Any]) -> Any:
+    def _first_run(
+        self, compiled: Compiled, given: Sequence[torch.Tensor], args: Sequence[object]
+    ) -> Sequence[torch.Tensor]:
         first_run = FirstRun(self.stretch)
-        while (results := first_run.attempt(outcome, given)) is None:
+        while (results := first_run.attempt(compiled, given)) is None:
             self.piece.forget()
             outcome, given = self.outcome_for(args)
             if (visit := log.current.visit) is not None:
                 visit.outcomes[self] = outcome
             if type(outcome) is Schedule:
                 return outcome.run(*given)
+            compiled = outcome
         return results
 
-    def outcome_for(self, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    def outcome_for(self, args: Sequence[object]) -> tuple[Compiled | Schedule, Sequence[Any]]:
         """A compiled trace or a schedule, and its arguments."""
         if fakes.has_tangents():
             return self.eagerly(_HAS_TANGENTS), args
@@ -239,11 +250,11 @@ class Checkpoint:
         if (context := graphs.checkpoint_context(body.module)) is not None:
             self._options["context_fn"] = context
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         outer = log.current.visit
 
         @dynamo.uncompiled
-        def run(*args: Any) -> Any:
+        def run(*args: object) -> object:
             visit = self.body.visit(args)
             if outer is not None:
                 outer.outcomes.setdefault(self, visit)

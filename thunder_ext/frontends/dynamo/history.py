@@ -6,7 +6,6 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ...runtime.compiled import Compiled
 from ...upstream import lines, nvfuser, traces
@@ -57,7 +56,7 @@ def legs_of(call: log.Call) -> list[tuple[log.Visit, list[Leg]]]:
 def _legs(schedule: Schedule, visit: log.Visit) -> Iterator[Leg]:
     for stage in schedule.stages:
         runner = getattr(stage.run, "inner", stage.run)
-        outcome: Any = visit.outcomes.get(runner) if isinstance(runner, (Site, Checkpoint)) else None
+        outcome = visit.outcomes.get(runner) if isinstance(runner, (Site, Checkpoint)) else None
         if isinstance(runner, Segment):
             yield from _legs(runner.schedule, visit)
         elif isinstance(outcome, Schedule):
@@ -92,9 +91,8 @@ def _joined(name: str, legs: Sequence[Traced | Op], index: int, *, is_backward: 
     found = []
     for leg in legs:
         if isinstance(leg, Op):
-            found += (
-                [] if is_backward else [traces.comment(f"`{leg.name}` at {leg.source} runs as it is: {leg.reason}")]
-            )
+            if not is_backward:
+                found.append(traces.comment(f"`{leg.name}` at {leg.source} runs as it is: {leg.reason}"))
         elif series := leg.compiled.backward_traces if is_backward else leg.compiled.forward_traces:
             found.append(traces.comment(f"A piece from {leg.stretch.ops[0].source} on, with variables of its own"))
             for line in (line for line in series[index].bound_symbols if not lines.is_plumbing(line)):

@@ -3,8 +3,18 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import sympy
+
+from ...ops.operator import Target
+from ...reasons import Reason
+from ...runtime.compiled import Compiled
+from ...upstream.frames import Frame
+from ...upstream.library import OpOverloadPacket
+from .schedule import Schedule
 
 
 @dataclass(eq=False, slots=True)
@@ -12,20 +22,29 @@ class Visit:
     """One run of a graph."""
 
     graph: Any
-    schedule: Any
+    schedule: Schedule
     # The ids of its arguments, by which a module's own tensors are known again.
     arguments: tuple[int, ...]
     # The value of each of its symbols.
-    sizes: dict[Any, int] = field(default_factory=dict)
+    sizes: dict[sympy.Symbol, int] = field(default_factory=dict)
     # What ran for each stage that has a choice.
-    outcomes: dict[Any, Any] = field(default_factory=dict)
+    outcomes: dict[Hashable, Compiled | Schedule | Visit] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Unseen:
+    """Code that Dynamo left to eager PyTorch, and the custom ops that it names."""
+
+    frame: Frame
+    reason: Reason
+    ops: Sequence[Target | OpOverloadPacket]
 
 
 @dataclass(eq=False, slots=True)
 class Call:
     visits: list[Visit] = field(default_factory=list)
     # The frames that ran eagerly and may have called custom ops.
-    eager: list[Any] = field(default_factory=list)
+    eager: list[Unseen] = field(default_factory=list)
     has_compiled: bool = False
     # Dynamo has never looked at the function.
     is_unread: bool = False

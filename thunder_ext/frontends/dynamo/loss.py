@@ -31,7 +31,7 @@ _WITH_THE_LOSS = Reason("its backward runs with that of its loss, in chunks")
 _IN_LARGE_CHUNKS = Reason("thunder_ext computes it in a few large chunks, in its place", "Nothing is lost.")
 _READ_AS_THEY_ARE = Reason("it is left out, and the loss reads the logits as they are")
 
-Runner = Callable[[GraphModule], Callable[..., Any]]
+Runner = Callable[[GraphModule], Callable[..., Sequence[torch.Tensor]]]
 
 
 def with_lean_losses(ops: Sequence[Op], listing: Listing, compiler: Compiler, runner_of: Runner) -> list[Op]:
@@ -44,7 +44,7 @@ def with_lean_losses(ops: Sequence[Op], listing: Listing, compiler: Compiler, ru
         logits, copies = _before_copies(given["input"], op, wiring)
         if wiring.is_written(logits, after=copies[0] if copies else op):
             continue
-        operands: Sequence[Any] = ()
+        operands: Sequence[Node | None] = ()
         if (linear := _linear_of(logits, op, wiring)) is not None:
             operands = _operands_of(linear)
             replacements[linear] = [linear.as_it_is(_WITH_THE_LOSS)]
@@ -136,14 +136,14 @@ def _in_large_chunks(op: Op, compiler: Compiler, runner_of: Runner) -> Op | None
     if not (is_alike and _is_large(x.shape[0], weight.shape[0]) and compiler.fuses_on(x.device)):
         return None
 
-    def original(*given: Any) -> Any:
+    def original(*given: torch.Tensor | None) -> Sequence[torch.Tensor]:
         return op.call(*(*given, *op.args[4:])[: len(op.args)])
 
     call = LinearCrossEntropy(original, _fusing(runner_of, tensors[0]), ignore_index, reduction == "mean")
     return dataclasses.replace(op, call=call, args=tuple(tensors))
 
 
-def _is_large(rows: Any, classes: Any) -> bool:
+def _is_large(rows: int | torch.SymInt, classes: int | torch.SymInt) -> bool:
     return isinstance(classes, int) and classes < 2**31 and (graphs.hint_of(rows) or 0) * classes >= _WORTH_IT
 
 
@@ -154,10 +154,10 @@ def _fusing(runner_of: Runner, like: Node) -> Fusing:
     @functools.cache
     def compiled(
         formula: Callable[..., Any], count: int | None, *columns: tuple[int, torch.dtype]
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., Sequence[torch.Tensor]]:
         return runner_of(graphs.graph_of(formula, like, [((count or rows, width), dtype) for width, dtype in columns]))
 
-    def run(formula: Callable[..., Any], *matrices: torch.Tensor) -> Any:
+    def run(formula: Callable[..., object], *matrices: torch.Tensor) -> Sequence[torch.Tensor]:
         count = len(matrices[0]) if isinstance(rows, int) else None
         return compiled(formula, count, *((matrix.shape[1], matrix.dtype) for matrix in matrices))(*matrices)
 

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...lowering.builtins import name_of
-from ...ops.operator import Operator, is_function_class, overload_for
+from ...ops.operator import Operator, Target, is_function_class, overload_for
 from ...reasons import Reason
 from ...upstream import fakes, graphs, library
 from ...upstream.proxies import leaves
@@ -46,10 +46,12 @@ class Modes:
         return cls(torch.is_grad_enabled(), tuple(fakes.active_autocast().items()))
 
 
-def map_arguments(fn: Callable[[Any], Any], tree: Any) -> Any:
+def map_arguments(fn: Callable[[Any], object], tree: object) -> Any:
     if isinstance(tree, (list, tuple)):
         items = [map_arguments(fn, item) for item in tree]
-        return items if isinstance(tree, list) else type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+        if isinstance(tree, list):
+            return items
+        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
     if isinstance(tree, dict):
         return {key: map_arguments(fn, item) for key, item in tree.items()}
     if isinstance(tree, slice):
@@ -57,19 +59,19 @@ def map_arguments(fn: Callable[[Any], Any], tree: Any) -> Any:
     return fn(tree)
 
 
-def arguments_in(tree: Any) -> list[Any]:
-    found: list[Any] = []
+def arguments_in(tree: object) -> list[object]:
+    found: list[object] = []
     map_arguments(found.append, tree)
     return found
 
 
-def examples_in(tree: Any) -> list[torch.Tensor]:
+def examples_in(tree: object) -> list[torch.Tensor]:
     """The example tensors of the nodes in it."""
     values = [graphs.value_of(leaf) for leaf in arguments_in(tree) if isinstance(leaf, Node)]
     return [leaf for leaf in leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
-def storages_in(tree: Any) -> frozenset[int]:
+def storages_in(tree: object) -> frozenset[int]:
     return frozenset(fakes.storage_id(example) for example in examples_in(tree) if graphs.is_plain(example))
 
 
@@ -78,12 +80,12 @@ class Op:
     node: Node
     # What runs it as it is, and the function of torch's that this comes down to.
     call: Callable[..., Any]
-    func: Any
+    func: Callable[..., object]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     modes: Modes
     # The overload or the autograd.Function, for a custom op.
-    custom: Any = None
+    custom: Target | None = None
     # Why it runs as it is, outside any trace.
     reason: Reason | None = None
 
@@ -107,7 +109,7 @@ class Op:
         if isinstance(overload := self.custom or self.func, library.OpOverload):
             parameters = library.parameters(overload)
             given = {**{parameter.name: value for parameter, value in zip(parameters, self.args)}, **self.kwargs}
-            written: Any = [given.get(parameter.name) for parameter in parameters if parameter.mutated]
+            written: list[object] = [given.get(parameter.name) for parameter in parameters if parameter.mutated]
         else:
             is_in_place = self.name.endswith("_") and not self.name.endswith("__")
             is_in_place |= self.name in ("setitem", "__setitem__") or self.kwargs.get("inplace") is True
@@ -154,11 +156,11 @@ class Listing:
     inputs: list[Node]
     ops: list[Op]
     # The tree that the graph returns.
-    outputs: Any
+    outputs: object
     # The inputs that hold the symbols of the `Amount`s.
     symbols: dict[sympy.Symbol, Node]
     # Tensors and subgraphs that the graph holds.
-    constants: dict[Node, Any]
+    constants: dict[Node, object]
     # The grad mode that it leaves behind.
     grad_at_end: bool
 
@@ -167,13 +169,13 @@ def listing_of(graph: GraphModule, entry: Modes) -> Listing:
     inputs = list(graph.graph.find_nodes(op="placeholder"))
     sized = [(graphs.value_of(node), node) for node in inputs if isinstance(graphs.value_of(node), torch.SymInt)]
     symbols = {size.node.expr: node for size, node in sized if size.node.expr.is_symbol}
-    known: dict[Node, Any] = {}
+    known: dict[Node, object] = {}
     ops: list[Op] = []
     numbers: dict[Node, Op] = {}
-    constants: dict[Node, Any] = {}
+    constants: dict[Node, object] = {}
     modes, outputs = entry, None
 
-    def resolved(tree: Any) -> Any:
+    def resolved(tree: object) -> Any:
         return map_arguments(lambda leaf: known.get(leaf, leaf) if isinstance(leaf, Node) else leaf, tree)
 
     for node, modes in _with_modes(graph, entry):
@@ -196,7 +198,7 @@ def listing_of(graph: GraphModule, entry: Modes) -> Listing:
 
 def _with_modes(graph: GraphModule, modes: Modes) -> Iterator[tuple[Node, Modes]]:
     """Each node but those that change the modes."""
-    outside: dict[Any, Modes] = {}
+    outside: dict[Node, Modes] = {}
     for node in graph.graph.nodes:
         target, args = node.target, node.args
         if target is graphs.SET_GRAD_ENABLED:
@@ -216,7 +218,7 @@ def _with_modes(graph: GraphModule, modes: Modes) -> Iterator[tuple[Node, Modes]
             yield node, modes
 
 
-def _as_amounts(node: Node, symbols: dict[sympy.Symbol, Node]) -> Any:
+def _as_amounts(node: Node, symbols: dict[sympy.Symbol, Node]) -> object:
     """What a node gives, if that is only sizes which the graph's inputs decide. Otherwise None."""
     example = graphs.value_of(node)
     if not isinstance(example, (torch.SymInt, torch.Size, tuple)) or graphs.custom_op_of(node) is not None:
@@ -236,7 +238,7 @@ def _is_replaced(node: Node) -> bool:
     return bool(node.meta.get(graphs.REPLACED))
 
 
-def _op(graph: GraphModule, node: Node, args: Any, kwargs: Any, modes: Modes) -> Op:
+def _op(graph: GraphModule, node: Node, args: tuple[Any, ...], kwargs: dict[str, object], modes: Modes) -> Op:
     call: Any = node.target
     func = call
     if node.op == "call_module":
@@ -256,8 +258,8 @@ def _op(graph: GraphModule, node: Node, args: Any, kwargs: Any, modes: Modes) ->
 
 
 @functools.cache
-def _method(name: str) -> Callable[..., Any]:
-    def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _method(name: str) -> Callable[..., object]:
+    def call(owner: object, /, *args: object, **kwargs: object) -> object:
         return getattr(owner, name)(*args, **kwargs)
 
     call.__name__ = name

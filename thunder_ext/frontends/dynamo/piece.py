@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -35,17 +36,17 @@ class TooManyTraces(Exception):
 def structure_of(stretch: Stretch, find: Finder) -> Hashable:
     """Equal for stretches that one trace can serve."""
     numbers = {value: number for number, value in enumerate([*stretch.inputs, *(op.node for op in stretch.ops)])}
-    symbols: dict[Any, int] = {}
+    symbols: dict[sympy.Expr, int] = {}
 
-    def size(expression: Any) -> Any:
+    def size(expression: int | sympy.Expr) -> int | str:
         return expression if isinstance(expression, int) else f"s{symbols.setdefault(expression, len(symbols))}"
 
-    def kind(value: Value) -> Any:
+    def kind(value: Value) -> object:
         if isinstance(value, Amount):
             return size(value.expression)
         return [(x.dtype, x.device, [size(graphs.expression_of(n)) for n in x.shape]) for x in examples_in(value)]
 
-    def spelled(leaf: Any) -> Any:
+    def spelled(leaf: object) -> object:
         return f"%{numbers[leaf]}" if isinstance(leaf, (Node, Amount)) else (type(leaf), leaf)
 
     inputs = repr([*map(kind, stretch.inputs)])
@@ -70,7 +71,7 @@ class Piece:
         self._trains = any(op.modes.grad for op in stretch.ops)
         self._variants: list[Variant] = []
         self._untraceable: Untraceable | None = None
-        self._by_outlines: dict[Any, dict[Any, Any]] = {}
+        self._by_outlines: dict[Hashable, dict[Hashable, Compiled | Reason]] = {}
         self._known_for = fakes.remembering(self._table_for)
         # The first value of each float, and the positions of those that are passed as tensors since they change.
         self._floats: dict[int, float] = {}
@@ -79,7 +80,8 @@ class Piece:
     def compiled_for(self, args: Sequence[Any]) -> tuple[Compiled | Reason, Sequence[torch.Tensor]]:
         """What runs these arguments, and the tensors that it takes; or else why they have to be run as they are."""
         tensors = args[: self._tensor_count] if self._has_numbers else args
-        known, key = self._known_for(*tensors), ()
+        known = self._known_for(*tensors)
+        key: tuple[Hashable, ...] = ()
         if self._has_numbers or self._writes:
             key = self._rest_of_signature(args)
         if (found := known.get(key)) is None:
@@ -90,21 +92,22 @@ class Piece:
             tensors = [*tensors, *(torch.full((), args[n], dtype=torch.float64, device=device) for n in self._lifted)]
         return found, tensors
 
-    def _table_for(self, *tensors: torch.Tensor) -> dict[Any, Any]:
+    def _table_for(self, *tensors: torch.Tensor) -> dict[Hashable, Compiled | Reason]:
         if not all(map(_is_ordinary, tensors)):
             return {}
         if len(self._by_outlines) > _REMEMBERED_SIGNATURES:
             self._by_outlines.clear()
         return self._by_outlines.setdefault(tuple(map(self._outline, tensors)), {})
 
-    def _outline(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def _outline(self, tensor: torch.Tensor) -> tuple[Hashable, ...]:
         return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad and self._trains
 
-    def _rest_of_signature(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        numbers = [
-            (ANY_FLOAT if position in self._lifted else arg.hex()) if isinstance(arg, float) else arg
-            for position, arg in enumerate(args[self._tensor_count :], self._tensor_count)
-        ]
+    def _rest_of_signature(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
+        numbers = []
+        for position, arg in enumerate(args[self._tensor_count :], self._tensor_count):
+            if isinstance(arg, float):
+                arg = ANY_FLOAT if position in self._lifted else arg.hex()
+            numbers.append(arg)
         return (*numbers, _sharing(args[: self._tensor_count])) if self._writes else tuple(numbers)
 
     def _find(self, args: Sequence[Any]) -> Compiled | Reason:
@@ -125,7 +128,7 @@ class Piece:
                     return compiled
             return self._compile(args, signature)
 
-    def _compile(self, args: Sequence[Any], signature: Sequence[Any]) -> Compiled:
+    def _compile(self, args: Sequence[object], signature: Sequence[object]) -> Compiled:
         reason = self._difference(signature) if self._variants else None
         if len(self._variants) >= max(_LEAST_LIMIT, dynamo.recompile_limit(self._compiler.default_limit)):
             raise TooManyTraces(reason)
@@ -141,7 +144,7 @@ class Piece:
         self._variants.append(variant)
         return variant.compiled if variant.symbols is None else variant.compiled.at(variant.symbols.hints)
 
-    def _lift_floats_that_change(self, args: Sequence[Any]) -> None:
+    def _lift_floats_that_change(self, args: Sequence[object]) -> None:
         for position, arg in enumerate(args):
             has_changed = isinstance(arg, float) and self._floats.setdefault(position, arg) != arg
             if has_changed and position not in self._lifted:
@@ -156,7 +159,7 @@ class Piece:
         self._by_outlines.clear()
         self._known_for = fakes.remembering(self._table_for)
 
-    def _difference(self, signature: Sequence[Any]) -> str:
+    def _difference(self, signature: Sequence[object]) -> str:
         """Why the newest trace does not serve."""
         where = f"the ops from {self._stretch.ops[0].source} on"
         for value, old, new in zip(self._stretch.inputs, self._variants[-1].pattern, signature):
@@ -164,14 +167,14 @@ class Piece:
             facts = zip(_FACTS, old, new) if isinstance(new, tuple) else [("value", old, new)]
             for fact, before, now in facts:
                 if "sizes[" not in repr(before) and before != now:
-                    shown: Callable[[Any], Any] = float.fromhex if isinstance(now, str) else lambda x: x
+                    shown: Callable[[Any], object] = float.fromhex if isinstance(now, str) else lambda x: x
                     return f"{where} got {name} with {fact} {shown(now)}, and were traced for {shown(before)}"
         if self._variants[-1].symbols is not None:
             return f"{where} got other sizes: {self._variants[-1].why_not(signature)}"
         return f"{where} got tensors that share memory in another way"
 
 
-def _is_ordinary(tensor: Any) -> bool:
+def _is_ordinary(tensor: torch.Tensor) -> bool:
     return fakes.has_plain_storage(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -33,9 +33,9 @@ class Untraceable(Exception):
         self.reasons = reasons
 
 
-def replay(ops: Sequence[Op], values: dict[Value, Any], find: Finder) -> None:
+def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None:
     """While tracing: add each op's lines, and its result to `values`."""
-    memo: dict[Any, Any] = {}
+    memo: dict[Hashable, Any] = {}
     for number, op in enumerate(ops):
         file, line = graphs.source_of(op.node)
         origins.begin(origins.Origin(number, line), file)
@@ -70,7 +70,7 @@ def _returns_its_argument(op: Op) -> bool:
     return bool(op.args) and isinstance(op.args[0], torch.fx.Node) and op.example is graphs.value_of(op.args[0])
 
 
-def _builtin(op: Op, args: Any, kwargs: Any) -> Any:
+def _builtin(op: Op, args: Sequence[object], kwargs: dict[str, object]) -> object:
     expected = examples_in(op.node) or examples_in(op.destinations)
     dtype, device = expected[0].dtype, expected[0].device
     if device.type in dict(op.modes.autocast) and _is_cast_by_autocast(op, dtype):
@@ -98,7 +98,7 @@ def _is_cast_by_autocast(op: Op, dtype: torch.dtype) -> bool:
     return op.name in PRODUCTS or (dtype is torch.float32 and op.name not in _CASTS and not op.destinations)
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+def _cast(value: object, dtype: torch.dtype) -> object:
     if not isinstance(value, TensorProxy) or torch_dtype(value) is dtype:
         return value
     is_castable = torch_dtype(value) in (torch.float32, torch.float16, torch.bfloat16)
@@ -106,7 +106,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _is_like(got: Sequence[TensorProxy], expected: Sequence[torch.Tensor]) -> bool:
-    def outline(shape: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    def outline(shape: Sequence[int], like: Sequence[int | torch.SymInt]) -> list[float]:
         # A size that varies for Dynamo may be fixed in this trace.
         return [sizes.estimate(size) if isinstance(other, int) else math.inf for size, other in zip(shape, like)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
 from torch.fx import Node
 
@@ -16,9 +16,9 @@ from .ops import Amount, Value, arguments_in
 class Stage:
     """`results = run(*args, **kwargs)`, where the trees hold values and constants."""
 
-    run: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    run: Callable[..., object]
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
     # One value, or a list of those that the result is unpacked into.
     results: Value | list[Node]
     # The op or the stretch that it stands for, if any.
@@ -33,12 +33,13 @@ class Stage:
         return self.results if isinstance(self.results, list) else [self.results]
 
 
-def values_in(tree: Any) -> list[Value]:
+def values_in(tree: object) -> list[Value]:
     return [*dict.fromkeys(leaf for leaf in arguments_in(tree) if isinstance(leaf, (Node, Amount)))]
 
 
+@final
 class Schedule:
-    def __init__(self, inputs: Sequence[Value], stages: Sequence[Stage], outputs: Any) -> None:
+    def __init__(self, inputs: Sequence[Value], stages: Sequence[Stage], outputs: object) -> None:
         self.inputs, self.stages, self.outputs = inputs, stages, outputs
         self.run = _Source().function(inputs, stages, outputs)
 
@@ -51,18 +52,18 @@ class _Source:
         self._constants: dict[str, Any] = {}
         self._numbers = itertools.count()
 
-    def function(self, inputs: Sequence[Value], stages: Sequence[Stage], outputs: Any) -> Callable[..., Any]:
+    def function(self, inputs: Sequence[Value], stages: Sequence[Stage], outputs: object) -> Callable[..., Any]:
         lines = [f"def run({', '.join(map(self._name, inputs))}):"]
         last_use = {value: stage for stage in stages for value in (*stage.makes, *stage.reads)}
         kept = set(values_in(outputs))
         for stage in stages:
-            arguments = [
-                *map(self._spelled, stage.args),
-                *([f"**{self._spelled(stage.kwargs)}"] if stage.kwargs else []),
-            ]
+            arguments = [*map(self._spelled, stage.args)]
+            if stage.kwargs:
+                arguments.append(f"**{self._spelled(stage.kwargs)}")
             lines.append(f"{self._spelled(stage.results)} = {self._spelled(stage.run)}({', '.join(arguments)})")
             done = [value for value in {*stage.makes, *stage.reads} - kept if last_use[value] is stage]
-            lines += [f"del {', '.join(map(self._name, done))}"] if done else []
+            if done:
+                lines.append(f"del {', '.join(map(self._name, done))}")
         source = "\n    ".join([*lines, f"return {self._spelled(outputs)}"])
         exec(compile(source, "<thunder_ext schedule>", "exec"), self._constants)
         return self._constants.pop("run")
@@ -72,7 +73,7 @@ class _Source:
             self._names[value] = f"v{next(self._numbers)}"
         return self._names[value]
 
-    def _spelled(self, tree: Any) -> str:
+    def _spelled(self, tree: object) -> str:
         if isinstance(tree, (Node, Amount)):
             return self._name(tree)
         if isinstance(tree, list) or (isinstance(tree, tuple) and values_in(tree)):

@@ -6,16 +6,16 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ... import reasons
-from ...ops.operator import is_function_class
+from ...ops.operator import Target, is_function_class
 from ...reasons import WRITE_TO_A_CLONE, Reason
 from ...treatments import Finder
 from ...upstream import fakes, graphs, kernel_nodes, traces
+from ...upstream.passes import Executor
 from ...upstream.proxies import leaves
 from . import launches
 from .ops import Amount, Op, arguments_in, examples_in
@@ -54,7 +54,7 @@ NOT_FUSIBLE = Reason("it is not among the built-in ops that fuse")
 
 
 @functools.cache
-def _functions() -> set[Any]:
+def _functions() -> set[object]:
     names = [name + suffix for name in _FUSIBLE | PRODUCTS | VIEWS for suffix in ("", "_")]
     names += ["truediv", "floordiv", "mod", "invert", "and_", "or_", "xor"]
     names += [f"i{name}" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor")]
@@ -63,7 +63,7 @@ def _functions() -> set[Any]:
     return found | {torch.Tensor.T.__get__, torch.Tensor.mT.__get__}  # type: ignore[attr-defined]
 
 
-def sorted_out(ops: Sequence[Op], find: Finder, executors: Sequence[Any]) -> list[Op]:
+def sorted_out(ops: Sequence[Op], find: Finder, executors: Sequence[Executor]) -> list[Op]:
     """The ops, each with a reason if it runs as it is. One of the user's `executors` may ask for more built-ins."""
     transformed = [index for index, op in enumerate(ops) if graphs.is_of_a_transform(op.node)]
     result: dict[Node, Op] = {}
@@ -75,7 +75,7 @@ def sorted_out(ops: Sequence[Op], find: Finder, executors: Sequence[Any]) -> lis
         elif unpacks(op):
             reason = result[op.args[0]].reason if op.args[0] in result else NOT_FUSIBLE
         else:
-            reason = _why_not_custom(op, find) if op.custom else _why_not_builtin(op, executors)
+            reason = _why_not_custom(op, op.custom, find) if op.custom else _why_not_builtin(op, executors)
             reason = reason or _why_not_these_arguments(op)
         result[op.node] = op if reason is None else op.as_it_is(reason)
     return [*result.values()]
@@ -87,10 +87,10 @@ def unpacks(op: Op) -> bool:
     return is_access and isinstance(op.args[0], Node) and isinstance(graphs.value_of(op.args[0]), (tuple, list))
 
 
-def _why_not_custom(op: Op, find: Finder) -> Reason | None:
-    if is_function_class(op.custom):
-        return None if find.knows(op.custom) else Reason("it is an autograd.Function that is not registered")
-    known = find(op.custom).op
+def _why_not_custom(op: Op, target: Target, find: Finder) -> Reason | None:
+    if is_function_class(target):
+        return None if find.knows(target) else Reason("it is an autograd.Function that is not registered")
+    known = find(target).op
     if known.has_effect:
         return reasons.HAS_AN_EFFECT
     if known.returns_view:
@@ -100,7 +100,7 @@ def _why_not_custom(op: Op, find: Finder) -> Reason | None:
     return None
 
 
-def _why_not_builtin(op: Op, executors: Sequence[Any]) -> Reason | None:
+def _why_not_builtin(op: Op, executors: Sequence[Executor]) -> Reason | None:
     if op.func is graphs.CHECKPOINT:
         return Reason("it is a checkpoint, whose ops are compiled apart")
     if op.name.startswith("triton_kernel_wrapper"):
@@ -184,7 +184,7 @@ def _moves(op: Op) -> bool:
     return op.name in ("to", "type_as", "copy_") and len({x.device for x in examples_in([op.node, *op.reads])}) > 1
 
 
-def _is_plain_index(key: Any) -> bool:
+def _is_plain_index(key: object) -> bool:
     parts = key if isinstance(key, tuple) else (key,)
     return not examples_in(key) and not any(isinstance(part, (list, tuple, bool)) for part in parts)
 

@@ -41,7 +41,7 @@ class Variant:
     pattern: Sequence[Any]
     symbols: Symbols | None
 
-    def why_not(self, signature: Sequence[Any]) -> str:
+    def why_not(self, signature: Sequence[object]) -> str:
         """For a signature that differs only in sizes that vary."""
         assert self.symbols is not None
         varying = [pair for pair in zip(leaves(self.pattern), leaves(signature)) if type(pair[0]) is Size]
@@ -49,7 +49,7 @@ class Variant:
         is_alike = all(own.at(values) == given for own, given in varying)
         return self.symbols.why_not(values) if is_alike else "a tensor has another layout"
 
-    def serving(self, signature: Sequence[Any]) -> Compiled | None:
+    def serving(self, signature: Sequence[object]) -> Compiled | None:
         """What runs arguments of this signature, if the trace holds for them."""
         pairs = [*zip(leaves(self.pattern), leaves(signature))]
         if any(own != given for own, given in pairs if type(own) is not Size):
@@ -63,7 +63,9 @@ class Variant:
         return self.compiled.at(binding)
 
 
-def compile_variant(stretch: Stretch, args: Sequence[Any], signature: Sequence[Any], compiler: Compiler) -> Variant:
+def compile_variant(
+    stretch: Stretch, args: Sequence[object], signature: Sequence[object], compiler: Compiler
+) -> Variant:
     """Raises Untraceable if some of the ops have to run as they are."""
     symbols = Symbols()
     pattern, places = _with_symbols(stretch.inputs, args, signature, symbols)
@@ -81,8 +83,8 @@ def compile_variant(stretch: Stretch, args: Sequence[Any], signature: Sequence[A
 
 
 def _with_symbols(
-    inputs: Sequence[Value], args: Sequence[Any], signature: Sequence[Any], symbols: Symbols
-) -> tuple[list[Any], list[Place]]:
+    inputs: Sequence[Value], args: Sequence[object], signature: Sequence[Any], symbols: Symbols
+) -> tuple[list[object], list[Place]]:
     """The signature with a symbol for each size that varies for Dynamo, and where each tensor lies."""
     known: dict[Hashable, Size] = {}
 
@@ -112,7 +114,7 @@ def _with_symbols(
     return pattern, places
 
 
-def _compiled(stretch: Stretch, pattern: Sequence[Any], places: Sequence[Place], compiler: Compiler) -> Compiled:
+def _compiled(stretch: Stretch, pattern: Sequence[object], places: Sequence[Place], compiler: Compiler) -> Compiled:
     with passes.new_trace() as trace:
         values = {value: _proxy(value, own, stretch, trace) for value, own in zip(stretch.inputs, pattern)}
         arguments = [
@@ -142,7 +144,7 @@ def device_for_numbers(stretch: Stretch) -> torch.device:
     return next((example.device for example in examples), torch.device("cpu"))
 
 
-def _proxy(value: Value, own: Any, stretch: Stretch, trace: traces.TraceCtx) -> Any:
+def _proxy(value: Value, own: object, stretch: Stretch, trace: traces.TraceCtx) -> Any:
     if isinstance(own, str):
         spec = TensorSpec((), torch.float64, device_for_numbers(stretch))
         return spec.proxy() if own == ANY_FLOAT else float.fromhex(own)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -29,7 +29,7 @@ class Wiring:
     def _given(self) -> frozenset[int]:
         return storages_in(self._listing.inputs)
 
-    def builtin(self, value: Any) -> Op | None:
+    def builtin(self, value: object) -> Op | None:
         """The built-in op that makes it."""
         op = self._ops[self._places[value]] if isinstance(value, Node) and value in self._places else None
         return op if op is not None and op.custom is None and not op.destinations else None
@@ -37,7 +37,7 @@ class Wiring:
     def has_one_reader(self, node: Node) -> bool:
         return self._readers[node] == 1
 
-    def is_written(self, tree: Any, after: Op, before: Op | None = None) -> bool:
+    def is_written(self, tree: object, after: Op, before: Op | None = None) -> bool:
         """Whether the memory of these nodes may be."""
         storages, start = storages_in(tree), self._places[after.node]
         if before is None:
@@ -49,7 +49,7 @@ class Wiring:
         return not storages_in(node).isdisjoint(self._given)
 
 
-def is_plain_call(op: Op, func: Any) -> bool:
+def is_plain_call(op: Op, func: Callable[..., object]) -> bool:
     """Whether it calls this built-in, which is never traced, on ordinary tensors and under no transform."""
     examples = examples_in([op.node, *op.reads]) if op.func is func and op.reason == NOT_FUSIBLE else ()
     return bool(examples) and all(graphs.is_plain(x) and not graphs.data_symbols(x) for x in examples)

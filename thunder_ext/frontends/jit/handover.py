@@ -39,7 +39,7 @@ def install() -> None:
     dynamo.serve_torch_compile(_serve_thunderfx)
 
 
-def _serve_thunderfx(given: Any) -> Backend | None:
+def _serve_thunderfx(given: dynamo.TorchsBackend) -> Backend | None:
     return thunderfx.backend_for(compiler_for, given)
 
 

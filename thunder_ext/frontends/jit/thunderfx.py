@@ -9,6 +9,7 @@ import torch
 
 from ... import treatments
 from ...upstream import graphs, jitted
+from ...upstream.dynamo import TorchsBackend
 from ..dynamo.backend import Backend
 from ..dynamo.compiler import Compiler
 from . import interpreted
@@ -28,7 +29,7 @@ class ForThunderFX(Backend):
         return (super().__call__ if is_ours else self._stock)(graph, example_inputs)
 
 
-def backend_for(compiler_for: Callable[[jitted.Request], Compiler], given: Any) -> Backend | None:
+def backend_for(compiler_for: Callable[[jitted.Request], Compiler], given: TorchsBackend) -> Backend | None:
     """What takes the place of a backend that `torch.compile` was given, if that is ThunderFX's and has work for us."""
     if (request := jitted.request_of_thunderfx(given.compiler_fn)) is None or request.needs_interpreter:
         return None
