@@ -13,6 +13,7 @@ from ..ops.context import Context
 from ..ops.invocation import replace_tensors
 from ..ops.layout import Layout, impose
 from ..ops.operator import FunctionOperator
+from ..ops.spying import KernelSpy
 from ..upstream import fakes
 from ..upstream.library import Formula
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, leaves, opaque_value, tensors, with_torch_sizes
@@ -141,7 +142,7 @@ class Direct(Gradient):
         try:
             with fakes.faking():
                 blanks = [blank(problem, n).requires_grad_(n in problem.wanted) for n in range(len(problem.specs))]
-                with fakes.KernelSpy() as spy:
+                with KernelSpy() as spy:
                     context = backward.set_up(blanks)
             selection = _Selection(context, blanks)
         except Exception:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..ops.invocation import replace_tensors
+from ..ops.spying import KernelSpy
 from ..upstream import fakes, library
 from ..upstream.library import Formula
 from ..upstream.proxies import TensorSpec, tensors, with_torch_sizes
@@ -40,7 +41,7 @@ def floating_outputs(problem: Problem) -> tuple[int, ...]:
 def probe(problem: Problem) -> Probe:
     invocation = problem.invocation
     saved: list[torch.Tensor] = []
-    spy = fakes.KernelSpy(invocation.op.target)
+    spy = KernelSpy(invocation.op.target)
 
     def save(tensor: torch.Tensor) -> torch.Tensor:
         saved.append(tensor)

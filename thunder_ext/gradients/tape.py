@@ -10,7 +10,8 @@ from torch.autograd.graph import get_gradient_edge
 from ..ops.invocation import replace_tensors
 from ..ops.layout import impose
 from ..ops.operator import FunctionOperator
-from ..upstream import fakes, library
+from ..ops.spying import KernelSpy
+from ..upstream import library
 from ..upstream.proxies import Proxy, TensorProxy, map_leaves, opaque_value, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Opaque
 from .base import Gradient, Problem, stands_for_none
@@ -101,7 +102,7 @@ class Replayed(Gradient):
 
         def run(values: Sequence[object]) -> list[object]:
             answer = invocation.result_from([tensor.detach() for tensor in numbered[count:]], values)
-            with fakes.KernelSpy(invocation.op.target, lambda: answer):
+            with KernelSpy(invocation.op.target, lambda: answer):
                 return invocation.run(values)
 
         tape = Tape(self, replace_tensors(invocation.arguments, numbered[:count]), run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..errors import brief
+from ..errors import ThunderExtError, brief
 from ..ir.definition import Body, Definition, Runner, Stage
 from ..ir.evaluate import evaluate
 from ..ir.graph import TensorOrNumber
@@ -36,6 +37,8 @@ _PATIENCE = 32
 # These keep a whole row in a block, so its length is part of the kernel.
 _KEEPING_ROWS = ("inner_persistent", "inner_outer_persistent")
 _OTHER_KINDS = ("reduction", "pointwise")
+
+_NEIGHBOUR = "neighbour"
 
 _compiled: weakref.WeakValueDictionary[Hashable, Kernel] = weakref.WeakValueDictionary()
 
@@ -90,7 +93,10 @@ class General:
         """The stages there, or none."""
         binding = sizes.current_binding()
         assert binding is not None
-        if (other := binding.neighbour) is None:
+        # All the regions of a trace share the search.
+        if _NEIGHBOUR not in binding.memo:
+            binding.memo[_NEIGHBOUR] = _neighbour_of(binding)
+        if (other := binding.memo[_NEIGHBOUR]) is None:
             return ()
 
         def resized(proxy: Proxy, arg: Any) -> TensorOrNumber:
@@ -131,6 +137,22 @@ class General:
                 _compiled[key] = kernel
             self._kernels[template, is_whole] = kernel
         return self._kernels[template, is_whole]
+
+
+def _neighbour_of(binding: sizes.Binding) -> sizes.Binding | None:
+    """Other values for which the trace holds, near these, and each different from its own if possible."""
+    # Those that are equal stay so, since a custom op may need that without saying it.
+    distinct = sorted(set(binding.values))
+    ranks = [*map(distinct.index, binding.values)]
+    changes = [[(1, step * (rank + 1)) for rank in ranks] for step in (1, -1, 8, -8, 64)]
+    changes += [[(1, step)] * len(ranks) for step in (1, -1, 8, -8, 64)] + [[(2, 0)] * len(ranks)]
+    changes += [[(1, step if rank == one else 0) for rank in ranks] for step in (1, 8) for one in range(len(distinct))]
+    for change in changes:
+        values = tuple(value * times + plus for value, (times, plus) in zip(binding.values, change))
+        with contextlib.suppress(ThunderExtError):
+            if (found := binding.symbols.bind(values)) is not None:
+                return found
+    return None
 
 
 def _is_a_copy(template: Template) -> bool:

@@ -15,6 +15,7 @@ from ..upstream import fakes
 from ..upstream.proxies import NumberProxy, TensorSpec, describe, leaves, map_leaves, tensors, with_torch_sizes
 from ..upstream.sizes import from_torch
 from .operator import Operator
+from .spying import KernelSpy
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Invocation:
             return arguments, None
         if (problem := self.op.why_untraceable()) is not None:
             raise UnsupportedCallError(problem)
-        spy = fakes.KernelSpy(self.op.target, (lambda: None) if self.op.schema.returns == 0 else None)
+        spy = KernelSpy(self.op.target, (lambda: None) if self.op.schema.returns == 0 else None)
         try:
             with fakes.faking(unknown_sizes=True):
                 values = fakes.empty_like_specs(arguments)

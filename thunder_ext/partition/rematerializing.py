@@ -12,6 +12,7 @@ from ..upstream import compilation, nvfuser, steps, traces
 from ..upstream.lines import is_region
 from ..upstream.proxies import Proxy, tensors
 from ..upstream.steps import BoundSymbol
+from .costs import byte_count
 
 # What a bias or a scale may add to the memory that is saved.
 _SLACK = 1 / 8
@@ -70,7 +71,7 @@ def _free(lines: Sequence[BoundSymbol], read: Sequence[Proxy]) -> list[Proxy]:
 def _is_worthwhile(
     tensor: Proxy, recipe: Sequence[BoundSymbol], sources: Sequence[Proxy], unsaved: Sequence[Proxy]
 ) -> bool:
-    size, allowed = nvfuser.byte_count([tensor]), 1 + _SLACK
+    size, allowed = byte_count([tensor]), 1 + _SLACK
     for line in recipe:
         if (lowered := getattr(steps.step_of(line), "lowered", None)) is None:
             if not nvfuser.is_cheap(line):
@@ -81,7 +82,7 @@ def _is_worthwhile(
             # A reduction is only done again if that saves the memory as well.
             allowed = _SLACK
     # Saving costs a write and a read.
-    return bool(recipe) and nvfuser.byte_count(unsaved) <= allowed * size and nvfuser.byte_count(sources) < 2 * size
+    return bool(recipe) and byte_count(unsaved) <= allowed * size and byte_count(sources) < 2 * size
 
 
 def _with_recipe(region: BoundSymbol, recipe: Sequence[BoundSymbol], sources: Sequence[Proxy]) -> BoundSymbol:

@@ -8,6 +8,7 @@ import itertools
 from ..ir.definition import Body
 from ..upstream import nvfuser, steps, traces
 from ..upstream.proxies import Proxy, TensorProxy
+from .costs import byte_count
 
 # Counted in custom ops and reductions. The backward of two norms with their neighbours is not long.
 _LONG = 16
@@ -30,7 +31,7 @@ def parts_of(body: Body) -> list[Body]:
     for before, mark in itertools.pairwise(marks):
         possible = [i for i in range(mark, before, -1) if all(isinstance(p, TensorProxy) for p in crossing[i])]
         if possible and count >= (_SHORTEST_PART if lines[mark].sym == lines[marks[0]].sym else _LONGEST_PART):
-            cuts.append(min(possible, key=lambda i: nvfuser.byte_count(crossing[i])))
+            cuts.append(min(possible, key=lambda i: byte_count(crossing[i])))
             count = 0
         count += 1
     parts = []

@@ -16,6 +16,7 @@ from ..frontends.dynamo import log
 from ..frontends.dynamo.backend import Backend
 from ..frontends.dynamo.compiler import Compiler
 from ..frontends.dynamo.graph import Checkpoint, Graph, Site, in_modes
+from ..frontends.dynamo.ops import Op
 from ..frontends.dynamo.schedule import Schedule
 from ..frontends.jit import handover
 from ..planning.required import Requirement
@@ -93,6 +94,7 @@ def _compile_all(schedule: Schedule, visit: log.Visit) -> None:
         runner = getattr(stage.run, "inner", stage.run)
         examples = [graphs.value_of(value) if isinstance(value, Node) else value for value in stage.args]
         if isinstance(runner, Checkpoint):
+            assert isinstance(stage.part, Op)
             visit.outcomes[runner] = in_modes(stage.part.modes, _visit)(runner.body, examples)
         elif isinstance(runner, Site):
             is_known = not graphs.data_symbols(examples)

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ..lowering.derived import source_of
+from ..partition.costs import byte_count
 from ..planning.call import Call, call_of
 from ..reasons import Reason
 from ..runtime.region import region_of
-from ..upstream import lines, nvfuser, steps, traces
+from ..upstream import lines, steps, traces
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec
 from .definitions import definition_of
 from .model import Account, AddedReport, CallReport, InputReport, OpReport, RegionReport, ValueReport
@@ -213,7 +214,7 @@ class Reading:
             self._labels[leg] = self._name_values(leg)
         name = self._labels[leg].get(proxy.name, proxy.name)
         if isinstance(proxy, TensorProxy):
-            return ValueReport(name, str(TensorSpec.of(proxy)), nvfuser.byte_count([proxy]))
+            return ValueReport(name, str(TensorSpec.of(proxy)), byte_count([proxy]))
         return ValueReport(name, getattr(proxy, "python_type", object).__name__, 0)
 
     def _region(self, leg: TracedLeg, place: Place, later: Sequence[_Stop], direction: str) -> RegionReport:

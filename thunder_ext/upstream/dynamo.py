@@ -277,7 +277,7 @@ def backend_of(compiled: object) -> Backend | None:
     return found if isinstance(found, Backend) else None
 
 
-def original_of(compiled: Any) -> Any:
+def original_of(compiled: Any) -> Callable[..., object]:
     """What was given to `torch.compile`."""
     if isinstance(compiled := _unwrapped(compiled), torch.nn.Module):
         return compiled._orig_mod if isinstance(compiled, eval_frame.OptimizedModule) else compiled

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-import math
 import os
 import platform
 import sys
@@ -27,7 +26,7 @@ from thunder.executors import nvfuserex, passes
 from thunder.extend import FusionExecutor
 
 from ..errors import ThunderExtError, brief
-from . import proxies, replacing, sizes
+from . import proxies, replacing
 from .nvfuser_types import FusionDefinition, NvDataType, NvValue, Ops, ValueMap
 from .proxies import NumberProxy, Proxy, TensorProxy
 
@@ -289,12 +288,6 @@ def fused_again(
 ) -> BoundSymbol:
     """During fusion: a region of the same name with other contents."""
     return passes._update_fusion_call_ctx(old.from_bsym(args=tuple(inputs), subsymbols=lines, output=list(outputs)))
-
-
-def byte_count(values: Sequence[Proxy]) -> int:
-    """What the tensors among them take in memory."""
-    specs = map(proxies.TensorSpec.of, proxies.tensors([*values]))
-    return sum(math.prod(map(sizes.estimate, spec.shape)) * spec.dtype.itemsize for spec in specs)
 
 
 def is_cheap(bsym: BoundSymbol) -> bool:

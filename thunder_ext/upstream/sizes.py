@@ -20,8 +20,6 @@ from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
-from ..errors import ThunderExtError
-
 T = TypeVar("T")
 
 
@@ -56,22 +54,6 @@ class Binding:
         self.symbols, self.values = symbols, values
         # What was worked out for these very numbers.
         self.memo: dict[Hashable, Any] = {}
-
-    @functools.cached_property
-    def neighbour(self) -> Binding | None:
-        """Other values for which the trace holds, near these, and each different from its own if possible."""
-        # Those that are equal stay so, since a custom op may need that without saying it.
-        distinct = sorted(set(self.values))
-        ranks = [*map(distinct.index, self.values)]
-        changes = [[(1, step * (rank + 1)) for rank in ranks] for step in (1, -1, 8, -8, 64)]
-        changes += [[(1, step)] * len(ranks) for step in (1, -1, 8, -8, 64)] + [[(2, 0)] * len(ranks)]
-        changes += [[(1, step * (rank == one)) for rank in ranks] for step in (1, 8) for one in range(len(distinct))]
-        for change in changes:
-            values = tuple(value * times + plus for value, (times, plus) in zip(self.values, change))
-            with contextlib.suppress(ThunderExtError):
-                if (found := self.symbols.bind(values)) is not None:
-                    return found
-        return None
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -76,9 +76,8 @@ def _as_segment(stages: Sequence[Stage], needed: set[Value], device: torch.devic
     views: list[Stage] = []
     read_inside: set[Value] = set()
     for stage in reversed(stages):
-        op = stage.part
-        is_only_a_view = isinstance(op, Op) and op.custom is None and not op.writes and (is_view(op) or unpacks(op))
-        if is_only_a_view and op.node in needed and op.node not in read_inside and _has_tensors_only(stage, stages):
+        view = _view_made_by(stage)
+        if view is not None and view in needed and view not in read_inside and _has_tensors_only(stage, stages):
             views.insert(0, stage)
             needed = needed | set(stage.reads)
         else:
@@ -96,6 +95,14 @@ def _as_segment(stages: Sequence[Stage], needed: set[Value], device: torch.devic
         return [*stages]
     inputs.sort(key=lambda value: not examples_in(value))
     return [Stage(Segment(Schedule(inputs, inside, outputs), device), inputs, {}, outputs), *views]
+
+
+def _view_made_by(stage: Stage) -> Node | None:
+    """Its result, if it only takes a view."""
+    op = stage.part
+    if isinstance(op, Op) and op.custom is None and not op.writes and (is_view(op) or unpacks(op)):
+        return op.node
+    return None
 
 
 def _has_tensors_only(stage: Stage, stages: Sequence[Stage]) -> bool:

@@ -62,8 +62,10 @@ def _legs(schedule: Schedule, visit: log.Visit) -> Iterator[Leg]:
         elif isinstance(outcome, Schedule):
             yield from _legs(outcome, visit)
         elif isinstance(outcome, Compiled):
+            assert isinstance(stage.part, Stretch)
             yield Traced(stage.part, outcome)
         elif isinstance(outcome, log.Visit):
+            assert isinstance(stage.part, Op)
             yield Checkpointed(stage.part, outcome, [*_legs(outcome.schedule, outcome)])
         elif isinstance(stage.part, Op) and stage.part.reason != VIEW_OUTSIDE:
             yield stage.part

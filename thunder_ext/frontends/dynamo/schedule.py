@@ -9,7 +9,8 @@ from typing import Any, final
 
 from torch.fx import Node
 
-from .ops import Amount, Value, arguments_in
+from .cutting import Stretch
+from .ops import Amount, Op, Value, arguments_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,7 @@ class Stage:
     # One value, or a list of those that the result is unpacked into.
     results: Value | list[Node]
     # The op or the stretch that it stands for, if any.
-    part: Any = None
+    part: Op | Stretch | None = None
 
     @property
     def reads(self) -> list[Value]:
