@@ -1,9 +1,14 @@
 """Fuse PyTorch custom ops into their neighbours' nvFuser kernels under Lightning Thunder."""
 
-from . import upstream  # noqa: F401  First, so that an unsupported version gets a clear error.
+from . import collector
 
-# isort: split
-from . import testing
+with collector.collecting_once():
+    # First, so that an unsupported version gets a clear error.
+    from . import upstream  # noqa: F401
+
+    # isort: split
+    from . import testing
+
 from .bindings import Binding
 from .deriving.reference import derive
 from .errors import (

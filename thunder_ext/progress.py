@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import sys
 import threading
 import time
@@ -12,6 +11,8 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
+
+from . import collector
 
 # Work is shown once it has gone on for so long, and a pause as long ends it.
 _PATIENCE_SECONDS = 1.0
@@ -35,10 +36,7 @@ def _begin() -> None:
     global _began
     if time.monotonic() - _ended > _PATIENCE_SECONDS:
         _began = time.monotonic()
-    # Compiling makes millions of objects that live on, and the collector would walk them again and again.
-    if gc.isenabled():
-        gc.disable()
-        _cleanup.callback(gc.enable)
+    _cleanup.enter_context(collector.paused())
     if sys.stderr is not None and sys.stderr.isatty():
         console = Console(stderr=True)
         _cleanup.enter_context(Live(console=console, get_renderable=_line, transient=True, redirect_stdout=False))

@@ -164,3 +164,21 @@ def test_a_region_of_several_kernels_that_hand_on_buffers(launched):
         assert_like_eager(runner, fn, randn(300, 40) / 10, randn(40))
     assert max(len(repeater._sources()) for repeater, _, _ in launched) > 1
     assert_same_bits_as_nvfuser(launched)
+
+
+def test_kernels_for_any_size_become_one_list_at_a_size_that_keeps_coming(launched, monkeypatch):
+    monkeypatch.setattr("thunder_ext.kernels.general._PATIENCE", 1)
+
+    def fn(x, cos, sin):
+        x = (x * x.square().mean(-1, keepdim=True).add(1e-6).rsqrt()).transpose(1, 2)
+        return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
+
+    runner = compiled(fn, dynamic=True)
+    for length in (37, 50, 37, 50, 37, 50):
+        args = randn(3, length, 5, 64), randn(length, 64), randn(length, 64)
+        for arg in args:
+            torch._dynamo.mark_static(arg, arg.ndim - 1)
+        launched.clear()
+        assert_like_eager(runner, fn, *args)
+    assert len(launched) == len(thunder_ext.explain(runner).regions) < len(launched[0][0]._sources())
+    assert_same_bits_as_nvfuser(launched)

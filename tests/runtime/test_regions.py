@@ -25,8 +25,8 @@ def failing(monkeypatch):
     def fail(*args):
         raise RuntimeError("INTERNAL ASSERT FAILED in lowering\nException raised from f\nframe #0: g")
 
-    monkeypatch.setattr(making, "define", fail)
-    monkeypatch.setattr(making, "define_in_place", fail)
+    for way in ("define", "define_in_place", "define_for_any_size", "as_written"):
+        monkeypatch.setattr(making, way, fail)
     monkeypatch.delenv("THUNDER_EXT_STRICT")
     op = define("(Tensor(a!) out, Tensor(b!) total, Tensor x) -> ()", lambda o, t, x: (o.copy_(-x), t.add_(x), None)[2])
     thunder_ext.register(op, reference=lambda out, total, x: (-x, total + x))

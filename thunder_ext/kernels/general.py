@@ -25,7 +25,7 @@ from ..upstream import sizes
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, with_torch_sizes
 from .compiling import Automatic, Kernel, Plan, Whole, can_be_repeated
 from .repeating import Repeater
-from .ways import Builder, Way
+from .ways import Builder, Way, as_one_list
 
 _log = logging.getLogger("thunder_ext.launch")
 
@@ -69,6 +69,9 @@ class General:
         # The programs of this size need not live on.
         stages = [dataclasses.replace(stage, program=k.program) for stage, k in zip(definition.stages, kernels)]
         run = Definition(stages, definition.results).runner(runs, len(args))
+        is_repeated = all(isinstance(each, Repeater) for each in runs) and can_be_repeated(kernels[0].program, args)
+        if is_repeated and definition.has_work_between_launches:
+            run = as_one_list(run, kernels, patience=_PATIENCE + 1)
         return Way(run, kernels[0].fd, None if self._body.simulated else kernels, choice=ANY_SIZE, is_general=True)
 
     def _matches(

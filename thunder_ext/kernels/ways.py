@@ -126,6 +126,11 @@ class Builder:
         return _built(apart, self.body, plans, [()] * len(plans), ())
 
 
+def as_one_list(run: Runner, kernels: Sequence[Kernel], patience: int = 1) -> Runner:
+    """`run` writes no argument, and does nothing but launch these kernels and take views."""
+    return Repeater(run, lambda: [source for kernel in kernels for source in kernel.sources()], (), patience=patience)
+
+
 def _built(
     definition: Definition,
     body: Body,
@@ -140,8 +145,7 @@ def _built(
     run = definition.runner([kernel.run for kernel in kernels], len(body.inputs))
 
     if not written and definition.has_work_between_launches and all(kernel.is_repeated for kernel in kernels):
-        # All its launches as one list.
-        run = Repeater(run, lambda: [source for kernel in kernels for source in kernel.sources()], ())
+        run = as_one_list(run, kernels)
 
     def run_and_count(args: Sequence[Any]) -> list[torch.Tensor]:
         results = run(args)
