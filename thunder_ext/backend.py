@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
@@ -14,6 +14,9 @@ from .frontends.dynamo.backend import Backend
 from .frontends.dynamo.compiler import Compiler
 from .plugin import OPTIONS, Plugin
 from .upstream import dynamo
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _SUBJECT = 'torch.compile(backend="thunder_ext")'
 _MODES: dict[str, dict[str, bool]] = {
@@ -46,7 +49,14 @@ def backend_for(mode: str = "default", options: Mapping[str, Any] | None = None)
     return Backend(compiler)
 
 
-def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[object], **settings: Any) -> Callable[..., object]:
+class _Settings(TypedDict, total=False):
+    mode: str
+    options: Mapping[str, object] | None
+
+
+def backend(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[object], **settings: Unpack[_Settings]
+) -> Callable[..., object]:
     """For callers other than `torch.compile`, which gets a `Backend` for each function."""
     return backend_for(**settings)(graph, example_inputs)
 

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from .errors import FallbackWarning, RegistrationError, brief
 from .lowering.derived import DerivedLowering, launches_triton
 from .lowering.lowering import Lowering
 from .lowering.translation import Decline, Fittable, Translation
-from .ops.operator import FunctionOperator, Operator
+from .ops.operator import FunctionOperator, Operator, Target
 from .planning.call import Treatment
 from .planning.tracing import make_treatment
 from .upstream import fakes, library, liger
@@ -99,7 +98,7 @@ def _has_schema(op: Operator, text: str) -> bool:
 
 
 _lock = threading.RLock()
-_verdicts: dict[tuple[int, Any, str], tuple[Binding, Decline | None]] = {}
+_verdicts: dict[tuple[int, Target, str], tuple[Binding, Decline | None]] = {}
 
 
 def _verdict(binding: Binding, op: Operator, lowering: Lowering, device: torch.device) -> Decline | None:
@@ -138,7 +137,7 @@ def _compare(op: Operator, lowering: Lowering, device: torch.device) -> Decline 
     return None if compared else _declined(f"its binding could not be checked against the installed op ({failure})")
 
 
-def _difference(got: Sequence[torch.Tensor], reference: Callable[[], Any], values: Any) -> str | None:
+def _difference(got: Sequence[torch.Tensor], reference: Callable[[], object], values: object) -> str | None:
     def expected() -> Outcome:
         return numbered(tensors(reference()))
 

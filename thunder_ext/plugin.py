@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import thunder
 
@@ -18,6 +18,8 @@ from .runtime.simulation import simulated_executors
 from .treatments import Finder
 from .upstream import compilation, dynamo, jitted, nvfuser, versions
 from .upstream.passes import Executor
+
+T = TypeVar("T")
 
 OPTIONS = ("backward", "require", "derive", *SWITCHES)
 
@@ -79,8 +81,8 @@ class Plugin(thunder.Plugin):
         return [self._executor(), *thunder.get_default_executors()]
 
     def thunderfx(
-        self, fn: Callable[..., object], /, *, executors: Sequence[Executor] | None = None, **options: Any
-    ) -> Callable[..., Any]:
+        self, fn: Callable[..., T], /, *, executors: Sequence[Executor] | None = None, **options: Any
+    ) -> Callable[..., T]:
         """`torch.compile` with this plugin. It takes the keywords of `torch.compile` and `thunder.jit`."""
         for_torch = {name: options.pop(name) for name in ("fullgraph", "dynamic", "disable") if name in options}
         listed = [self._executor(), *(thunder.get_default_executors() if executors is None else executors)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from . import bindings
 from .errors import RegistrationError
@@ -42,7 +41,7 @@ def registered(target: Target) -> Treatment | None:
     return _registered.get(target)
 
 
-def targets() -> list[Any]:
+def targets() -> list[Target]:
     return list(_registered)
 
 

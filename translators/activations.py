@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 from torch import Tensor
@@ -29,6 +29,9 @@ from .common import (
 )
 from .family import Family
 from .formula import formula
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 __all__ = ["bias_gelu", "geglu", "gelu", "gelu_tanh", "packed_geglu", "packed_swiglu", "swiglu"]
 
@@ -161,7 +164,15 @@ def _check_swiglu(
     )
 
 
-def _check_geglu(approximate: str, **others: Any) -> bool | Decline:
+class _Gated(TypedDict):
+    gate: Tensor
+    up: Tensor
+    gate_bias: Tensor | None
+    up_bias: Tensor | None
+    round_activation: bool
+
+
+def _check_geglu(approximate: str, **others: Unpack[_Gated]) -> bool | Decline:
     return _check_swiglu(**others) and one_of(APPROXIMATIONS, approximate=approximate)
 
 
@@ -227,7 +238,13 @@ def _check_packed_swiglu(x: Tensor, bias: Tensor | None, round_activation: bool)
     )
 
 
-def _check_packed_geglu(approximate: str, **others: Any) -> bool | Decline:
+class _Packed(TypedDict):
+    x: Tensor
+    bias: Tensor | None
+    round_activation: bool
+
+
+def _check_packed_geglu(approximate: str, **others: Unpack[_Packed]) -> bool | Decline:
     return _check_packed_swiglu(**others) and one_of(APPROXIMATIONS, approximate=approximate)
 
 

@@ -32,7 +32,7 @@ def evaluated(annotation: object, owner: Callable[..., object]) -> object:
         return object
 
 
-def of_schema_type(text: str) -> Any:
+def of_schema_type(text: str) -> type | types.UnionType | types.GenericAlias:
     outer, _, inner = text.removesuffix("]").partition("[")
     if outer == "Optional":
         return of_schema_type(inner) | None

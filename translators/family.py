@@ -40,7 +40,7 @@ class Family:
     reference: Callable[..., Any]
     checker: Callable[..., bool | Decline] | None = None
     backward: Callable[..., Mapping[str, torch.Tensor | None]] | None = None
-    samples: Callable[[torch.dtype, torch.device], Iterable[dict[str, Any]]] | None = None
+    samples: Callable[[torch.dtype, torch.device], Iterable[Mapping[str, object]]] | None = None
     _names: Mapping[str, str] = field(default_factory=dict, repr=False)
     _fixed: Mapping[str, object] = field(default_factory=dict, repr=False)
     _required: Mapping[str, object] = field(default_factory=dict, repr=False)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -36,6 +36,9 @@ from .common import (
 from .family import Family
 from .formula import Expr, formula
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 __all__ = [
     "dequantize",
     "quantize",
@@ -57,7 +60,16 @@ def limits(dtype: torch.dtype) -> tuple[float, float]:
 # Static: the caller brings the scale and zero point, as numbers or as tensors.
 
 
-def _aligned(x: Value, scale: Any, zero_point: Any, axis: int | None, group_size: int | None) -> tuple[Value, Any, Any]:
+class _Static(TypedDict):
+    scale: Tensor | float
+    zero_point: Tensor | int | None
+    axis: int | None
+    group_size: int | None
+
+
+def _aligned(
+    x: Value, scale: Value | float, zero_point: Value | int | None, axis: int | None, group_size: int | None
+) -> tuple[Value, Any, Any]:
     """The three, widened and shaped so that they broadcast."""
     blocks = None
     if axis is not None:
@@ -78,7 +90,7 @@ def _widened(x: Value) -> Value:
     return x if x.dtype == torch.float64 else x.to(torch.float32)
 
 
-def _inverse(scale: Any) -> Any:
+def _inverse(scale: Value | float) -> Value | float:
     return 1 / scale if isinstance(scale, float) else scale.reciprocal()
 
 
@@ -118,11 +130,13 @@ def _quantize(
     return (h if zero_point is None else h + zero).clamp(*limits(dtype)).reshape(x.shape).to(dtype)
 
 
-def _check_quantize(x: Tensor, dtype: torch.dtype, **others: Any) -> bool | Decline:
+def _check_quantize(x: Tensor, dtype: torch.dtype, **others: Unpack[_Static]) -> bool | Decline:
     return typed(UNQUANTIZED, x=x) and typed(QUANTIZED, dtype=dtype) and _check_static(x, **others)
 
 
-def _quantize_backward(grads: Tensors, outputs: Tensors, x: Tensor, dtype: torch.dtype, **others: Any) -> Gradients:
+def _quantize_backward(
+    grads: Tensors, outputs: Tensors, x: Tensor, dtype: torch.dtype, **others: Unpack[_Static]
+) -> Gradients:
     """Straight through the rounding to fp8, and zero where it saturates. An integer result has no gradient."""
     h, step, zero = _aligned(x, **others)
     inverse = _inverse(step)
@@ -157,11 +171,13 @@ def _dequantize(
     return ((h if zero_point is None else h - zero) * step).reshape(q.shape).to(dtype)
 
 
-def _check_dequantize(q: Tensor, dtype: torch.dtype, **others: Any) -> bool | Decline:
+def _check_dequantize(q: Tensor, dtype: torch.dtype, **others: Unpack[_Static]) -> bool | Decline:
     return typed(QUANTIZED, q=q) and typed(UNQUANTIZED, dtype=dtype) and _check_static(q, **others)
 
 
-def _dequantize_backward(grads: Tensors, outputs: Tensors, q: Tensor, dtype: torch.dtype, **others: Any) -> Gradients:
+def _dequantize_backward(
+    grads: Tensors, outputs: Tensors, q: Tensor, dtype: torch.dtype, **others: Unpack[_Static]
+) -> Gradients:
     h, step, zero = _aligned(q, **others)
     grad = wide(grads[0]).reshape(h.shape)
     return {

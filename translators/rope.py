@@ -8,7 +8,7 @@ in the elements' order, or one per pair.
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ def rotate_reference(
 
 def rotated(x: Value, cos: Value, sin: Value, interleaved: bool, rotary_dim: int) -> Value:
     """For a binding whose one function is both its reference and its translator."""
-    turn: Any = rotate if isinstance(x, Expr) else rotate_reference
+    turn: Callable[..., Value] = rotate if isinstance(x, Expr) else rotate_reference
     return turn(x, cos, sin, interleaved, rotary_dim)
 
 

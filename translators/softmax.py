@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -93,8 +93,8 @@ def cross_entropy_formula(
     logits: Value, target: Value, ignore_index: int, reduction: str, softcap: float | None
 ) -> Value:
     z = _capped(logits, softcap)
-    choose: Any = where if isinstance(z, Expr) else torch.where
-    classes: Any = iota(z, -1) if isinstance(z, Expr) else torch.arange(z.shape[-1], device=z.device)
+    choose: Callable[..., Value] = where if isinstance(z, Expr) else torch.where
+    classes: Value = iota(z, -1) if isinstance(z, Expr) else torch.arange(z.shape[-1], device=z.device)
     # A gather beside these reductions would split the kernel.
     hit = classes.to(torch.int32) == target.to(torch.int32).unsqueeze(-1)
     # The other classes are summed apart from the target, beside which a small loss would be rounded away.

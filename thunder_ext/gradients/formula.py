@@ -165,8 +165,8 @@ class Direct(Gradient):
         """An attribute may come from mutable state, unless it is one of the arguments or describes a tensor."""
         constants = [x for x in leaves(self.problem.invocation.arguments) if isinstance(x, (float, str))]
 
-        def is_fixed(value: Any) -> bool:
-            if type(value) in (list, tuple):
+        def is_fixed(value: object) -> bool:
+            if isinstance(value, (list, tuple)) and type(value) in (list, tuple):
                 return all(map(is_fixed, value))
             return isinstance(value, (_Slot, torch.Size, torch.dtype, torch.device)) or id(value) in map(id, constants)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -68,8 +67,8 @@ def probe(problem: Problem) -> Probe:
     )
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether `value` can hide no tensor from `tensors`."""
-    if type(value) in (list, tuple, torch.Size):
+    if isinstance(value, (list, tuple)) and type(value) in (list, tuple, torch.Size):
         return all(map(is_plain, value))
     return value is None or isinstance(value, (bool, int, float, str, torch.dtype, torch.device, torch.Tensor))

@@ -132,7 +132,7 @@ def _squeeze(arg: torch.Tensor, dims: Sequence[int], squeeze_expanded: bool = Fa
 def _reduction(fn: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def reduce(
         arg: torch.Tensor,
-        dims: Any = None,
+        dims: int | Sequence[int] | NvDataType | None = None,
         keepdim: bool = False,
         dtype: NvDataType | None = None,
         dim: int | None = None,

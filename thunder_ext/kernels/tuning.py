@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from rich.console import Console
@@ -27,6 +27,9 @@ from .confirming import outcome, precision_of
 from .schedules import Knobs, Rows
 from .timing import Stopwatch
 from .ways import Builder, Way
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _log = logging.getLogger("thunder_ext.tuning")
 
@@ -48,12 +51,17 @@ def descend(start: Knobs, values: Mapping[str, Sequence[int]], time_of: Callable
     return best
 
 
+class _Changes(TypedDict, total=False):
+    enable: tuple[str, ...]
+    knobs: tuple[tuple[str, int], ...]
+
+
 def search(builder: Builder, time_of: Callable[[Plans | None], float]) -> Choice:
     """`time_of` is infinite for plans that fail or disagree. None stands for the unfused ops."""
     time_of = functools.cache(time_of)
     best = stock = tuple(map(builder.stock_plan, builder.programs))
 
-    def changed(index: int, **changes: Any) -> Plans:
+    def changed(index: int, **changes: Unpack[_Changes]) -> Plans:
         return (*best[:index], dataclasses.replace(stock[index], **changes), *best[index + 1 :])
 
     for index, program in enumerate(builder.programs):

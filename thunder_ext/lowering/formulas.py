@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Dims = int | Sequence[int] | None
 Computed = Tensor | tuple[Tensor, ...] | None
@@ -217,7 +220,14 @@ def _nll_loss(
     return _reduced(torch.where(counts, losses, 0.0), reduction, shares)
 
 
-def _cross_entropy(x: Tensor, target: Tensor, **options: Any) -> Tensor:
+class _LossOptions(TypedDict, total=False):
+    weight: Tensor | None
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+
+
+def _cross_entropy(x: Tensor, target: Tensor, **options: Unpack[_LossOptions]) -> Tensor:
     return _nll_loss(x.log_softmax(min(1, x.ndim - 1)), target, **options)
 
 

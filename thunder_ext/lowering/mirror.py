@@ -48,7 +48,7 @@ class _TorchCall:
     func: Callable[..., object]
     args: tuple[Any, ...]
     kwargs: dict[str, object]
-    result: Any
+    result: object
     in_place: bool
     under_no_grad: bool
 

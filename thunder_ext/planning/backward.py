@@ -17,7 +17,7 @@ from .verdicts import known_mismatch
 
 
 def attach_gradients(
-    lines: Sequence[BoundSymbol], result: list[BoundSymbol], flow: Flow, nvfuser: Executor, memo: dict[Hashable, Any]
+    lines: Sequence[BoundSymbol], result: list[BoundSymbol], flow: Flow, nvfuser: Executor, memo: dict[Hashable, object]
 ) -> None:
     """Append the lines, and those that their gradients add, to `result`, which is being recorded."""
     first = next(index for index, line in enumerate(lines) if not traces.is_input(line))

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 
 from ..lowering.lowering import Lowering
+from ..lowering.translation import Decline
 from ..ops.invocation import Invocation, replace_tensors
 from ..ops.operator import FunctionOperator, Operator
 from ..upstream import compilation, steps, traces
 from ..upstream.proxies import TensorProxy, TensorSpec, describe, leaves, map_leaves, tensors
 from .call import Call, Treatment
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-def make_treatment(op: Operator, lowering: Lowering, **options: Any) -> Treatment:
+
+class _Options(TypedDict, total=False):
+    fuse_backward: bool
+    gate: Callable[[torch.device], Decline | None] | None
+    reference_predicts: bool
+
+
+def make_treatment(op: Operator, lowering: Lowering, **options: Unpack[_Options]) -> Treatment:
     short = op.target.__name__ if isinstance(op, FunctionOperator) else op.full_name
     name = re.sub(r"\W+", "_", short, flags=re.ASCII)
     # The variables of a trace are named `t0` and `t_weight`.

@@ -6,7 +6,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -82,9 +82,16 @@ class Compiled:
         return tuple(settled)
 
 
+class _Context(library.FunctionContext, Protocol):
+    saved_tensors: tuple[torch.Tensor, ...]
+    compiled: Compiled
+    others: Sequence[object] | None
+    feeding: list[weakref.ref[torch.Tensor]]
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compiled: Compiled, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: _Context, compiled: Compiled, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
         results, saved, ctx.others = compiled.run(compiled.forward, *args)
         results = compiled.settled(results, args)
         if compiled.overwritten:
@@ -101,7 +108,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     @dynamo.uncompiled
-    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: _Context, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         compiled: Compiled = ctx.compiled
         for result, fed in zip(ctx.feeding, compiled.fed.values()):

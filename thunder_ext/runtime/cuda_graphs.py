@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -269,10 +269,16 @@ class _Backward:
 _NOT_RECORDED = _Backward(_Copier({}), lambda: None, ())
 
 
+class _Context(library.FunctionContext, Protocol):
+    saved_tensors: tuple[torch.Tensor, ...]
+    graph: _Graph
+    reservation: _Reservation | None
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, graph: _Graph, tensors: Sequence[torch.Tensor], *wanted: torch.Tensor
+        ctx: _Context, graph: _Graph, tensors: Sequence[torch.Tensor], *wanted: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         results = graph.forward(tensors)
         ctx.graph, ctx.reservation = graph, graph.reserve()
@@ -284,7 +290,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     @dynamo.uncompiled
-    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: _Context, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         if ctx.saved_tensors is None or ctx.reservation is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")

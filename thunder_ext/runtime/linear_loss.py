@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.nn import functional
 from ..comparing.judging import Outcome, difference, numbered, tolerance_of
 from ..errors import FallbackWarning
 from ..upstream import checkpoints, dynamo
+from ..upstream.library import FunctionContext
 from .compiled import refuse_second_derivative
 from .loss import Fusing, Rows
 
@@ -63,12 +64,22 @@ class LinearCrossEntropy:
         return True
 
 
+class _Context(FunctionContext, Protocol):
+    saved_tensors: tuple[Tensor | None, ...]
+
+
 class _Differentiable(torch.autograd.Function):
     """The gradients are made in the forward, while a block's logits are at hand."""
 
     @staticmethod
     def forward(
-        ctx: Any, loss: LinearCrossEntropy, trains: bool, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor
+        ctx: _Context,
+        loss: LinearCrossEntropy,
+        trains: bool,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
     ) -> Tensor:
         needed = [trains and need for need in ctx.needs_input_grad[2:5]]
         x, weight = x.detach(), weight.detach()
@@ -99,6 +110,6 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     @dynamo.uncompiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         return None, None, *(None if part is None else part * grad for part in ctx.saved_tensors), None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -97,9 +97,14 @@ class CrossEntropy:
         return _Differentiable.apply(self, logits, target, *linear)
 
 
+class _Context(library.FunctionContext, Protocol):
+    saved_tensors: tuple[Tensor, ...]
+    loss: CrossEntropy
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: CrossEntropy, logits: Tensor, target: Tensor, *linear: Tensor | None) -> Tensor:
+    def forward(ctx: _Context, loss: CrossEntropy, logits: Tensor, target: Tensor, *linear: Tensor | None) -> Tensor:
         matrix = logits.detach().flatten(0, -2)
         rows = Rows.of(matrix, target, loss.ignore_index, loss.fusing)
         ctx.loss, losses = loss, rows.losses(matrix)
@@ -110,7 +115,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     @dynamo.uncompiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         logits, top, log_total, classes, counts, *linear = ctx.saved_tensors
         loss: CrossEntropy = ctx.loss

@@ -54,7 +54,7 @@ class Region:
         self._general_calls: dict[Hashable, int] = {}
         self._has_warned = False
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         """Thunder's tools read more of its own wrapper's attributes."""
         return getattr(object.__getattribute__(self, "body").stock, name)
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import thunder
 
 from ..upstream import compilation, nvfuser
 from ..upstream.passes import Executor
 from .region import take_over
+
+T = TypeVar("T")
 
 
 def with_executor(executors: Sequence[Executor] | None, replacement: Executor) -> list[Executor]:
@@ -25,8 +27,8 @@ def simulated_executors(executors: Sequence[Executor] | None, *, only_plans: boo
 
 
 def simulating_jit(
-    fn: Callable[..., object], *, executors: Sequence[Executor] | None = None, **options: object
-) -> Callable[..., Any]:
+    fn: Callable[..., T], *, executors: Sequence[Executor] | None = None, **options: object
+) -> Callable[..., T]:
     # Thunder would otherwise ask the GPU for its generator's state.
     jitted = thunder.jit(fn, executors=simulated_executors(executors), **{"disable_replace_uniform": True, **options})
     compilation.around_compilation(jitted, _compiling)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import thunder
 
 from ..runtime.simulation import simulating_jit
 from ..upstream import nvfuser
 
+T = TypeVar("T")
 
-def simulate(fn: Callable[..., object], /, **jit_options: Any) -> Callable[..., Any]:
+
+def simulate(fn: Callable[..., T], /, **jit_options: Any) -> Callable[..., T]:
     """`thunder.jit` for machines with no GPU.
 
     Thunder's real fusion pass runs and the translators build a real `FusionDefinition`, which torch then evaluates.

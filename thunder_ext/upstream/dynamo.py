@@ -181,7 +181,7 @@ def _told(backend: Backend, frame: Frame, callback: Callback) -> Iterator[None]:
 
 def _context(
     optimize: Callable[..., Any], backend: Backend, **options: object
-) -> Callable[[Callable[..., object]], Callable[..., Any]]:
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
     # Dynamo copies the backend's own attributes to its wrapper, and looks for this one there.
     vars(backend)["backend_ctx_ctor"] = backend.calling
     context = optimize(backend=backend, **options)
@@ -195,8 +195,8 @@ def _context(
 
 
 def compile_with(
-    backend: Backend, fn: Callable[..., object], *, fullgraph: bool = False, **options: object
-) -> Callable[..., Any]:
+    backend: Backend, fn: Callable[..., T], *, fullgraph: bool = False, **options: object
+) -> Callable[..., T]:
     """`torch.compile(fn, backend=backend)`."""
     return _context(eval_frame.optimize, backend, nopython=fullgraph, **options)(fn)
 
@@ -208,7 +208,7 @@ class _MadeAgain(eval_frame.OptimizeContext):
         return _optimized, (vars(self)["given"],)
 
 
-def _optimized(options: dict[str, Any]) -> object:
+def _optimized(options: dict[str, object]) -> object:
     return torch._dynamo.optimize(**options)
 
 

@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.attention
@@ -22,6 +22,16 @@ Target = OpOverload | type[torch.autograd.Function]
 
 REQUIRED = inspect.Parameter.empty
 _TORCHS_NAMESPACES = ("aten", "prims", "prim", "profiler", "inductor", "streams", "fsdp", "symm_mem", "_dtensor")
+
+
+class FunctionContext(Protocol):
+    """The `ctx` of an autograd.Function. Torch's own class declares only some of these."""
+
+    needs_input_grad: tuple[bool, ...]
+    save_for_backward: Callable[..., None]
+    mark_non_differentiable: Callable[..., None]
+    set_materialize_grads: Callable[[bool], None]
+    maybe_clear_saved_tensors: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -143,7 +153,7 @@ class Formula:
     """The two functions given to `register_autograd`."""
 
     setup_context: Callable[..., None] | None
-    backward: Callable[..., Any] | None
+    backward: Callable[..., object] | None
 
 
 def formula_of(node: torch.autograd.graph.Node) -> Formula | None:

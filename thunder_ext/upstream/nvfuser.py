@@ -226,7 +226,7 @@ def define_written_slice(fd: FusionDefinition, spec: proxies.TensorSpec, strides
     return fd.define_tensor(shape=spec.shape, contiguity=[None, *contiguity], dtype=dtype, stride_order=order)
 
 
-def bind_input(proxy: Proxy, value: Any, values: ValueMap) -> None:
+def bind_input(proxy: Proxy, value: NvValue, values: ValueMap) -> None:
     """Make `value` known to Thunder's translators as the proxy, and its sizes as the proxy's symbolic sizes."""
     values[proxy] = value
     if isinstance(proxy, TensorProxy):
@@ -235,7 +235,7 @@ def bind_input(proxy: Proxy, value: Any, values: ValueMap) -> None:
                 values[size] = value.size(dim)
 
 
-def static_shape(value: Any) -> tuple[int | None, ...]:
+def static_shape(value: NvValue) -> tuple[int | None, ...]:
     """A tensor's sizes, with None for one that nvFuser has not reduced to a number."""
     return tuple(int(text) if text.isdigit() else None for text in map(str, value.shape()))
 

@@ -23,6 +23,10 @@ class NvValue(Protocol):
 
     def dtype(self) -> NvDataType: ...
 
+    def shape(self) -> list[NvValue]: ...
+
+    def size(self, dim: int) -> NvValue: ...
+
 
 class Ops(Protocol):
     """`fd.ops`. A few of them, such as `var_mean`, give a tuple of values, which `leaves` takes apart."""

@@ -225,10 +225,10 @@ class Size:
     def negated(self) -> Size:
         return self.owner.size_of(-self.symint)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Size | int:
         return self * -1
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> Size | int:
         return self if self >= 0 else -self
 
     def __copy__(self, *memo: object) -> Size:
@@ -291,6 +291,6 @@ def from_torch(value: object) -> Any:
     return float(value) if isinstance(value, torch.SymFloat) else bool(value)
 
 
-def estimate(value: object) -> Any:
+def estimate(value: int) -> int:
     """A Size's value, or while tracing that of the traced call, with no guard. For choices that change only speed."""
     return value.at(value.owner.hints.values) if type(value) is Size and _state.binding is None else for_torch(value)

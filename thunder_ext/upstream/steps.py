@@ -47,7 +47,7 @@ class Step:
         """Fresh proxies for what `run` returns."""
         raise NotImplementedError
 
-    def differentiate(self, *args: Any) -> object:
+    def differentiate(self, *args: object) -> object:
         """Emit the line again, then its backward between `get_grad` and `put_grad`. By default there is none."""
         return self.emit(*args)
 

@@ -2,7 +2,6 @@
 
 import sys
 from importlib import metadata
-from typing import Any
 
 # Module, distribution, and the releases that work.
 SUPPORTED = (
@@ -14,7 +13,7 @@ SUPPORTED = (
 
 def installed(module: str, distribution: str | None) -> str | None:
     """The version of what is imported, or else of what is installed."""
-    loaded: Any = sys.modules.get(module)
+    loaded: object = sys.modules.get(module)
     if hasattr(loaded, "__version__"):
         return str(loaded.__version__)
     if module == "nvfuser_direct" and hasattr(loaded, "version"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -33,10 +33,25 @@ from .stepwise import (
     zero_points,
 )
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 Check = Callable[..., bool | Decline]
 
-_INT8: dict[str, Any] = {"quant_min": -128, "quant_max": 127, "dtype": torch.int8}
-_NARROW_UINT8: dict[str, Any] = {"quant_min": 2, "quant_max": 200, "dtype": torch.uint8}
+
+class _Range(TypedDict):
+    quant_min: Tensor | int
+    quant_max: Tensor | int
+    dtype: torch.dtype
+
+
+class _PerTensor(_Range):
+    scale: Tensor | float
+    zero_point: Tensor | int
+
+
+_INT8: _Range = {"quant_min": -128, "quant_max": 127, "dtype": torch.int8}
+_NARROW_UINT8: _Range = {"quant_min": 2, "quant_max": 200, "dtype": torch.uint8}
 
 
 def _check_range(quant_min: Tensor | int, quant_max: Tensor | int, dtype: torch.dtype) -> bool | Decline:
@@ -53,7 +68,7 @@ def _item(value: Value | float) -> Any:
     return value if isinstance(value, (int, float)) else value.reshape([])
 
 
-def _float32(value: Value | float) -> Any:
+def _float32(value: Value | float) -> Value | float:
     return float(value) if isinstance(value, (int, float)) else value.reshape([]).to(torch.float32)
 
 
@@ -71,7 +86,9 @@ def _quantize_per_tensor(
     return saturated(steps, _item(quant_min), _item(quant_max), dtype)
 
 
-def _check_per_tensor(input: Tensor, scale: Tensor | float, dtype: torch.dtype, **integers: Any) -> bool | Decline:
+def _check_per_tensor(
+    input: Tensor, scale: Tensor | float, dtype: torch.dtype, **integers: Tensor | int
+) -> bool | Decline:
     held = {name: value for name, value in {"scale": scale, **integers}.items() if isinstance(value, Tensor)}
     return (
         need(all(tensor.numel() == 1 for tensor in held.values()), f"{', '.join(held)} need one element each")
@@ -81,7 +98,7 @@ def _check_per_tensor(input: Tensor, scale: Tensor | float, dtype: torch.dtype, 
     )
 
 
-def _check_quantize_per_tensor(input: Tensor, **others: Any) -> bool | Decline:
+def _check_quantize_per_tensor(input: Tensor, **others: Unpack[_PerTensor]) -> bool | Decline:
     return typed(UNQUANTIZED, input=input) and _check_per_tensor(input, **others)
 
 
@@ -100,7 +117,9 @@ def _dequantize_per_tensor(
     return multiply(wide(steps), _float32(scale)).to(result)
 
 
-def _check_dequantize_per_tensor(input: Tensor, out_dtype: torch.dtype | None, **others: Any) -> bool | Decline:
+def _check_dequantize_per_tensor(
+    input: Tensor, out_dtype: torch.dtype | None, **others: Unpack[_PerTensor]
+) -> bool | Decline:
     return (
         typed([others["dtype"]], input=input)
         and typed(UNQUANTIZED, out_dtype=out_dtype)
@@ -137,7 +156,9 @@ def _dequantized(
     return narrowed(multiply(steps, blocks.spread(scales)).reshape(input.shape), result)
 
 
-def _check_tensors(input: Tensor, scales: Tensor, zero_points: Tensor | None, **options: Any) -> bool | Decline:
+def _check_tensors(
+    input: Tensor, scales: Tensor, zero_points: Tensor | None, **options: Unpack[_Range]
+) -> bool | Decline:
     return (
         has_rows(input=input)
         and has_elements(input=input)
@@ -148,7 +169,7 @@ def _check_tensors(input: Tensor, scales: Tensor, zero_points: Tensor | None, **
 
 
 def _check_channels(
-    input: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, **options: Any
+    input: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, **options: Unpack[_Range]
 ) -> bool | Decline:
     return (
         _check_tensors(input, scales, zero_points, **options)
@@ -157,7 +178,7 @@ def _check_channels(
     )
 
 
-def _check_tokens(input: Tensor, scales: Tensor, zero_points: Tensor, **options: Any) -> bool | Decline:
+def _check_tokens(input: Tensor, scales: Tensor, zero_points: Tensor, **options: Unpack[_Range]) -> bool | Decline:
     return _check_tensors(input, scales, zero_points, **options) and shaped(
         [*input.shape[:-1], 1], scales=scales, zero_points=zero_points
     )
@@ -168,7 +189,7 @@ def _group_blocks(input: Tensor, group_size: int) -> Blocks:
 
 
 def _check_grouped(
-    input: Tensor, scales: Tensor, zero_points: Tensor | None, group_size: int, **options: Any
+    input: Tensor, scales: Tensor, zero_points: Tensor | None, group_size: int, **options: Unpack[_Range]
 ) -> bool | Decline:
     return (
         _check_tensors(input, scales, zero_points, **options)

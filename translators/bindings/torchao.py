@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 from torch import Tensor
@@ -29,6 +29,15 @@ from .stepwise import (
     with_ties,
     zero_points,
 )
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _Blockwise(TypedDict):
+    block_size: Sequence[int]
+    scale: Tensor
+    zero_point: Tensor | None
 
 
 def _blocks(input: Tensor, block_size: Sequence[int]) -> Blocks:
@@ -64,7 +73,11 @@ def _quantize_affine(
 
 
 def _check_quantize_affine(
-    input: Tensor, output_dtype: torch.dtype, quant_min: float | None, quant_max: float | None, **others: Any
+    input: Tensor,
+    output_dtype: torch.dtype,
+    quant_min: float | None,
+    quant_max: float | None,
+    **others: Unpack[_Blockwise],
 ) -> bool | Decline:
     return (
         typed(UNQUANTIZED, input=input)
@@ -105,7 +118,7 @@ def _check_dequantize_affine(
     quant_min: float | None,
     quant_max: float | None,
     output_dtype: torch.dtype,
-    **others: Any,
+    **others: Unpack[_Blockwise],
 ) -> bool | Decline:
     return (
         typed(STORED, input=input) and typed(UNQUANTIZED, output_dtype=output_dtype) and _check_blocks(input, **others)

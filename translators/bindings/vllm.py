@@ -45,7 +45,7 @@ class _ByRelease:
     family_for: Callable[[tuple[int, ...]], Any]
 
     @property
-    def samples(self) -> Any:
+    def samples(self) -> object:
         return self.family_for(installed_release()).samples
 
     def fit(self, schema: Schema) -> Translation:
@@ -168,7 +168,7 @@ def _rotary_embedding(
         rest = heads.narrow(-1, rope_dim_offset, head_size - rope_dim_offset) if rope_dim_offset else heads
         rest = rotated(rest, cos, sin, not is_neox, cos_sin_cache.shape[-1])
         if rope_dim_offset:
-            join: Any = cat if isinstance(x, Expr) else torch.cat
+            join: Callable[..., Tensor] = cat if isinstance(x, Expr) else torch.cat
             rest = join([heads.narrow(-1, 0, rope_dim_offset).to(rest.dtype), rest], -1)
         return rest.reshape(x.shape)
 

@@ -177,7 +177,9 @@ def _named_in(code: CodeType, variables: dict[str, object]) -> list[Target | OpO
     """The custom ops that a function's own code mentions, by a variable, an attribute of `self` or their name."""
     names = {*code.co_names, *code.co_freevars, *code.co_varnames}
     values = {**getattr(variables.get("self"), "__dict__", {}), **variables}
-    found = [op for op in treatments.targets() if treatments.operator_of(op).name.partition("::")[2] in names]
+    found: list[Target | OpOverloadPacket] = [
+        op for op in treatments.targets() if treatments.operator_of(op).name.partition("::")[2] in names
+    ]
     for value in (values[name] for name in names & values.keys()):
         if isinstance(value, (library.CustomOpDef, library.OpOverload, library.OpOverloadPacket)):
             found.append(look_up(value))

@@ -153,11 +153,11 @@ def _fusing(runner_of: Runner, like: Node) -> Fusing:
 
     @functools.cache
     def compiled(
-        formula: Callable[..., Any], count: int | None, *columns: tuple[int, torch.dtype]
+        formula: Callable[..., Sequence[torch.fx.Proxy]], count: int | None, *columns: tuple[int, torch.dtype]
     ) -> Callable[..., Sequence[torch.Tensor]]:
         return runner_of(graphs.graph_of(formula, like, [((count or rows, width), dtype) for width, dtype in columns]))
 
-    def run(formula: Callable[..., object], *matrices: torch.Tensor) -> Sequence[torch.Tensor]:
+    def run(formula: Callable[..., Sequence[torch.fx.Proxy]], *matrices: torch.Tensor) -> Sequence[torch.Tensor]:
         count = len(matrices[0]) if isinstance(rows, int) else None
         return compiled(formula, count, *((matrix.shape[1], matrix.dtype) for matrix in matrices))(*matrices)
 

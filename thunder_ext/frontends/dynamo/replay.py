@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 
 from ...errors import ThunderExtError, UnsupportedCallError, brief
 from ...lowering.builtins import trace_builtin
+from ...ops.invocation import Invocation
 from ...ops.operator import is_function_class
 from ...planning.tracing import trace_call
 from ...reasons import Reason
@@ -35,7 +35,7 @@ class Untraceable(Exception):
 
 def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None:
     """While tracing: add each op's lines, and its result to `values`."""
-    memo: dict[Hashable, Any] = {}
+    memo: dict[Hashable, Invocation] = {}
     for number, op in enumerate(ops):
         file, line = graphs.source_of(op.node)
         origins.begin(origins.Origin(number, line), file)

@@ -125,7 +125,7 @@ def _entry(fn: Callable[..., object]) -> Callable[..., object]:
     return call
 
 
-def compiled(fn: Callable[..., object], backend: Backend, **options: Any) -> Callable[..., Any]:
+def compiled(fn: Callable[..., object], backend: Backend, **options: Any) -> Callable[..., object]:
     """Dynamo keeps compilations, and which sizes vary, with a function's code. Each jitted function gets its own."""
     entry = _entry(fn)
     code = entry.__code__.replace(co_name=f"{ENTRY}{next(_numbers)}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ class ForThunderFX(Backend):
         super().__init__(compiler)
         self._stock = stock
 
-    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
+    def __call__(self, graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., object]:
         # On torch 2.11 ThunderFX would return the first row of a Function's result.
         has_function = any(node.target is graphs.TRACED_FUNCTION for node in graphs.nodes_in(graph))
         is_ours = self.compiler.find.binds or has_function or graphs.custom_ops_in(graph)

@@ -101,7 +101,7 @@ class _Unroller:
         given = [next(remaining) if isinstance(arg, Value) else arg for arg in node.args]
         return [(*x.call.node.args, None)[0] if _made_by(x, "define_scalar") else x for x in given]
 
-    def _piece(self, term: Term, index: int) -> Any:
+    def _piece(self, term: Term, index: int) -> Term | int:
         dim = self._dims[term]
         shape = (*term.shape[:dim], 1, *term.shape[dim + 1 :])
         if isinstance(term, Argument):
@@ -115,7 +115,7 @@ class _Unroller:
             return self._once(align(operands[0], term.dims, shape))
         return self._once(term.but(shape=shape, operands=operands))
 
-    def _folded(self, term: Term, operands: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    def _folded(self, term: Term, operands: Sequence[Term | int], shape: tuple[int, ...]) -> Term | int:
         if isinstance(term, Align) or (isinstance(term, Elementwise) and term.node.op == "set"):
             return operands[0]
         if isinstance(term, Elementwise):
