@@ -7,7 +7,6 @@ import numbers
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -41,7 +40,7 @@ def of_schema_type(text: str) -> type | types.UnionType | types.GenericAlias:
     return _SCHEMA_TYPES.get(text.replace("SymInt", "int").replace("SymBool", "bool"), object)
 
 
-def admits(annotation: Any, value: object) -> bool:
+def admits(annotation: object, value: object) -> bool:
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
         return any(admits(part, value) for part in parts)
@@ -52,7 +51,8 @@ def admits(annotation: Any, value: object) -> bool:
         return isinstance(value, (list, tuple)) and all(admits(each, item) for item in value)
     if annotation in _NUMBERS:
         return isinstance(value, _NUMBERS[annotation]) and not isinstance(value, bool)
-    return annotation not in (bool, str, type(None), torch.Tensor, torch.dtype) or isinstance(value, annotation)
+    is_checked = annotation in (bool, str, type(None), torch.Tensor, torch.dtype)
+    return not is_checked or isinstance(value, typing.cast(type, annotation))
 
 
 def count_of(annotation: object) -> int | None:

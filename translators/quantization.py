@@ -77,7 +77,7 @@ def _aligned(
     elif group_size is not None:
         blocks = Blocks.groups(x.shape, group_size)
 
-    def align(given: Any) -> Any:
+    def align(given: Expr | Tensor | float | None) -> Any:
         if not isinstance(given, (Expr, Tensor)):
             return float(given or 0)
         return _widened(given if blocks is None else blocks.spread(given))  # type: ignore[type-var]

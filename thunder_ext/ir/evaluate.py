@@ -49,7 +49,7 @@ def evaluate(graph: Graph, inputs: Sequence[TensorOrNumber], device: torch.devic
     return outputs
 
 
-def _apply(node: Node, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> object:
+def _apply(node: Node, args: Sequence[Any], kwargs: dict[str, object], device: torch.device) -> object:
     result = next(leaves(node.results))
     if node.op == "define_scalar":
         return args[0] if args else kwargs["value"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -103,7 +103,7 @@ class Call(Step):
     def accept(self, lowered: Lowered) -> None:
         self.lowered, self.reason, self.effect = lowered, None, False
 
-    def tensor_arguments(self, args: Sequence[object]) -> list[TensorProxy]:
+    def tensor_arguments(self, args: Sequence[object]) -> list[Any]:
         """The values in the places of the tensor inputs. One that is only written may be None."""
         pairs = zip(leaves(self.invocation.arguments), leaves(args))
         return [value for spec, value in pairs if isinstance(spec, TensorSpec)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -98,7 +98,8 @@ class CrossEntropy:
 
 
 class _Context(library.FunctionContext, Protocol):
-    saved_tensors: tuple[Tensor, ...]
+    # Tensors, apart from a bias that is None.
+    saved_tensors: tuple[Any, ...]
     loss: CrossEntropy
 
 

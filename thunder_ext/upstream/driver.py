@@ -36,7 +36,7 @@ def api() -> ModuleType:
     return driver
 
 
-def _checked(result: Sequence[Any]) -> Any:
+def _checked(result: Sequence[object]) -> Any:
     error, *values = result
     if error != api().CUresult.CUDA_SUCCESS:
         raise NotRepeatable(f"the driver answered {error!r}")

@@ -247,7 +247,7 @@ def reading_as_on(device: torch.device) -> Iterator[None]:
     """Inside, Dynamo takes each CPU tensor that it meets to be on that device. Its graph is not to be run."""
     stock = builder.wrap_to_fake_tensor_and_record
 
-    def moved(given: object, *args: Any, **kwargs: Any) -> object:
+    def moved(given: object, *args: object, **kwargs: Any) -> object:
         fake = stock(given, *args, **kwargs)
         if isinstance(fake, FakeTensor) and not isinstance(given, FakeTensor) and fake.fake_device.type == "cpu":
             fake.fake_device = device

@@ -19,6 +19,8 @@ from .proxies import AnyProxy
 FUNCTION_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
 _UNWRAPPER = jit_ext.interpreter_needs_wrap(print).__code__
 
+_Claimable = OpOverload | OpOverloadPacket | CustomOpDef | type[torch.autograd.Function]
+
 
 def locals_of_caller(code: CodeType) -> dict[str, Any]:
     """The local variables of the innermost running call of `code`; empty if there is none."""
@@ -48,7 +50,7 @@ def lookaside(fn: Callable[..., object]) -> Callable[..., object]:
 
 @contextlib.contextmanager
 def catching_ops(
-    claims: Callable[[Any], bool], trace: Callable[..., object], at_start: Callable[[], None] | None = None
+    claims: Callable[[_Claimable], bool], trace: Callable[..., object], at_start: Callable[[], None] | None = None
 ) -> Iterator[None]:
     """Around one interpretation: `trace(op, *args, **kwargs)` stands in for each claimed op and autograd.Function.
 
@@ -57,7 +59,7 @@ def catching_ops(
     ours = lookaside(trace)
 
     def shared_by(method: Callable[..., object]) -> Callable[..., object]:
-        def call(op: object, /, *_: object, **__: object) -> object:
+        def call(op: _Claimable, /, *_: object, **__: object) -> object:
             if claims(op):
                 return ours()
             args, kwargs = wrapped_arguments()

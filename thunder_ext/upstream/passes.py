@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import thunder
 import torch
@@ -130,7 +130,7 @@ def origins_that_fail(trace: TraceCtx) -> set[int]:
     return failing
 
 
-def forward_function(forward: TraceCtx, *, has_backward: bool) -> Callable[..., Any]:
+def forward_function(forward: TraceCtx, *, has_backward: bool) -> Callable[..., object]:
     """From the arguments to the results; with a backward, to (results, saved tensors, other saved values)."""
     if not has_backward:
         return callable_of(unwrap_return_value(forward))

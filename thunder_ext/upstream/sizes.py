@@ -94,7 +94,7 @@ class Symbols:
         self._hints.append(hint)
         return self.size_of(self.shape_env.create_symintnode(symbol, hint=hint))
 
-    def size_of(self, value: Any) -> Any:
+    def size_of(self, value: object) -> Any:
         """A SymInt of these symbols as a Size, or as an int if it is one."""
         if not isinstance(value, torch.SymInt):
             return value

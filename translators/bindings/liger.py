@@ -53,7 +53,7 @@ def _through(
     first = next(iter(inspect.signature(arguments).parameters))
 
     def forwarded(function: Any) -> Callable[..., Any]:
-        def call(*leading: object, **given: object) -> Any:
+        def call(*leading: object, **given: object) -> object:
             context = {name: given.pop(name) for name in ("fd", "lc_to_nv_map") if name in given}
             return function(*leading, **{**defaults, **arguments(**given)}, **context)
 

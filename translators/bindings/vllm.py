@@ -54,10 +54,16 @@ class _ByRelease:
 
 
 def _by_release(
-    schema: str, reference_for: Callable[[tuple[int, ...]], Callable[..., object]], *others: Any
+    schema: str,
+    reference_for: Callable[[tuple[int, ...]], Callable[..., object]],
+    checker: Callable[..., bool | Decline],
+    samples: Callable[[torch.dtype, torch.device], Samples],
+    *written: str,
 ) -> Binding:
     """`bind`, with a reference that depends on the release."""
-    return Binding(schema, _ByRelease(lambda release: bind(schema, reference_for(release), *others).translation))
+    return Binding(
+        schema, _ByRelease(lambda release: bind(schema, reference_for(release), checker, samples, *written).translation)
+    )
 
 
 def _check_input(input: Tensor) -> bool | Decline:

@@ -82,7 +82,7 @@ class Op:
     call: Callable[..., Any]
     func: Callable[..., object]
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, object]
     modes: Modes
     # The overload or the autograd.Function, for a custom op.
     custom: Target | None = None

@@ -8,7 +8,7 @@ import itertools
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypedDict
 
 import torch
 
@@ -23,6 +23,9 @@ from ...upstream.jitted import Request, Takeover
 from ..dynamo.backend import Backend
 from ..dynamo.compiler import Compiler
 from . import interpreted, thunderfx
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # `thunder.jit` has no limit of its own, and its users change layouts and dtypes freely.
 _RECOMPILE_LIMIT = 64
@@ -125,7 +128,12 @@ def _entry(fn: Callable[..., object]) -> Callable[..., object]:
     return call
 
 
-def compiled(fn: Callable[..., object], backend: Backend, **options: Any) -> Callable[..., object]:
+class _Options(TypedDict, total=False):
+    fullgraph: bool
+    dynamic: bool | None
+
+
+def compiled(fn: Callable[..., object], backend: Backend, **options: Unpack[_Options]) -> Callable[..., object]:
     """Dynamo keeps compilations, and which sizes vary, with a function's code. Each jitted function gets its own."""
     entry = _entry(fn)
     code = entry.__code__.replace(co_name=f"{ENTRY}{next(_numbers)}")
