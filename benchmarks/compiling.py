@@ -119,16 +119,11 @@ def _in_this_process(case: Case, caches: str, lengths: Sequence[int]) -> dict[st
     return {"first_s": setup + first, "lengths_s": later, "recompilations": report and len(report.recompilations)}
 
 
-def _row(case: Case) -> dict[str, Any]:
-    def in_a_new_process(caches: str, lengths: Sequence[int]) -> dict[str, Any]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(_in_this_process, case, caches, lengths).result()
-
-    with tempfile.TemporaryDirectory() as caches:
-        row = dataclasses.asdict(case) | in_a_new_process(caches, case.lengths)
-        row["second_process_s"] = in_a_new_process(caches, case.lengths[:1])["first_s"]
-    print(table([row]).splitlines()[-1], file=sys.stderr, flush=True)
-    return row
+def _in_a_new_process(case: Case, caches: str, lengths: Sequence[int]) -> dict[str, Any]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        figures = pool.submit(_in_this_process, case, caches, lengths).result()
+    print(f"{case.job}, {case.way}, {case.layers} layers: {figures['first_s']:.1f} s", file=sys.stderr, flush=True)
+    return figures
 
 
 def cases_of(jobs: Sequence[str], ways: Sequence[str], layers: Sequence[int], small: bool) -> list[Case]:
@@ -145,11 +140,20 @@ def cases_of(jobs: Sequence[str], ways: Sequence[str], layers: Sequence[int], sm
 
 def run(cases: Sequence[Case], at_once: int) -> tuple[list[dict[str, Any]], list[str]]:
     """The rows, and a line for each case that failed."""
-    with ThreadPoolExecutor(at_once) as pool:
-        futures = {pool.submit(_row, case): case for case in cases}
-    failed = {future: case for future, case in futures.items() if future.exception() is not None}
-    failures = [f"{case.job}, {case.way}: {future.exception()!r}" for future, case in failed.items()]
-    return [future.result() for future in futures if future not in failed], failures
+    rows, failures = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        caches = [os.path.join(folder, str(number)) for number in range(len(cases))]
+        with ThreadPoolExecutor(at_once) as pool:
+            firsts = [pool.submit(_in_a_new_process, case, own, case.lengths) for case, own in zip(cases, caches)]
+        # Only now, so that a quick case's second process does not meet a busier machine than a slow one's.
+        with ThreadPoolExecutor(at_once) as pool:
+            seconds = [pool.submit(_in_a_new_process, case, own, case.lengths[:1]) for case, own in zip(cases, caches)]
+    for case, first, second in zip(cases, firsts, seconds):
+        if (error := first.exception() or second.exception()) is not None:
+            failures.append(f"{case.job}, {case.way}: {error!r}")
+        else:
+            rows.append(dataclasses.asdict(case) | first.result() | {"second_process_s": second.result()["first_s"]})
+    return rows, failures
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
