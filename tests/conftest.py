@@ -1,3 +1,4 @@
+import collections
 import os
 import tempfile
 
@@ -20,6 +21,8 @@ os.environ["THUNDER_EXT_CACHE"] = _CACHE.name
 MISSING = nvfuser.why_missing()
 # With many workers, each using every core is slower than each using one.
 torch.set_num_threads(1)
+# After each compilation Dynamo flushes the CPU's caches, only to log how long its guards take.
+torch._dynamo.guards.profile_guard_manager = lambda *args: 0.0
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -29,9 +32,14 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    counts = collections.Counter()
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker("thunder_gpu")
+        if item.get_closest_marker("mostly_slow") and not item.get_closest_marker("slow"):
+            if counts[item.function] % 5:
+                item.add_marker("slow")
+            counts[item.function] += 1
 
 
 @pytest.hookimpl(tryfirst=True)

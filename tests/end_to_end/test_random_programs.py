@@ -149,6 +149,7 @@ def function_of(text):
 
 @pytest.mark.nvfuser
 @pytest.mark.parametrize("number", range(COUNT))
+@pytest.mark.mostly_slow
 def test_a_random_program_gives_eagers_results(number, monkeypatch):
     monkeypatch.setattr(layers, "_WORTH_CUTTING", 12)
     rng = random.Random(f"{SEED} {number}")

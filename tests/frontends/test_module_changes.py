@@ -51,6 +51,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.mostly_slow
 def test_the_next_call_follows_the_module(change):
     model, (apply, keeps_trace) = Model(), CHANGES[change]
     jitted, x = jit(model), randn(3, 4)

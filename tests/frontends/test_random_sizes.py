@@ -71,6 +71,7 @@ def is_broadcast(line, picks, lines):
 
 @pytest.mark.nvfuser
 @pytest.mark.parametrize("number", range(COUNT))
+@pytest.mark.mostly_slow
 def test_a_random_program_gives_eagers_results_at_each_length(number):
     rng = random.Random(f"{SEED} {number}")
     model_ops.register(rng.choice(["original", "fused"]))

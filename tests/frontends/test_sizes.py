@@ -47,6 +47,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.mostly_slow
 def test_each_size_gives_eagers_results_with_no_new_trace_or_template(program, monkeypatch):
     made, template = [], general.Template
     monkeypatch.setattr(general, "Template", lambda *pair: made.append(None) or template(*pair))

@@ -183,6 +183,7 @@ def ask_what_was_saved(ctx, grad):
     ("setup_context", "formula"), [(save_inputs, ask_what_was_saved), (save_what_is_needed, use_what_was_saved)]
 )
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.mostly_slow
 def test_a_formula_may_ask_its_tensors_whether_they_require_a_gradient(
     way, backward, setup_context, formula, transposed
 ):

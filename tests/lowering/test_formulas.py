@@ -54,6 +54,7 @@ def fused_call(reference, *args, **options):
 
 
 @pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.mostly_slow
 def test_values_and_gradients(name):
     call = fused_call(SMOOTH[name], randn(6, 5, grad=True), randn(6, 5, grad=True), backward="fused")
     assert call.backward == "fused", call.backward_reason

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The 'symbolic values' cache opti
 
 @pytest.mark.parametrize("options", [{}, {"fusion_type": "dataflow"}], ids=str)
 @pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.mostly_slow
 def test_side_effects_happen_once_each_in_order_in_the_forward(grad, options):
     log = []
     note = define("(Tensor x, str tag) -> ()", lambda x, tag: log.append(tag), fake=False)
@@ -102,6 +103,7 @@ def changes():
 
 
 @pytest.mark.parametrize("cache", ["constant values", "symbolic values"])
+@pytest.mark.mostly_slow
 def test_a_changed_argument_gets_its_own_trace(way, cache):
     op = define(SCHEMA, everything)
     way.register(op, everything)
@@ -123,6 +125,7 @@ def test_a_changed_argument_gets_its_own_trace(way, cache):
 
 
 @pytest.mark.parametrize("cache", ["constant values", "symbolic values"])
+@pytest.mark.mostly_slow
 def test_a_changed_attribute_of_a_module_gets_its_own_trace(way, cache):
     op = define(SCHEMA, everything)
     way.register(op, everything)

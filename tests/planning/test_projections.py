@@ -73,6 +73,7 @@ def rotary_arguments(batch, length, dtype=torch.float32, grad=False, width=32):
 @pytest.mark.parametrize("has_norm", [False, True])
 @pytest.mark.parametrize("sizes", [(2, 5), (1, 5), (3, 1), (1, 1)], ids=str)
 @pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.mostly_slow
 def test_a_rope_that_is_written_out(has_norm, sizes, is_large, monkeypatch):
     for module in (components, program, staging) if is_large else ():
         monkeypatch.setattr(module, "LARGE", 1)
@@ -83,6 +84,7 @@ def test_a_rope_that_is_written_out(has_norm, sizes, is_large, monkeypatch):
 
 
 @pytest.mark.parametrize("has_norm", [False, True])
+@pytest.mark.mostly_slow
 def test_a_rope_at_lengths_that_vary(has_norm):
     runner = compiled(fn := rotary(has_norm))
     for length in (5, 7, 12):

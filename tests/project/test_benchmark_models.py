@@ -98,6 +98,7 @@ print(*(call.op for call in thunder_ext.explain(runner).calls if call.fused))
 
 
 @tiny
+@pytest.mark.slow
 def test_a_wrong_result_is_not_timed(monkeypatch):
     def with_another_head(way, model):
         model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.1)

@@ -33,6 +33,7 @@ print(warning.message)
 """
 
 
+@pytest.mark.slow
 def test_without_nvfuser_every_op_falls_back_and_one_message_says_what_to_do():
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_NVFUSER], cwd=ROOT, text=True)
     assert "original kernel, because nvFuser" in printed

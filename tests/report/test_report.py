@@ -100,6 +100,7 @@ def test_the_assertions_show_the_report_when_they_fail():
         assert_fused(explain(Model(), torch.randn(3, 4), again=True), double)
 
 
+@pytest.mark.slow
 def test_the_module_prints_versions_and_fuses_a_sample():
     printed = subprocess.run([sys.executable, "-m", "thunder_ext"], check=True, capture_output=True, text=True).stdout
     assert torch.__version__ in printed

@@ -435,6 +435,7 @@ def long_chain(x, y):
         pytest.param(long_chain, id="is cut into parts"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_backward_that(fn):
     thunder_ext.unregister(product)
     thunder_ext.register(product, reference=lambda a, b: a * b, backward="fused")

@@ -32,6 +32,7 @@ def case(name, dtype):
 
 @pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered", "ignore::RuntimeWarning")
 @pytest.mark.parametrize(("name", "dtype"), [case(name, dtype) for name in BY_NAME for dtype in DTYPES])
+@pytest.mark.mostly_slow
 def test_binding_fuses_and_agrees_with_its_op(name, dtype):
     op, samples = installed(name), samples_of(name, dtype)
     assert samples
@@ -51,6 +52,7 @@ def test_checker_accepts_every_sample(name):
         assert len(samples_of(name, dtype)) == len([*binding_of(name).translation.samples(dtype, DEVICE)])
 
 
+@pytest.mark.slow
 def test_loading_the_bindings_imports_no_other_project():
     script = """
 import sys

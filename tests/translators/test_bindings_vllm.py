@@ -148,6 +148,7 @@ def assert_fuses_bit_for_bit(op, make_arguments):
 
 
 @pytest.mark.parametrize("name", [name for name in STAND_INS if not name.endswith("and_mul")])
+@pytest.mark.mostly_slow
 def test_the_ops_of_0_36_fuse_and_agree(released, name):
     testing.check(released(name))
 

@@ -86,6 +86,7 @@ def op_of(family, sample):
     ],
 )
 @pytest.mark.filterwarnings("error:.*gradients were not compared")
+@pytest.mark.mostly_slow
 def test_family_fuses_and_agrees_with_its_op(name, dtype):
     family = FAMILIES[name]
     samples = list(family.samples(dtype, DEVICE))
