@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
+from torch.nn.functional import linear
 
 import thunder_ext
 from tests.deriving import launchers
@@ -14,6 +15,7 @@ from tests.deriving.launchers import Norm, gate, gate_backward, turn_
 from tests.deriving.oracle import real_kernels
 from tests.support import DEVICE, ON_GPU, assert_like_eager, compiled, jit, randn
 from thunder_ext import CompilationError, FallbackWarning, OptionError, explain
+from thunder_ext.planning import launches
 
 pytestmark = pytest.mark.nvfuser
 DTYPES = [torch.float32, torch.bfloat16 if ON_GPU else torch.float16]
@@ -364,6 +366,27 @@ def test_the_original_runs_where_nothing_is_gained(kernels):
     fn = compiled(model, require=op)
     assert_like_eager(fn, model, randn(5, 7), randn(7, 7))
     assert only_call(fn).fused
+
+
+def test_a_neighbour_beyond_a_linear_that_will_move(kernels, monkeypatch):
+    monkeypatch.setattr(launches, "device_of", lambda invocation: torch.device("cuda"))
+
+    def model(x, w, v, gain):
+        return Norm.apply(linear(x, w), gain) * linear(x, v)
+
+    assert_like_eager(fn := compiled(model), model, randn(5, 7, grad=True), randn(9, 7), randn(9, 7), randn(9))
+    assert only_call(fn).fused
+
+
+@pytest.mark.parametrize(("apply", "fuses"), [(lambda x, g: Gate.apply(x, x, 1.0), True), (Norm.apply, False)])
+def test_only_a_pointwise_function_fuses_to_keep_two_linears_in_one_trace(kernels, monkeypatch, apply, fuses):
+    monkeypatch.setattr(launches, "device_of", lambda invocation: torch.device("cuda"))
+
+    def model(x, w, gain):
+        return linear(apply(linear(x, w), gain), w)
+
+    assert_like_eager(fn := compiled(model), model, randn(5, 7, grad=True), randn(7, 7), randn(7))
+    assert only_call(fn).fused == fuses
 
 
 def test_the_original_runs_where_the_derived_form_would_lose(kernels):

@@ -1,17 +1,19 @@
 """Liger's Functions with the bindings off, against its real kernels."""
 
-import collections
 import importlib
 import sys
 
 import pytest
+import torch
 
 from tests.deriving.oracle import real_kernels
 from tests.support import ON_GPU, assert_like_eager, compiled, randn
 from thunder_ext import bindings, explain
+from thunder_ext.planning import launches
 
 pytest.importorskip("liger_kernel")
 pytestmark = [pytest.mark.nvfuser, pytest.mark.slow]
+KNOWN = bindings.known
 
 
 @pytest.fixture(autouse=True)
@@ -48,26 +50,32 @@ def test_a_function_fuses_both_ways(name):
     assert (call.fused, call.backward, call.unconfirmed) == (True, "fused", None) and call.derived, call
 
 
-def test_a_patched_model_trains():
+def test_a_patched_model_gets_the_plan_that_its_bindings_give(monkeypatch):
     from liger_kernel import transformers as liger
 
-    from tests.tiny_models import NORMS, assert_same, batch, build, outcome
+    from tests.tiny_models import assert_same, batch, build, outcome
 
-    model, inputs = build("qwen3").train(), batch()
-    expected = outcome(model, model, inputs)
+    # As on a GPU, a kernel that gains nothing runs as it is.
+    monkeypatch.setattr(launches, "device_of", lambda invocation: torch.device("cuda"))
+    model, inputs = build("qwen3", layers=2).train(), batch(length=5)
+    expected, reports = outcome(model, model, inputs), []
     names = vars(sys.modules[type(model).__module__])
     before = dict(names)
     try:
         liger.apply_liger_kernel_to_qwen3(model=model, fused_linear_cross_entropy=False)
-        assert_same(outcome(fn := compiled(model), model, inputs), expected)
+        for known, options in ((dict, {}), (KNOWN, {"backward": "fused"})):
+            monkeypatch.setattr(bindings, "known", known)
+            assert_same(outcome(fn := compiled(model, **options), model, inputs), expected)
+            reports.append(explain(fn))
+            if not ON_GPU:  # The interpreter has no bfloat16 to check a binding with.
+                monkeypatch.setattr(bindings, "_verdict", lambda *args: None)
     finally:
         names.update(before)
-    report = explain(fn)
-    fused = collections.Counter(call.op.partition("::")[2] for call in report.calls if call.backward == "fused")
-    if not ON_GPU:
-        assert all(call.fused for call in report.calls), report
-        assert fused["LigerRopeFunction"] == 1 and fused["LigerRMSNormFunction"] == NORMS["qwen3"], report
-        return
-    # Here a kernel that has no neighbour can run as it is. The rope then overwrites what such a kernel has made.
-    assert all(call.fused or "no neighbour" in call.reason or "Rope" in call.op for call in report.calls), report
-    assert fused["LigerRMSNormFunction"] == 2, report
+    derived, bound = reports
+    first, *others = derived.calls
+    assert "no neighbour" in first.reason and all(call.derived and call.backward == "fused" for call in others), derived
+    assert all(call.fused and not call.derived for call in bound.calls), bound
+    assert [region.ops for region in derived.regions] == [
+        x.ops for x in bound.regions if x.name != bound.calls[0].region
+    ]
+    assert len(derived.backward_regions) == len(bound.backward_regions) - 1

@@ -14,7 +14,7 @@ from benchmarks.run import Workload
 from benchmarks.ways import WAYS
 from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
 from thunder_ext import translators
-from thunder_ext.ir import program
+from thunder_ext.ir import program, staging
 from thunder_ext.ir.definition import as_written
 from thunder_ext.ir.passes import column_sums
 from thunder_ext.kernels import making
@@ -270,6 +270,29 @@ def test_rope_in_slices(shape, options, slices, definitions, monkeypatch):
     fn = lambda x, cos, sin: (op(x * 2, cos, sin), x.sum(-1))
     angles = randn(2, *shape[:-2], 1, options.get("rotary_dim", shape[-1]))
     assert_like_eager(jitted := jit(fn), fn, randn(*shape), *angles)
+    assert_fused(jitted, op)
+    assert len(definitions[0].stages[0].program.graph.writes) == slices
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("halves", "slices"),
+    [
+        (lambda a, b, c, s: [a * c - b * s, b * c + a * s], 2),
+        (lambda a, b, c, s: [a * c + b * s, b * c - a * s], 2),
+        (lambda a, b, c, s: [a * c - b * s, b * s + a * c], 0),
+        (lambda a, b, c, s: [a * 2 - b * s, b * 3 + a * s], 0),
+        (lambda a, b, c, s: [a * c - b * s, a * c + b * s], 0),
+    ],
+)
+def test_a_rope_that_is_written_half_by_half(halves, slices, dtype, definitions, monkeypatch):
+    monkeypatch.setattr(program, "LARGE", 0)
+    monkeypatch.setattr(staging, "LARGE", 0)
+    rotate = lambda x, cos, sin: torch.cat(halves(*x.chunk(2, -1), cos, sin), -1)
+    op = define("(Tensor x, Tensor cos, Tensor sin) -> Tensor", rotate)
+    thunder_ext.register(op, reference=rotate)
+    fn = lambda x, cos, sin: op(x / x.abs().sum(-1, keepdim=True), cos, sin)
+    assert_like_eager(jitted := jit(fn), fn, randn(5, 3, 32, dtype=dtype), *randn(2, 5, 1, 16, dtype=dtype))
     assert_fused(jitted, op)
     assert len(definitions[0].stages[0].program.graph.writes) == slices
 

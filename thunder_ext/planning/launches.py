@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from ..config import Settings
 from ..lowering.derived import DerivedLowering, device_of
 from ..ops.operator import FunctionOperator
 from ..reasons import WRITE_TO_A_CLONE, Reason
-from ..upstream import origins, traces, triton
+from ..upstream import origins, sizes, traces, triton
+from ..upstream.passes import Executor
+from ..upstream.proxies import TensorProxy
 from ..upstream.steps import BoundSymbol
+from ..upstream.traces import ltorch
 from .call import Call, call_of
 from .habits import RunsAsItIs
 from .memory import Memory
+from .products import side_by_side
 
 _ALONE = Reason("it has no neighbour to fuse with, and its own kernel is as fast", "Nothing is lost.")
 _ALIASED = Reason("it overwrites an argument that shares memory with another", WRITE_TO_A_CLONE)
 
 
-def review(lines: Sequence[BoundSymbol], memory: Memory, nvfuser: Any) -> None:
+def review(lines: Sequence[BoundSymbol], memory: Memory, nvfuser: Executor | None) -> None:
     """Once all calls are judged. Nobody has asked for these fusions, so each has to be safe and to pay."""
     derived = [(index, call) for index, line in enumerate(lines) if (call := call_of(line)) and call.is_derived]
     for index, call in derived:
@@ -29,8 +32,12 @@ def review(lines: Sequence[BoundSymbol], memory: Memory, nvfuser: Any) -> None:
             call.treatment.ledger.overwrites |= undeclared
             if any(places[n].may_overlap(other) for n in undeclared for other in (*places[:n], *places[n + 1 :])):
                 call.decline(_ALIASED)
-    for index, call in derived:
-        if _may_lose(call) and not _has_neighbour(lines, index, memory, nvfuser):
+    # Linears will be moved out from between a call and its neighbour.
+    lines = side_by_side(lines, is_patient=sizes.being_traced() is None or Settings.current().tune)
+    for index, line in enumerate(lines):
+        if (call := call_of(line)) is None or not _may_lose(call):
+            continue
+        if not (_has_neighbour(lines, index, memory, nvfuser) or _keeps_its_trace_whole(lines, index, call)):
             call.decline(_ALONE)
 
 
@@ -44,10 +51,23 @@ def _may_lose(call: Call) -> bool:
     return has_a_choice and len(derivation.launches) + derivation.computations == 1
 
 
-def _has_neighbour(lines: Sequence[BoundSymbol], index: int, memory: Memory, nvfuser: Any) -> bool:
+def _keeps_its_trace_whole(lines: Sequence[BoundSymbol], index: int, call: Call) -> bool:
+    """A pointwise kernel is as fast in either form, and a cut between two linears costs the host more than it does."""
+    assert call.lowered is not None
+    is_between = all(any(line.sym is ltorch.linear for line in side) for side in (lines[:index], lines[index + 1 :]))
+    return is_between and _runs_outside_traces(call) and not call.lowered.is_costly
+
+
+def _runs_outside_traces(call: Call) -> bool:
+    """Unless it fuses. A Function or a bare launch declares little of what it does, and there runs as in eager."""
+    op = call.invocation.op
+    return isinstance(op, FunctionOperator) or op.name.startswith(f"{triton.NAMESPACE}::")
+
+
+def _has_neighbour(lines: Sequence[BoundSymbol], index: int, memory: Memory, nvfuser: Executor | None) -> bool:
     """Whether its region would hold a line that makes what it reads, or reads what it makes."""
 
-    def storages(tensors: Iterable[Any]) -> set[int]:
+    def storages(tensors: Iterable[TensorProxy]) -> set[int]:
         return {memory[tensor].storage for tensor in tensors}
 
     def reads(line: BoundSymbol) -> set[int]:
@@ -70,7 +90,7 @@ def _has_neighbour(lines: Sequence[BoundSymbol], index: int, memory: Memory, nvf
             ):
                 continue
             call = call_of(line)
-            if not (call.fuses if call else traces.is_copy(line) or nvfuser.can_fuse(line)):
+            if not (call.fuses if call else traces.is_copy(line) or (nvfuser and nvfuser.can_fuse(line))):
                 return
             yield line
 
@@ -81,10 +101,7 @@ def _has_neighbour(lines: Sequence[BoundSymbol], index: int, memory: Memory, nvf
 
 
 def leave_out_the_unfused(lines: Sequence[BoundSymbol]) -> None:
-    """A Function or a bare launch declares little of what it does. Outside a trace it runs exactly as in eager."""
     for line in lines:
         call = call_of(line)
-        if call is not None and call.is_derived and call.reason is not None and origins.origin_of(line) is not None:
-            op = call.invocation.op
-            if isinstance(op, FunctionOperator) or op.name.startswith(f"{triton.NAMESPACE}::"):
-                raise RunsAsItIs(line, call, call.reason)
+        if call and call.is_derived and call.reason and _runs_outside_traces(call) and origins.origin_of(line):
+            raise RunsAsItIs(line, call, call.reason)

@@ -10,10 +10,12 @@ import torch
 
 from ...upstream import nvfuser
 from ..graph import Node, Value
-from ..terms import Elementwise, Result, Slice, Term, align, rebuilt, reshape
+from ..terms import Elementwise, Result, Slice, Term, align, rebuilt, reshape, spelling_of
 
 # Each element reads all the parts.
 _MOST_PARTS = 4
+# A rope's half in bfloat16, with its casts, is 7 steps deep.
+_MOST_DEPTH = 12
 _AT_MOST_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -31,6 +33,8 @@ def _with_choices(outputs: Sequence[Term], *, only_of_slices: bool) -> list[Term
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
         term = term.on(operands)
         parts = _parts(term) if isinstance(term, Result) else ()
+        if len(halves := _tensors(parts)) == len(parts) == 2 and (joined := _Halves(term, counter_to(2)).join(*halves)):
+            return joined
         if not 1 < len(parts) <= _MOST_PARTS or (only_of_slices and not all(map(_is_a_slice, _tensors(parts)))):
             return term
         return _chosen(term, parts, counter_to(len(parts)))
@@ -114,6 +118,59 @@ def _chosen(term: Term, parts: Sequence[Term | int], counted: Term) -> Term:
             )
     # nvFuser chooses in a wider type.
     return reshape(_cast(result, term.dtype), term.shape)
+
+
+class _Halves:
+    """`cat([a * c - b * s, b * c + a * s])` as one formula of the row whose halves are a and b."""
+
+    def __init__(self, joined: Term, counted: Term) -> None:
+        self._joined, self._has_row = joined, False
+        index = align(counted, [*[None] * (len(joined.shape) - 1), 0, None])
+        self._is_first = elementwise("eq", index.shape, torch.bool, index, 0)
+        self._both = functools.cache(self._merged)
+
+    def join(self, first: Term, second: Term) -> Term | None:
+        """None unless they are such formulas."""
+        both = self._both(first, second, 0) if isinstance(first, Elementwise) else None
+        return reshape(both, self._joined.shape) if both and self._has_row else None
+
+    def _merged(self, a: Term, b: Term, depth: int) -> Term | None:
+        """With a dimension before the last, along which it is first a and then b."""
+        if (a.shape, a.dtype) != (b.shape, b.dtype) or depth > _MOST_DEPTH:
+            return None
+        if a.structure == b.structure:
+            return align(a, [*range(len(a.shape) - 1), None, len(a.shape) - 1]) if a.dtype else a
+        if isinstance(a, Slice) and isinstance(b, Slice):
+            return self._of_slices(a, b)
+        if not (isinstance(a, Elementwise) and isinstance(b, Elementwise) and a.dtype):
+            return None
+        found = [self._both(x, y, depth + 1) for x, y in zip(a.operands, b.operands)]
+        operands = [each for each in found if each is not None]
+        if not len(operands) == len(a.operands) == len(b.operands):
+            return None
+        if spelling_of(a.node) == spelling_of(b.node):
+            return a.but(shape=_broadcast(operands), operands=tuple(operands))
+        if {a.node.op, b.node.op} != {"add", "sub"} or [x.dtype for x in operands] != [torch.float32] * 2:
+            return None
+        left, right = operands
+        signed = [elementwise("neg", right.shape, right.dtype, right) if x.node.op == "sub" else right for x in (a, b)]
+        return elementwise("add", _broadcast([left, right, self._is_first]), a.dtype, left, self._choice(*signed))
+
+    def _of_slices(self, a: Slice, b: Slice) -> Term | None:
+        (row,), (*outer, length) = a.operands, a.shape
+        if (b.operands, a.dim, b.dim) != (a.operands, len(outer), len(outer)) or row.shape[-1] != 2 * length:
+            return None
+        if (a.start, b.start) == (length, 0):
+            return _cast(self._choice(_as_one_of_many(a), _as_one_of_many(b)), a.dtype)
+        self._has_row = True
+        return reshape(row, (*outer, 2, length)) if (a.start, b.start) == (0, length) else None
+
+    def _choice(self, first: Term, second: Term) -> Term:
+        return elementwise("where", _broadcast([self._is_first, first]), first.dtype, self._is_first, first, second)
+
+
+def _broadcast(terms: Sequence[Term]) -> tuple[int, ...]:
+    return tuple(map(max, zip(*(term.shape for term in _tensors(terms)))))
 
 
 def _as_one_of_many(part: Term) -> Term:
