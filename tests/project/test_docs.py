@@ -38,7 +38,7 @@ def test_a_pages_code_runs(page, tmp_path):
     for line in blocks(page, "text").splitlines():
         assert line.partition("  # ")[0].strip() in printed
     if page.name == "README.md":
-        assert "nvFusion0: add, my_gate, gt, where" in printed
+        assert "nvFusion0: add, triton_kernel_gate_kernel, gt, where" in printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -81,4 +81,5 @@ def test_the_first_example_prints_both_traces():
 def test_the_demo():
     printed = python("-m", "examples.demo")
     assert printed.index("0 of 3 custom-op calls fused") < printed.index("3 of 3 custom-op calls fused")
+    assert printed.count("derived from its Triton kernels") == 3
     assert ("were simulated" in printed) != ("µs" in printed)
