@@ -280,7 +280,8 @@ def test_rope_in_slices(shape, options, slices, definitions, monkeypatch):
     [
         (lambda a, b, c, s: [a * c - b * s, b * c + a * s], 2),
         (lambda a, b, c, s: [a * c + b * s, b * c - a * s], 2),
-        (lambda a, b, c, s: [a * c - b * s, b * s + a * c], 0),
+        (lambda a, b, c, s: [a * c - b * s, b * s + a * c], 2),
+        (lambda a, b, c, s: [a * c + b * -s, b * s.sin() + a * c], 2),
         (lambda a, b, c, s: [a * 2 - b * s, b * 3 + a * s], 0),
         (lambda a, b, c, s: [a * c - b * s, a * c + b * s], 0),
     ],

@@ -139,11 +139,13 @@ class Memory:
         return run(*(values[p.name] if isinstance(p, TensorProxy) else _known_number(p) for p in given))
 
 
-def without_idle_copies(lines: list[BoundSymbol], inputs: Mapping[str, Place]) -> list[BoundSymbol]:
-    """Drop each `contiguous()` under no_grad that returns its tensor in eager, history and all. Thunder detaches it."""
+def without_idle_copies(
+    lines: list[BoundSymbol], inputs: Mapping[str, Place], *, only_detached: bool
+) -> list[BoundSymbol]:
+    """Drop each `contiguous()` that returns its tensor in eager, history and all. Under no_grad Thunder detaches it."""
 
     def is_suspect(line: BoundSymbol) -> bool:
-        return line.sym.name == "contiguous" and is_detached(line.output)
+        return line.sym.name == "contiguous" and (is_detached(line.output) or not only_detached)
 
     if not any(map(is_suspect, lines)):
         return lines

@@ -44,7 +44,11 @@ def open_writes(draft: Draft) -> Draft:
 
 
 def drop_idle_copies(draft: Draft) -> Draft:
-    return draft.with_lines(without_idle_copies([*draft.lines], draft.inputs)) if draft.trains else draft
+    """Most launchers begin with one, which would keep a reshape after it inside the kernel."""
+    has_launches = any(call.is_derived for _, call in draft.calls)
+    if not (draft.trains or has_launches):
+        return draft
+    return draft.with_lines(without_idle_copies([*draft.lines], draft.inputs, only_detached=not has_launches))
 
 
 def judge_calls(draft: Draft) -> Draft:

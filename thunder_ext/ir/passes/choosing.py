@@ -10,7 +10,7 @@ import torch
 
 from ...upstream import nvfuser
 from ..graph import Node, Value
-from ..terms import Elementwise, Result, Slice, Term, align, rebuilt, reshape, spelling_of
+from ..terms import Align, Elementwise, Result, Slice, Term, align, rebuilt, reshape, spelling_of
 
 # Each element reads all the parts.
 _MOST_PARTS = 4
@@ -139,7 +139,9 @@ class _Halves:
         if (a.shape, a.dtype) != (b.shape, b.dtype) or depth > _MOST_DEPTH:
             return None
         if a.structure == b.structure:
-            return align(a, [*range(len(a.shape) - 1), None, len(a.shape) - 1]) if a.dtype else a
+            return _as_one_of_many(a) if a.dtype else a
+        if isinstance(a, Align) and isinstance(b, Align):  # Each half has its own part of a table.
+            return self._choice(_as_one_of_many(a), _as_one_of_many(b))
         if isinstance(a, Slice) and isinstance(b, Slice):
             return self._of_slices(a, b)
         if not (isinstance(a, Elementwise) and isinstance(b, Elementwise) and a.dtype):
@@ -161,12 +163,13 @@ class _Halves:
         if (b.operands, a.dim, b.dim) != (a.operands, len(outer), len(outer)) or row.shape[-1] != 2 * length:
             return None
         if (a.start, b.start) == (length, 0):
-            return _cast(self._choice(_as_one_of_many(a), _as_one_of_many(b)), a.dtype)
+            return self._choice(_as_one_of_many(a), _as_one_of_many(b))
         self._has_row = True
         return reshape(row, (*outer, 2, length)) if (a.start, b.start) == (0, length) else None
 
     def _choice(self, first: Term, second: Term) -> Term:
-        return elementwise("where", _broadcast([self._is_first, first]), first.dtype, self._is_first, first, second)
+        chosen = elementwise("where", _broadcast([self._is_first, first]), first.dtype, self._is_first, first, second)
+        return chosen if first.dtype is torch.float32 else _cast(chosen, first.dtype)
 
 
 def _broadcast(terms: Sequence[Term]) -> tuple[int, ...]:
