@@ -324,6 +324,32 @@ def test_a_function_with_habits_of_its_own(kernels, function, reason):
     assert not call.fused and reason in call.reason
 
 
+class Once(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, counts):
+        ctx.counts, ctx.passes = counts, 0
+        return gate(x, x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        if ctx.counts:
+            ctx.passes += 1
+        return gate(dy, dy, 1.0 + ctx.passes), None
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_backward_fuses_unless_it_stores_on_its_context_for_these_arguments(kernels, counts):
+    def model(x):
+        return Once.apply(x + 1, counts).sin()
+
+    def twice(fn, x):
+        loss = fn(x).sum()
+        return [torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)]
+
+    torch.testing.assert_close(twice(fn := compiled(model), x := randn(5, 6, grad=True)), twice(model, x))
+    assert "stores on its context" in only_call(fn).reason if counts else only_call(fn).backward == "fused"
+
+
 def test_a_result_that_is_never_used_has_none_for_its_gradient(kernels):
     def model(x):
         return Choosy.apply(x + 1)[0].sin()

@@ -94,6 +94,27 @@ def test_a_global_is_read_at_each_call(monkeypatch):
     torch.testing.assert_close(derived(x), 2 * before)
 
 
+def _with_a_short_cut(x, factor, otherwise=torch.mul):
+    y = gate(x.cos(), x)
+    return y + 1 if torch.equal(factor, torch.tensor(1.0, device=x.device)) else otherwise(y, factor)
+
+
+@pytest.mark.parametrize("factor", [1.0, 3.0, float("nan"), [1.0], [1.0] * 5])
+def test_a_short_cut_for_a_factor_of_one(factor):
+    source = assert_derived(_with_a_short_cut, x := randn(5), torch.tensor(factor, device=x.device))
+    assert source.count("cos") == source.count("exp") == 1
+
+
+def test_a_number_that_the_launcher_computes_in_a_tensor():
+    assert_derived(lambda x: gate(x, x, float(torch.tensor(1.0) / torch.tensor(float(len(x))))), randn(5))
+
+
+def _reading_back(x):
+    number = torch.tensor([1.0], device=x.device)
+    launchers.gate_kernel[(1,)](x, x, number.view(1, 1), 1, 1.0, 16)
+    return gate(x, x, number.item())
+
+
 @functools.cache
 def _cached_ones(count, device):
     return torch.ones(count, device=device)
@@ -129,6 +150,12 @@ OUTSIDE = randn(5)
     ("launcher", "reason"),
     [
         (lambda x: gate(x, x, x.sum().item()), "reads the values in a tensor, at .*test_launchers.py"),
+        (_reading_back, "reads the values in a tensor"),
+        (lambda x: gate(x, x, 1.0 + torch.equal(x, x + 1)), "reads the values in a tensor"),
+        (lambda x: gate(x, x, 1.0 + torch.equal(x[0], x[1])), "reads the values in a tensor"),
+        (lambda x: _with_a_short_cut(x, x[0], lambda y, _: y.double()), "reads the values in a tensor"),
+        (lambda x: _with_a_short_cut(x, x[0], lambda y, _: x.add_(y) * 1), "reads the values in a tensor"),
+        (lambda x: _with_a_short_cut(x, x[0], lambda y, _: _with_a_short_cut(y, x[1])), "reads the values in a tensor"),
         (lambda x: gate(x, OUTSIDE), "uses a tensor that is not among its arguments"),
         (lambda x: gate(x, _cached_ones(5, x.device)), "keeps a tensor in the cache of `_cached_ones`"),
         (_with_a_table, "keeps something in `TABLES`"),

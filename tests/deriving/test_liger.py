@@ -32,6 +32,10 @@ CASES = {
     "geglu.LigerGELUMulFunction": [(5, 21), (5, 21)],
     "rope.LigerRopeFunction": [(2, 3, 5, 12), (2, 1, 5, 12), [1, 5, 12], [1, 5, 12]],
     "softmax.LigerSoftmaxFunction": [(5, 21)],
+    "swiglu.LigerFusedGateUpSiLUMulFunction": [(5, 42)],
+    "kl_div.LigerKLDivLossFunction": [(5, 21), [5, 21]],
+    "tvd.LigerTVDLossFunction": [(5, 21), [5, 21]],
+    "jsd.LigerJSDFunction": [(5, 21), [5, 21]],
 }
 
 

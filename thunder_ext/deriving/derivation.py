@@ -12,9 +12,9 @@ import torch
 
 from ..errors import brief
 from ..upstream import fakes, library, triton
-from .listening import Listener, Stop
+from .listening import READS_VALUES, Listener, Stop
 from .printing import Printer
-from .program import Program, Tensor, leaves_of, mapped
+from .program import Builder, Program, Tensor, leaves_of, mapped
 from .refusal import Refused, limited
 from .scanning import is_foreign
 
@@ -103,7 +103,7 @@ def _as_refusals() -> Iterator[None]:
     except Refused:
         raise
     except fakes.NEEDS_DATA as error:
-        raise Refused("reads the values in a tensor", _users_line(error)) from None
+        raise Refused(READS_VALUES, _users_line(error)) from None
     except Exception as error:
         raise Refused(f"fails on tensors without data ({brief(error)})", _users_line(error)) from error
 
@@ -141,37 +141,89 @@ def _unless_custom(op: str) -> None:
         raise Refused(f"calls {op}, whose effect cannot be followed")
 
 
-def _follow(run: Run, arguments: Any, autocast: dict[str, torch.dtype], device: torch.device) -> Derivation:
-    listener = Listener(device)
+@dataclass(frozen=True)
+class _Outcome:
+    """Of one way through a launcher."""
+
+    listener: Listener
+    # The new values of `written`, and the launcher's result.
+    values: tuple[list[Tensor], object]
+    written: tuple[int, ...]
+    same_as: tuple[int | None, ...]
+    viewed: frozenset[int]
+    # The result, with a shape and a dtype for each tensor.
+    form: str
+
+
+def _follow(run: Run, arguments: object, autocast: dict[str, torch.dtype], device: torch.device) -> Derivation:
+    builder, inputs = Builder(), [Tensor(given.shape) for given in givens_in(arguments)]
+
+    def outcome(*, answer: bool) -> _Outcome:
+        return _outcome(Listener(device, builder, answer=answer), run, arguments, inputs, autocast, device)
+
+    with fakes.unobserved(), fakes.faking(), limited(_MOST_STEPS):
+        usual = outcome(answer=False)
+        values = usual.values if usual.listener.question is None else _either(outcome(answer=True), usual)
+        program = builder.finish(inputs, values)
+    return Derivation(
+        program,
+        usual.written,
+        usual.same_as,
+        usual.viewed,
+        tuple(usual.listener.launches),
+        usual.listener.computations,
+        tuple(sorted(usual.listener.assumptions)),
+    )
+
+
+def _outcome(
+    listener: Listener,
+    run: Run,
+    arguments: object,
+    inputs: Sequence[Tensor],
+    autocast: dict[str, torch.dtype],
+    device: torch.device,
+) -> _Outcome:
     views = listener.views
 
     def rebind(tensor: torch.Tensor, other: torch.Tensor) -> None:
         with fakes.unobserved():
             views.write(tensor, views.read(other))
 
-    with fakes.unobserved(), fakes.faking(), limited(_MOST_STEPS):
-        blanks = {given: given.blank(device) for given in givens_in(arguments)}
-        inputs = [Tensor(given.shape) for given in blanks]
-        buffers = [*map(views.add, blanks.values(), inputs)]
-        before = [buffer.contents for buffer in buffers]
-        values = mapped(lambda leaf: blanks[leaf] if isinstance(leaf, Given) else leaf, arguments)
-        with fakes.autocast(autocast), fakes.WithoutData(_stop_at):
-            result = listener.follow(lambda: run(values, rebind))
-        written = [number for number, buffer in enumerate(buffers) if buffer.contents is not before[number]]
-        updates = [views.read(buffers[number].root) for number in written]
-        program = listener.builder.finish(inputs, (updates, listener.values_of(result)))
-        returned = [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]
-        viewed = frozenset(number for number, buffer in enumerate(buffers) if buffer in map(views.buffer_of, returned))
+    blanks = {given: given.blank(device) for given in givens_in(arguments)}
+    buffers = [*map(views.add, blanks.values(), inputs)]
+    before = [buffer.contents for buffer in buffers]
+    values = mapped(lambda leaf: blanks[leaf] if isinstance(leaf, Given) else leaf, arguments)
+    with fakes.autocast(autocast), fakes.WithoutData(_stop_at):
+        result = listener.follow(lambda: run(values, rebind))
+    written = [number for number, buffer in enumerate(buffers) if buffer.contents is not before[number]]
+    returned = [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]
     places = {id(blank): number for number, blank in enumerate(blanks.values())}
-    return Derivation(
-        program,
+    return _Outcome(
+        listener,
+        ([views.read(buffers[number].root) for number in written], listener.values_of(result)),
         tuple(written),
         tuple(places.get(id(tensor)) for tensor in returned),
-        viewed,
-        tuple(listener.launches),
-        listener.computations,
-        tuple(sorted(listener.assumptions)),
+        frozenset(number for number, buffer in enumerate(buffers) if buffer in map(views.buffer_of, returned)),
+        repr(mapped(lambda x: (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x, result)),
     )
+
+
+def _either(short: _Outcome, usual: _Outcome) -> object:
+    """A loss's backward takes a short cut if its gradient is 1. Both ways are computed, and one is chosen."""
+    assert usual.listener.question is not None
+    is_equal, launches = usual.listener.question
+    effects = [(way.listener.question, way.written, way.same_as, way.viewed, way.form) for way in (short, usual)]
+    if effects[0] != effects[1] or len(short.listener.launches) > launches:
+        raise Refused(READS_VALUES)
+    others = iter(leaves_of(short.values))
+
+    def chosen(leaf: object) -> object:
+        other = next(others)
+        is_open = isinstance(leaf, Tensor) and other is not leaf
+        return usual.listener.builder.pointwise(torch.where, is_equal, other, leaf) if is_open else leaf
+
+    return mapped(chosen, usual.values)
 
 
 class _KeepingSizes(fakes.TorchFunctionMode):
@@ -194,7 +246,7 @@ def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
 
     def attempt(device: torch.device) -> Any:
         with (
-            triton.launches_go_to(lambda launch: None),
+            triton.launches_go_to(lambda launch: fakes.forget_values(launch.arguments.values())),
             torch.no_grad(),
             fakes.WithoutData(_unless_custom),
             _KeepingSizes(),

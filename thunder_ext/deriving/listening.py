@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,10 +13,11 @@ import torch
 from ..upstream import fakes, library, triton
 from .accesses import Pointer
 from .launches import contents_after
-from .program import DEVICE, Builder, Step, Tensor, leaves_of, mapped
+from .program import DEVICE, Builder, Step, Tensor, leaves_of, mapped, tensors_in
 from .refusal import Refused
 from .views import Buffer, Views
 
+READS_VALUES = "reads the values in a tensor"
 _ALLOCATING = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 _FILLED = {f"{before}{name}{after}": value for name, value in (("zeros", 0), ("ones", 1))
            for before, after in (("", ""), ("", "_like"), ("new_", ""))}  # fmt: skip
@@ -44,10 +47,15 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 
 class Listener(fakes.TorchFunctionMode):
-    def __init__(self, device: torch.device) -> None:
+    """`answer` is what `torch.equal` says of two numbers in tensors. Listeners to one launcher share a builder."""
+
+    def __init__(self, device: torch.device, builder: Builder, *, answer: bool) -> None:
         super().__init__()
-        self.builder = Builder()
+        self.builder, self._answer = builder, answer
         self.views = Views(self.builder)
+        # Whether those two are equal, and how many launches came before the launcher asked.
+        self.question: tuple[Tensor, int] | None = None
+        self._repeats: collections.Counter[Hashable] = collections.Counter()
         self.assumptions: set[str] = set()
         # The names of the kernels, for each launch.
         self.launches: list[str] = []
@@ -84,6 +92,7 @@ class Listener(fakes.TorchFunctionMode):
             after = contents_after(launch, pointers, before, self.builder, self.assumptions)
         for buffer, name in names.items():
             buffer.contents = after.get(name, buffer.contents)
+        fakes.forget_values(launch.arguments.values())
         self.launches.append(launch.name)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,6 +103,8 @@ class Listener(fakes.TorchFunctionMode):
             given = _tensors((args, kwargs))
             if not all(map(self.views.knows, given)):
                 raise Refused("uses a tensor that is not among its arguments")
+            if func in (torch.equal, torch.Tensor.equal) and len(given) == 2:
+                return self._are_equal(*given)
             name, before = getattr(func, "__name__", ""), [(fakes.version(x), x.shape, x.stride()) for x in given]
             result = func(*args, **kwargs)
             pairs = [(x, was) for x, was in zip(given, before) if fakes.version(x) != was[0]]
@@ -104,6 +115,16 @@ class Listener(fakes.TorchFunctionMode):
             elif made := [tensor for tensor in _tensors(result) if not self.views.knows(tensor)]:
                 self._compute(func, name, args, kwargs, result, made)
             return result
+
+    def _are_equal(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        if a.shape != b.shape:
+            return False
+        if a.numel() != 1 or self.question is not None:
+            raise Refused(READS_VALUES)
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        pair = [self.builder.cast(self.builder.reshape(self.views.read(x), ()), x.dtype, dtype) for x in (a, b)]
+        self.question = self.builder.pointwise(operator.eq, *pair), len(self.launches)
+        return self._answer
 
     def _inside(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Another custom op is followed into its own kernel."""
@@ -125,6 +146,8 @@ class Listener(fakes.TorchFunctionMode):
         self.computations += 1
         if name in _FILLED:
             self.views.add(first, self.builder.full(first.shape, _FILLED[name], first.dtype))
+        elif name == "tensor" and args and type(args[0]) in (bool, int, float):
+            self.views.add(first, self.builder.full((), args[0], first.dtype))
         elif name in _COPYING and args:
             self.views.add(first, self.builder.reshape(self.views.read(args[0]), first.shape))
         elif name == "sum" and (total := self._total(first, *args, **kwargs)) is not None:
@@ -136,8 +159,11 @@ class Listener(fakes.TorchFunctionMode):
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
         stand_ins = mapped(lambda x: Tensor(tuple(x.shape)) if isinstance(x, torch.Tensor) else None, result)
-        self.builder.add(Step(func, self.values_of(tuple(args)), self.values_of(kwargs), stand_ins))
-        values = [value for value in leaves_of(stand_ins) if value is not None]
+        step = Step(func, self.values_of(tuple(args)), self.values_of(kwargs), stand_ins)
+        # Equal calls of one run stay apart, since they may draw random numbers.
+        call = func, repr(mapped(lambda x: [id(x)] if isinstance(x, Tensor) else repr(x), (step.args, step.kwargs)))
+        self._repeats[call] += 1
+        values = tensors_in(self.builder.once((call, self._repeats[call]), step).result)
         if not fakes.is_autocast_on():
             return values
         # The program runs without autocast.

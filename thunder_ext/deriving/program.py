@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -113,12 +113,19 @@ class Builder:
 
     _steps: list[Step] = field(default_factory=list)
     _known: dict[object, Tensor] = field(default_factory=dict)
+    _keyed: dict[Hashable, Step] = field(default_factory=dict)
     _makers: dict[Tensor, Step] = field(default_factory=dict)
     _drawbacks: dict[Tensor, str] = field(default_factory=dict)
 
     def add(self, step: Step) -> None:
         spend()
         self._steps.append(step)
+
+    def once(self, key: Hashable, step: Step) -> Step:
+        """The first step that was given with this key."""
+        if self._keyed.setdefault(key, step) is step:
+            self.add(step)
+        return self._keyed[key]
 
     def call(self, shape: Iterable[int], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
         spelled = [leaf if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves_of((args, kwargs))]

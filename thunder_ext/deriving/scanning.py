@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..errors import brief
-from ..upstream import library, triton
+from ..upstream import library, liger, triton
 
 _MOST_FUNCTIONS = 200
 _FOREIGN = frozenset({*sys.stdlib_module_names, "torch", "triton", "numpy", "packaging", "thunder", "thunder_ext"})
@@ -124,8 +124,19 @@ def _named_by(function: types.FunctionType, found: Scan) -> Iterator[Any]:
                 outer = outer.attribute(name)
             elif op != "EXTENDED_ARG":
                 outer = None
-            if outer is not None and op != "EXTENDED_ARG":
+            if outer is None or op == "EXTENDED_ARG":
+                continue
+            if (dispatcher := liger.dispatcher()) is not None and outer.read() is dispatcher:
+                yield from _dispatched_by(code, found)
+            else:
                 yield from _looked_at(outer, name, instructions[position + 1 :], found)
+
+
+def _dispatched_by(code: types.CodeType, found: Scan) -> Iterator[object]:
+    """Liger's dispatcher finds a launcher by its name, unless the user has chosen another implementation."""
+    for name, launcher in liger.dispatched_by(code).items():
+        found.readers[liger.DISPATCH, name] = functools.partial(liger.setting, name)
+        yield launcher
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,12 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
     found = dataclasses.replace(found, differentiable=tuple(n for n in found.differentiable if n not in problem.unused))
     if not found.differentiable:
         return Choice(None)
-    if not is_bound and _keeps_state(
-        op.target.backward if isinstance(op, FunctionOperator) else found.formula and found.formula.backward
-    ):
+    backward = op.target.backward if isinstance(op, FunctionOperator) else found.formula and found.formula.backward
+    keeps_state, fused = not is_bound and _keeps_state(backward), None
+    # A backward that is derived shows whether it stores anything for these arguments.
+    if fuse_backward and (not keeps_state or isinstance(lowering, DerivedLowering)):
+        fused = _fused(problem, lowering, found) if fuses else "the forward is not fused"
+    if keeps_state and not isinstance(fused, Launched):
         state = Reason(
             "a gradient is needed, and its backward stores on its context", "Have the backward keep no state."
         )
@@ -60,8 +63,7 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
             return Choice(Replayed(problem, found.differentiable, found.used), state.text if fuse_backward else None)
         return Choice(Recorded(problem, found.differentiable), None, state if fuses else None)
     reason = None
-    if fuse_backward:
-        fused = _fused(problem, lowering, found) if fuses else "the forward is not fused"
+    if fused is not None:
         if isinstance(fused, Traced) and fused.lines is not None and not tensors(fused.lines[2]):
             # With no line in the backward, its results would not require a gradient.
             fused = "it gives None for each input that needs a gradient"

@@ -116,11 +116,13 @@ class Launched(Gradient):
         if not context.materializes_grads and len(self.differentiable) > 1:
             raise Refused("tells a missing gradient from zeros, which a fused one could not")
         grads = [given[n] if n in given else torch.zeros_like(numbered[n]) for n in problem.output_numbers]
+        state = dict(vars(context))
+        found = self._python(context, self._python.as_given(context, grads, self.differentiable))
+        if state.keys() != vars(context).keys() or any(vars(context)[name] is not state[name] for name in state):
+            raise Refused("stores on its context")
         return [
             None if grad is None else fit_to(TensorSpec.of(numbered[number]), grad, problem.label(number))
-            for number, grad in zip(
-                problem.wanted, self._python(context, self._python.as_given(context, grads, self.differentiable))
-            )
+            for number, grad in zip(problem.wanted, found)
         ]
 
     def _derive(self) -> _Sized:

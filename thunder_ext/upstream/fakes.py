@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import torch
@@ -157,11 +157,21 @@ class WithoutData(DispatchMode):
             self._on_foreign(func.name())
         if func is torch.ops.aten.index.Tensor:
             needs_data = any(index is not None and index.itemsize == 1 for index in args[1])
+        elif func is torch.ops.aten._local_scalar_dense.default:
+            needs_data = getattr(args[0], "constant", None) is None
         else:
             needs_data = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
         if needs_data:
             raise fake_tensor.DataDependentOutputException(func)
         return func(*args, **kwargs or {})
+
+
+def forget_values(values: Iterable[object]) -> None:
+    """A fake tensor that was computed from Python's numbers has their value, and would keep it through a launch."""
+    for value in values:
+        if isinstance(value, FakeTensor) and value.constant is not None:
+            with unobserved():
+                value.fake_mode.fake_tensor_converter.invalidate_constant_aliases(value.constant)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -53,6 +54,13 @@ def implementation(name: str, impl: str | None = None, backend: str | None = Non
     except RuntimeError:
         return None
     return chosen.forward if chosen.autograd_function is None else chosen.call
+
+
+def dispatched_by(code: CodeType) -> dict[str, Callable[..., object]]:
+    """By op, the Triton implementations that code which calls the dispatcher may be naming."""
+    names = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
+    found = {name: sys.modules[DISPATCH].get_registered(name, TRITON) for name in names}
+    return {name: each.forward for name, each in found.items() if each is not None}
 
 
 def plain_loss(function: Any, args: Sequence[Any]) -> list[Any] | None:
