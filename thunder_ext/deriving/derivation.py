@@ -12,7 +12,7 @@ import torch
 
 from ..errors import brief
 from ..upstream import fakes, library, triton
-from .listening import READS_VALUES, Listener, Stop
+from .listening import READS_VALUES, Arguments, Function, Keywords, Listener, Stop
 from .printing import Printer
 from .program import Builder, Program, Tensor, leaves_of, mapped
 from .refusal import Refused, limited
@@ -22,6 +22,8 @@ from .scanning import is_foreign
 _MOST_STEPS = 300_000
 
 _Result = TypeVar("_Result")
+# The new values of the inputs that a launcher overwrites, and its result.
+Effects = tuple[list[Tensor], object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +40,14 @@ class Given:
         return tensor.requires_grad_(self.requires_grad)
 
 
-def givens_in(tree: Any) -> list[Given]:
+def givens_in(tree: object) -> list[Given]:
     return [*dict.fromkeys(leaf for leaf in leaves_of(tree) if isinstance(leaf, Given))]
 
 
 @dataclass(frozen=True)
 class Derivation:
-    # It takes one tensor for each `Given`. It returns the new values of `written`, and the launcher's result.
-    program: Program
+    # It takes one tensor for each `Given`.
+    program: Program[Effects]
     # The inputs that the launcher overwrites.
     written: tuple[int, ...]
     # For each tensor of the launcher's result, the input that it is, if any.
@@ -65,7 +67,7 @@ class Derivation:
         lines = [f"# Assumes that {assumption}." for assumption in self.assumptions] + printer.lines
         numbers = iter(self.same_as)
 
-        def as_returned(leaf: Any) -> Any:
+        def as_returned(leaf: object) -> object:
             number = next(numbers) if isinstance(leaf, Tensor) else None
             return leaf if number is None else self.program.inputs[number]
 
@@ -118,11 +120,11 @@ def _users_line(error: BaseException) -> str | None:
 
 
 # It runs the launcher on the arguments. With `rebind(tensor, other)` it can say that two hold the same values.
-Run = Callable[[Any, Callable[[torch.Tensor, torch.Tensor], None]], Any]
+Run = Callable[[Sequence[Any], Callable[[torch.Tensor, torch.Tensor], None]], object]
 
 
 def derivation_of(
-    run: Run, arguments: Any, device: torch.device, autocast: dict[str, torch.dtype] | None = None
+    run: Run, arguments: object, device: torch.device, autocast: dict[str, torch.dtype] | None = None
 ) -> Derivation:
     """`arguments` has a `Given` for each tensor. Raises Refused, and nothing else."""
     autocast = autocast or {}
@@ -146,8 +148,7 @@ class _Outcome:
     """Of one way through a launcher."""
 
     listener: Listener
-    # The new values of `written`, and the launcher's result.
-    values: tuple[list[Tensor], object]
+    values: Effects
     written: tuple[int, ...]
     same_as: tuple[int | None, ...]
     viewed: frozenset[int]
@@ -209,7 +210,7 @@ def _outcome(
     )
 
 
-def _either(short: _Outcome, usual: _Outcome) -> object:
+def _either(short: _Outcome, usual: _Outcome) -> Effects:
     """A loss's backward takes a short cut if its gradient is 1. Both ways are computed, and one is chosen."""
     assert usual.listener.question is not None
     is_equal, launches = usual.listener.question
@@ -229,22 +230,24 @@ def _either(short: _Outcome, usual: _Outcome) -> object:
 class _KeepingSizes(fakes.TorchFunctionMode):
     """Python makes an int of a length, and everything around the call would then be compiled for each one."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         if func is torch.Tensor.__len__ and args[0].ndim and isinstance(args[0].shape[0], torch.SymInt):
             raise Refused("takes `len` of a tensor whose length varies, where `shape[0]` would do")
         return func(*args, **kwargs or {})
 
 
-def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
+def predicted(run: Callable[[Sequence[object]], object], arguments: Sequence[object]) -> object:
     """What the launcher returns for tensors without data, whose sizes may be symbols. Raises Refused."""
     given = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, torch.Tensor)]
 
-    def like(device: torch.device, leaf: Any) -> Any:
+    def like(device: torch.device, leaf: object) -> object:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device)
 
-    def attempt(device: torch.device) -> Any:
+    def attempt(device: torch.device) -> object:
         with (
             triton.launches_go_to(lambda launch: fakes.forget_values(launch.arguments.values())),
             torch.no_grad(),

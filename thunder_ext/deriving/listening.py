@@ -25,6 +25,10 @@ _COPYING = frozenset({"contiguous", "clone", "reshape", "flatten", "reshape_as"}
 _ASSIGNING = {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor")}
 
 _Result = TypeVar("_Result")
+# A call of torch, as a function mode sees it.
+Function = Callable[..., Any]
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
 
 
 class Stop(BaseException):
@@ -42,7 +46,7 @@ def _stopping() -> Iterator[None]:
         raise Stop(refused) from None
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def _tensors(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -71,12 +75,13 @@ class Listener(fakes.TorchFunctionMode):
         except Stop as stop:
             raise stop.refused from None
 
-    def values_of(self, tree: Any) -> Any:
-        def value(leaf: Any) -> Any:
+    def values_of(self, tree: object) -> Any:
+        def value(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 return self.views.read(leaf)
-            is_device = isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf.partition(":")[0] == "cuda")
-            return DEVICE if is_device and torch.device(leaf).type == self._device.type else leaf
+            if isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf.partition(":")[0] == "cuda"):
+                return DEVICE if torch.device(leaf).type == self._device.type else leaf
+            return leaf
 
         return mapped(value, tree)
 
@@ -95,7 +100,9 @@ class Listener(fakes.TorchFunctionMode):
         fakes.forget_values(launch.arguments.values())
         self.launches.append(launch.name)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         kwargs = kwargs or {}
         with _stopping():
             if isinstance(func, (library.OpOverload, library.OpOverloadPacket)):
@@ -126,7 +133,7 @@ class Listener(fakes.TorchFunctionMode):
         self.question = self.builder.pointwise(operator.eq, *pair), len(self.launches)
         return self._answer
 
-    def _inside(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _inside(self, op: library.OpOverload | library.OpOverloadPacket, args: Arguments, kwargs: Keywords) -> object:
         """Another custom op is followed into its own kernel."""
         overload = op if isinstance(op, library.OpOverload) else library.choose_overload(op, args, kwargs)
         if (kernel := library.cuda_kernel_of(overload)) is None or library.has_declared_effect(overload):
@@ -138,7 +145,9 @@ class Listener(fakes.TorchFunctionMode):
             raise Refused(f"calls {library.name_of(op)}, which launches no Triton kernel")
         return result
 
-    def _compute(self, func: Any, name: str, args: Any, kwargs: Any, result: Any, made: list[torch.Tensor]) -> None:
+    def _compute(
+        self, func: Function, name: str, args: Arguments, kwargs: Keywords, result: object, made: list[torch.Tensor]
+    ) -> None:
         first = made[0]
         if name in _ALLOCATING:
             self.views.add(first, None)
@@ -157,7 +166,7 @@ class Listener(fakes.TorchFunctionMode):
                 if not self.views.knows(tensor):
                     self.views.add(tensor, value)
 
-    def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
+    def _record(self, func: Function, args: Arguments, kwargs: Keywords, result: object) -> list[Tensor]:
         stand_ins = mapped(lambda x: Tensor(tuple(x.shape)) if isinstance(x, torch.Tensor) else None, result)
         step = Step(func, self.values_of(tuple(args)), self.values_of(kwargs), stand_ins)
         # Equal calls of one run stay apart, since they may draw random numbers.
@@ -170,7 +179,12 @@ class Listener(fakes.TorchFunctionMode):
         return [self.builder.call(x.shape, torch.Tensor.to, x, y.dtype) for x, y in zip(values, _tensors(result))]
 
     def _total(
-        self, result: torch.Tensor, input: torch.Tensor, dim: Any = None, *rest: Any, **options: Any
+        self,
+        result: torch.Tensor,
+        input: torch.Tensor,
+        dim: int | Sequence[int] | None = None,
+        *rest: object,
+        **options: object,
     ) -> Tensor | None:
         if result.dtype is not input.dtype or not input.ndim or options.keys() - {"keepdim"}:
             return None
@@ -178,7 +192,7 @@ class Listener(fakes.TorchFunctionMode):
         with fakes.unobserved():
             return self.views.total(input, [each % input.ndim for each in dims])
 
-    def _write(self, func: Any, name: str, args: Any, kwargs: Any) -> None:
+    def _write(self, func: Function, name: str, args: Arguments, kwargs: Keywords) -> None:
         self.computations += 1
         if name == "__setitem__":
             target, source = args[0][args[1]], args[2]

@@ -6,7 +6,6 @@ import collections
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -78,10 +77,10 @@ class Printer:
             return f"{name}({', '.join(given)})"
         return f"{self.operand(args[0])}.{name.removeprefix('torch.Tensor.')}({', '.join(given[1:])})"
 
-    def operand(self, value: Any) -> str:
+    def operand(self, value: object) -> str:
         return f"({self.text(value)})" if isinstance(value, Tensor) and value in self._compound else self.text(value)
 
-    def text(self, value: Any) -> str:
+    def text(self, value: object) -> str:
         if isinstance(value, Tensor):
             return self._texts[value]
         if isinstance(value, dict):

@@ -6,13 +6,15 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from .refusal import spend
 
 Shape = tuple[int, ...]
+_Result = TypeVar("_Result", covariant=True)
+_Other = TypeVar("_Other")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,18 +33,18 @@ DEVICE = Device()
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
+    function: Callable[..., object]
+    args: tuple[object, ...]
     kwargs: dict[str, Any]
     # One tensor, or a tuple of them.
-    result: Any
+    result: object
 
     @property
     def reads(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))
 
 
-def mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
+def mapped(fn: Callable[[object], object], tree: object) -> Any:
     if isinstance(tree, dict):
         return {key: mapped(fn, item) for key, item in tree.items()}
     if not isinstance(tree, (list, tuple)) or isinstance(tree, torch.Size):
@@ -53,22 +55,22 @@ def mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
     return items if isinstance(tree, list) else tuple(items)
 
 
-def leaves_of(tree: Any) -> list[Any]:
-    found: list[Any] = []
+def leaves_of(tree: object) -> list[object]:
+    found: list[object] = []
     mapped(found.append, tree)
     return found
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
 
 
 @dataclass(frozen=True)
-class Program:
+class Program(Generic[_Result]):
     inputs: tuple[Tensor, ...]
     steps: tuple[Step, ...]
     # Tensors and plain values, in lists, tuples and dicts.
-    result: Any
+    result: _Result
     # The tensors that make it slower than the kernels that it stands for. Each text continues "it ...".
     costly: Mapping[Tensor, str]
 
@@ -76,7 +78,7 @@ class Program:
     def drawbacks(self) -> list[str]:
         return [*dict.fromkeys(self.costly.values())]
 
-    def pruned(self, result: Any) -> Program:
+    def pruned(self, result: _Other) -> Program[_Other]:
         """With another result, and only the steps that this needs."""
         needed, steps = {*tensors_in(result)}, []
         for step in reversed(self.steps):
@@ -87,11 +89,11 @@ class Program:
         return Program(self.inputs, tuple(reversed(steps)), result, costly)
 
     def run(self, inputs: Sequence[torch.Tensor | None], device: torch.device) -> Any:
-        values: dict[Any, Any] = {DEVICE: device, **dict(zip(self.inputs, inputs))}
+        values: dict[Tensor | Device, object] = {DEVICE: device, **dict(zip(self.inputs, inputs))}
         last_readers = {tensor: step for step in self.steps for tensor in step.reads}
         kept = {*tensors_in(self.result)}
 
-        def read(leaf: Any) -> Any:
+        def read(leaf: object) -> object:
             return values[leaf] if isinstance(leaf, (Tensor, Device)) else leaf
 
         for step in self.steps:
@@ -127,7 +129,7 @@ class Builder:
             self.add(step)
         return self._keyed[key]
 
-    def call(self, shape: Iterable[int], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    def call(self, shape: Iterable[int], function: Callable[..., object], *args: object, **kwargs: object) -> Tensor:
         spelled = [leaf if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves_of((args, kwargs))]
         if (key := (function, *spelled, *kwargs)) not in self._known:
             result = self._known[key] = Tensor(tuple(shape))
@@ -135,14 +137,14 @@ class Builder:
             self.add(self._makers[result])
         return self._known[key]
 
-    def pointwise(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    def pointwise(self, function: Callable[..., object], *args: object, **kwargs: object) -> Tensor:
         backwards = itertools.zip_longest(*(reversed(tensor.shape) for tensor in tensors_in(args)), fillvalue=1)
         return self.call([*map(max, backwards)][::-1], function, *args, **kwargs)
 
     def note_drawback(self, tensor: Tensor, drawback: str) -> None:
         self._drawbacks[tensor] = drawback
 
-    def _arguments(self, tensor: Tensor, function: Callable[..., Any]) -> tuple[Any, ...]:
+    def _arguments(self, tensor: Tensor, function: Callable[..., object]) -> tuple[Any, ...]:
         step = self._makers.get(tensor)
         return step.args if step is not None and step.function is function else ()
 
@@ -199,5 +201,5 @@ class Builder:
         shape[dim] = sum(tensor.shape[dim] for tensor in tensors)
         return self.call(shape, torch.cat, [*tensors], dim)
 
-    def finish(self, inputs: Sequence[Tensor], result: Any) -> Program:
+    def finish(self, inputs: Sequence[Tensor], result: _Other) -> Program[_Other]:
         return Program(tuple(inputs), tuple(self._steps), result, self._drawbacks).pruned(result)

@@ -24,19 +24,19 @@ _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Si
 class Derived:
     """A launcher in plain PyTorch. It is derived anew for each set of sizes, strides and plain arguments."""
 
-    def __init__(self, launcher: Callable[..., Any]) -> None:
+    def __init__(self, launcher: Callable[..., object]) -> None:
         functools.update_wrapper(self, launcher, updated=())
         self._launcher, self._name = launcher, getattr(launcher, "__name__", type(launcher).__name__)
         self._known: dict[object, Derivation] = {}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """What the launcher returns, on any device. It overwrites the arguments that the launcher does."""
         derivation, tensors = self._derive(args, kwargs)
         updates, result = derivation.program.run(tensors, tensors[0].device)
         seen = {fakes.storage_id(tensor) for tensor in tensors}
         numbers = iter(derivation.same_as)
 
-        def finished(leaf: Any) -> Any:
+        def finished(leaf: object) -> object:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
             return _in_own_memory(leaf, seen) if (number := next(numbers)) is None else tensors[number]
@@ -46,7 +46,7 @@ class Derived:
             tensors[number].detach().copy_(update)
         return result
 
-    def source(self, /, *args: Any, **kwargs: Any) -> str:
+    def source(self, /, *args: object, **kwargs: object) -> str:
         """The text of a Python function that does for such arguments what the launcher does."""
         derivation, tensors = self._derive(args, kwargs)
         signature = inspect.signature(self._launcher)
@@ -61,7 +61,7 @@ class Derived:
         name = self._name if self._name.isidentifier() else "derived"
         return derivation.source(name, [parameters], [spellings[id(tensor)] for tensor in tensors])
 
-    def _derive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Derivation, list[torch.Tensor]]:
+    def _derive(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[Derivation, list[torch.Tensor]]:
         tensors = [*{id(x): x for x in leaves_of((args, kwargs)) if isinstance(x, torch.Tensor)}.values()]
         try:
             if not tensors or not all(map(fakes.has_plain_storage, tensors)):
@@ -81,20 +81,20 @@ class Derived:
             raise DerivationError(message) from refused.__cause__
         return derivation, tensors
 
-    def _derivation(self, arguments: Any, givens: list[Given], device: torch.device) -> Derivation:
+    def _derivation(self, arguments: object, givens: list[Given], device: torch.device) -> Derivation:
         found = scan(self._launcher)
         if found.objection is not None:
             raise Refused(found.objection)
         key = repr((arguments, [givens.index(x) for x in leaves_of(arguments) if isinstance(x, Given)], found.state()))
         if (derivation := self._known.get(key)) is None:
             derivation = derivation_of(lambda given, _: self._launcher(*given[0], **given[1]), arguments, device)
-            # Any other object may have changed by the next call.
+            # object other object may have changed by the next call.
             if all(isinstance(leaf, (Given, *_PLAIN)) for leaf in leaves_of(arguments)):
                 self._known = {**dict([*self._known.items()][-_REMEMBERED:]), key: derivation}
         return derivation
 
 
-def spell(spelling: str, value: Any, note: Callable[[Any, str], object]) -> None:
+def spell(spelling: str, value: object, note: Callable[[object, str], object]) -> None:
     """Note each leaf of the value with the expression that gives it."""
     if isinstance(value, (list, tuple, dict)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -114,7 +114,7 @@ def _in_own_memory(tensor: torch.Tensor, seen: set[int]) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format) if is_shared else tensor.contiguous()
 
 
-def derive(launcher: Callable[..., Any]) -> Derived:
+def derive(launcher: Callable[..., object]) -> Derived:
     """What a function that launches Triton kernels computes, as a function in plain PyTorch that needs no GPU.
 
     Args:

@@ -38,10 +38,10 @@ class Scan:
         return "".join(f"{read()!r};" for read in self.readers.values())
 
 
-def scan(function: Any) -> Scan:
+def scan(function: object) -> Scan:
     """It follows the names in the code, through globals, closures, modules and classes."""
     found = Scan()
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     waiting = [function] if triton.is_imported() else []
     while waiting and len(seen) < _MOST_FUNCTIONS:
         if id(value := waiting.pop(0)) not in seen:
@@ -56,11 +56,11 @@ def scan(function: Any) -> Scan:
     return found
 
 
-def _may_launch(value: Any) -> bool:
+def _may_launch(value: object) -> bool:
     return triton.is_kernel(value) or (callable(value) and not isinstance(value, (type, types.BuiltinFunctionType)))
 
 
-def _reached(value: Any, found: Scan) -> Iterator[Any]:
+def _reached(value: Any, found: Scan) -> Iterator[object]:
     if isinstance(value, library.CustomOpDef):
         yield library.cuda_kernel_of(library.overload_of(value))
     elif isinstance(value, library.OpOverloadPacket):
@@ -86,7 +86,7 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _contents(cell: types.CellType) -> Any:
+def _contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
@@ -98,7 +98,7 @@ def is_foreign(module: object) -> bool:
     return str(module).partition(".")[0] in _FOREIGN
 
 
-def _named_by(function: types.FunctionType, found: Scan) -> Iterator[Any]:
+def _named_by(function: types.FunctionType, found: Scan) -> Iterator[object]:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
     if is_foreign(function.__globals__.get("__name__")):
         yield from map(_contents, cells.values())  # It may be a decorator's wrapper.
@@ -144,7 +144,7 @@ class _Outer:
     """A global or a variable of an enclosing function, or an attribute of one."""
 
     key: tuple[object, ...]
-    read: Callable[[], Any]
+    read: Callable[[], object]
     # Whether it is part of a library such as torch, whose constants need no watching.
     is_fixed: bool = False
 
@@ -154,7 +154,7 @@ class _Outer:
         return _Outer((*self.key, name), functools.partial(_attribute, self.read, name), is_fixed)
 
 
-def _looked_at(outer: _Outer, name: str, following: Sequence[dis.Instruction], found: Scan) -> Iterator[Any]:
+def _looked_at(outer: _Outer, name: str, following: Sequence[dis.Instruction], found: Scan) -> Iterator[object]:
     if isinstance(value := outer.read(), (dict, list, set)):
         if _stores_into(following):
             found.objection = f"keeps something in `{name}`"
@@ -190,7 +190,7 @@ def _stores_into(following: Sequence[dis.Instruction]) -> bool:
     return False
 
 
-def _attribute(read: Callable[[], Any], name: str) -> Any:
+def _attribute(read: Callable[[], object], name: str) -> object:
     """Without running any code of the owner's."""
     owner = read()
     if type(owner).__module__ == "torch._ops":

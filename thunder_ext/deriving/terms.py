@@ -8,7 +8,7 @@ import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 
@@ -19,7 +19,7 @@ _serials = itertools.count()
 
 
 class _Interning(type):
-    def __call__(cls, *fields: object) -> Any:
+    def __call__(cls, *fields: object) -> object:
         spend()
         if (term := _known.get(key := (cls, *fields))) is None:
             term = _known[key] = super().__call__(*fields)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ..deriving.program import Program, tensors_in
+from ..deriving.program import Program, Tensor, leaves_of, tensors_in
 from ..deriving.refusal import Refused
 from ..lowering.derived import DerivedLowering, backward_of, device_of, fills_its_context, givens, lowered_program
 from ..lowering.lowering import Lowered
@@ -22,7 +21,8 @@ from ..ops.schema import Parameter, Schema
 from ..reasons import Reason
 from ..upstream import nvfuser, sizes, steps, traces
 from ..upstream.library import Formula
-from ..upstream.proxies import TensorSpec, tensors, varies, with_torch_sizes
+from ..upstream.nvfuser_types import FusionDefinition, NvValue
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, tensors, varies, with_torch_sizes
 from .base import Gradient, Problem, fit_to
 from .formula import PythonBackward
 
@@ -42,7 +42,7 @@ class _Plan:
 @dataclass(frozen=True)
 class _Sized:
     plan: _Plan
-    program: Program
+    program: Program[list[Tensor]]
     lowered: Lowered
 
 
@@ -80,7 +80,7 @@ class Launched(Gradient):
         else:
             self._plan = self.now().plan
 
-        def trace() -> tuple[list[Any], Any]:
+        def trace() -> tuple[list[TensorProxy], Sequence[TensorProxy | None]]:
             inputs = [spec.proxy() for spec in self._specs]
             return inputs, self.backward(inputs, (), [])
 
@@ -100,7 +100,9 @@ class Launched(Gradient):
         except Blocked:
             return False
 
-    def _compute(self, values: Sequence[Any], rebind: Callable[[torch.Tensor, torch.Tensor], None]) -> list[Any]:
+    def _compute(
+        self, values: Sequence[Sequence[torch.Tensor]], rebind: Callable[[torch.Tensor, torch.Tensor], None]
+    ) -> list[torch.Tensor | None]:
         problem, invocation = self.problem, self.problem.invocation
         count = len(problem.specs)
         numbered, given = values[0][:count], dict(zip(self.differentiable, values[0][count:]))
@@ -135,13 +137,13 @@ class Launched(Gradient):
             whole = self._lowering.derivation(self._compute, [given], invocation, subject).program
         except Refused as refused:
             raise Blocked(refused.what if refused.kernel is None else f"has a {refused}") from None
-        gradients = whole.result[1]
+        gradients = [leaf if isinstance(leaf, Tensor) else None for leaf in leaves_of(whole.result[1])]
         if not (results := [*dict.fromkeys(tensors_in(gradients))]):
             raise Blocked("returns no gradient")
         program = whole.pruned(results)
         reads = tuple(number for number in range(len(given)) if program.reads(number))
         program = dataclasses.replace(program, inputs=tuple(whole.inputs[number] for number in reads))
-        plan = _Plan(reads, tuple(grad and results.index(grad) for grad in gradients))
+        plan = _Plan(reads, tuple(None if grad is None else results.index(grad) for grad in gradients))
         made, taken = with_torch_sizes((self._result_specs(plan), tuple(self._specs[number] for number in reads)))
         op = _BackwardOperator(f"{invocation.op.name}_backward", len(reads))
         call = Invocation(op, taken, {}, lambda values: [spec.empty() for spec in made])
@@ -153,7 +155,9 @@ class Launched(Gradient):
         specs = {place: self._specs[number] for number, place in zip(self.problem.wanted, plan.gradients)}
         return [specs[place] for place in sorted(place for place in specs if place is not None)]
 
-    def backward(self, numbered: Sequence[Any], extras: Sequence[Any], grads: list[Any]) -> Sequence[Any]:
+    def backward(
+        self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy], grads: list[TensorProxy]
+    ) -> Sequence[TensorProxy | None]:
         line, everything = _Line(self, self._result_specs(self._plan)), [*numbered, *grads]
         nvfuser.claim(line.symbol, _translate, _is_ours)
         results = line.emit(*(everything[number] for number in self._plan.reads))
@@ -165,7 +169,7 @@ class _Line(steps.Step):
         super().__init__(steps.helper_symbol(f"{gradient.problem.name}_backward"))
         self.gradient, self._specs = gradient, specs
 
-    def new_outputs(self) -> tuple[Any, ...]:
+    def new_outputs(self) -> tuple[TensorProxy, ...]:
         return tuple(spec.proxy() for spec in self._specs)
 
     def run(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -173,10 +177,12 @@ class _Line(steps.Step):
         return tuple(result.clone(memory_format=torch.contiguous_format) for result in results)
 
 
-def _is_ours(*args: Any, step: steps.Step) -> bool:
+def _is_ours(*args: object, step: steps.Step) -> bool:
     """An original backward has a line of the same name."""
     return isinstance(step, _Line)
 
 
-def _translate(*args: Any, step: _Line, fd: Any, lc_to_nv_map: Any) -> list[Any]:
+def _translate(
+    *args: TensorProxy, step: _Line, fd: FusionDefinition, lc_to_nv_map: Mapping[TensorProxy, NvValue]
+) -> list[NvValue]:
     return step.gradient.now().lowered.add_to(fd, [lc_to_nv_map[tensor] for tensor in args])

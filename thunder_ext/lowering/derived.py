@@ -24,17 +24,17 @@ from ..reasons import Reason
 from ..upstream import library
 from ..upstream.proxies import TensorSpec, tensors, with_torch_sizes
 from .lowering import Lowered, Lowering
-from .translation import Translation
+from .translation import Decline, Translation
 
 BY_HAND = "Register the op with a reference that is written by hand."
 _REMEMBERED = 256
 
 
-def forward_of(op: Operator) -> Callable[..., Any] | None:
+def forward_of(op: Operator) -> Callable[..., object] | None:
     return op.target.forward if isinstance(op, FunctionOperator) else library.cuda_kernel_of(op.target)
 
 
-def backward_of(op: Operator) -> Callable[..., Any] | None:
+def backward_of(op: Operator) -> Callable[..., object] | None:
     if not isinstance(op, FunctionOperator):
         return library.backward_of(op.target)
     return op.target.vjp if op.target.vjp is not torch.autograd.Function.vjp else op.target.backward
@@ -64,12 +64,14 @@ def device_of(invocation: Invocation) -> torch.device:
     return next((device for device in devices if device.type == "cuda"), devices[0])
 
 
-def lowered_program(invocation: Invocation, program: Program, pick: Callable[[Any, Any], Any]) -> Lowered | Reason:
+def lowered_program(
+    invocation: Invocation, program: Program[object], pick: Callable[[Sequence[torch.Tensor], Any], object]
+) -> Lowered | Reason:
     """`pick(inputs, result)` makes what the op returns of what the program does."""
     if program.drawbacks:
         return Reason(f"its derived form would be slower than its kernel: it {program.drawbacks[0]}", BY_HAND)
 
-    def derived(*values: Any) -> Any:
+    def derived(*values: object) -> object:
         given = tensors(values)
         return pick(given, program.run(given, given[0].device if given else torch.device("cuda:0")))
 
@@ -83,7 +85,7 @@ def lowered_program(invocation: Invocation, program: Program, pick: Callable[[An
 
 
 class DerivedLowering(Lowering):
-    def __init__(self, op: Operator, checker: Callable[..., Any] | None = None) -> None:
+    def __init__(self, op: Operator, checker: Callable[..., bool | Decline] | None = None) -> None:
         super().__init__(op.schema, Translation(), checker)
         self._op, self._forward = op, forward_of(op)
         self.forward_scan, self.backward_scan = scan(self._forward), scan(backward_of(op))
@@ -93,7 +95,7 @@ class DerivedLowering(Lowering):
         self._made_for = self.state()
 
     @property
-    def predictor(self) -> Callable[[Sequence[Any]], Any]:
+    def predictor(self) -> Callable[[Sequence[object]], object]:
         return self._predict
 
     def state(self) -> str:
@@ -108,7 +110,7 @@ class DerivedLowering(Lowering):
         twin._made_for = state
         return twin
 
-    def launch(self, op: Operator, values: Sequence[Any], context: Context | None = None) -> Any:
+    def launch(self, op: Operator, values: Sequence[object], context: Context | None = None) -> object:
         """Run the op's Python on one value per parameter."""
         assert self._forward is not None
         args, kwargs = op.schema.split(values)
@@ -116,7 +118,7 @@ class DerivedLowering(Lowering):
             return self._forward(context or Context((False,) * len(args)), *args[: op.passed], **kwargs)
         return self._forward(*args, **kwargs)
 
-    def _predict(self, values: Sequence[Any]) -> Any:
+    def _predict(self, values: Sequence[object]) -> object:
         if self.forward_scan.objection is not None:
             raise Refused(self.forward_scan.objection)
         if self._op.marks_dirty:
@@ -126,7 +128,7 @@ class DerivedLowering(Lowering):
             raise Refused("returns something other than tensors")
         return result
 
-    def derivation(self, run: Run, arguments: Any, invocation: Invocation, subject: object = None) -> Derivation:
+    def derivation(self, run: Run, arguments: object, invocation: Invocation, subject: object = None) -> Derivation:
         """Raises Refused. Calls with equal arguments and `subject` share their work."""
         key = repr((arguments, subject, invocation.op.passed, invocation.autocast, self.state()))
         if (found := self._known.get(key)) is None:
@@ -159,7 +161,7 @@ class DerivedLowering(Lowering):
         if (reason := _misfit(invocation, derivation)) is not None:
             return reason
 
-        def pick(given: Sequence[Any], outcome: Any) -> Any:
+        def pick(given: Sequence[torch.Tensor], outcome: tuple[Sequence[torch.Tensor], object]) -> list[torch.Tensor]:
             updates = dict(zip(derivation.written, outcome[0]))
             return [*(updates.get(number, given[number]) for number in invocation.mutated), *tensors(outcome[1])]
 

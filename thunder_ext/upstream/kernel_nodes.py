@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import TritonKernelVariable
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
@@ -15,11 +16,12 @@ from torch.utils._triton import has_triton
 
 from . import functions, triton
 from .dynamo import Backend
+from .triton import Kernel
 
 LAUNCH = triton_kernel_wrapper_mutation
 
 
-def parts_of(kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any], Sequence[Sequence[Any]]]:
+def parts_of(kwargs: Mapping[str, Any]) -> tuple[Kernel, dict[str, object], dict[str, Any], Sequence[Sequence[object]]]:
     """From a node's keywords: the kernel, its constant arguments, its other ones, and a grid for each configuration."""
     if kwargs["tma_descriptor_metadata"]:
         raise NotImplementedError("it takes a tensor descriptor")
@@ -27,7 +29,7 @@ def parts_of(kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any], dict[str, 
     return kernel_side_table.get_kernel(kwargs["kernel_idx"]), dict(constants), dict(kwargs["kwargs"]), kwargs["grid"]
 
 
-def identity_of(kernel: Any) -> Hashable:
+def identity_of(kernel: Kernel) -> Hashable:
     """Dynamo wraps a kernel in a new autotuner at each launch that has an option such as `num_warps`."""
     configs = getattr(kernel, "configs", None)
     if configs is None or len(configs) > 1 or configs[0].pre_hook is not None:
@@ -35,18 +37,18 @@ def identity_of(kernel: Any) -> Hashable:
     return identity_of(kernel.fn), repr(configs[0].all_kwargs())
 
 
-def launch(kernel: Any, grids: Sequence[tuple[int, ...]], arguments: Mapping[str, Any]) -> None:
+def launch(kernel: Kernel, grids: Sequence[tuple[int, ...]], arguments: Mapping[str, object]) -> None:
     """By position as far as possible, since a parameter may be called `self`."""
     rest = dict(arguments)
     first = [rest.pop(name) for name in itertools.takewhile(arguments.__contains__, kernel.arg_names)]
     kernel[_grid_of(kernel, grids)](*first, **rest)
 
 
-def _grid_of(kernel: Any, grids: Sequence[tuple[int, ...]]) -> Any:
+def _grid_of(kernel: Kernel, grids: Sequence[tuple[int, ...]]) -> triton.Grid:
     if len(grids) == 1:
         return grids[0]
 
-    def chosen(arguments: Mapping[str, Any]) -> tuple[int, ...]:
+    def chosen(arguments: Mapping[str, object]) -> tuple[int, ...]:
         for config, grid in zip(kernel.configs, grids):
             if all(arguments.get(name, value) == value for name, value in config.kwargs.items()):
                 return grid
@@ -62,7 +64,9 @@ def record_without_a_gpu() -> None:
         functions.wrap(VariableBuilder, "_wrap", _wrap)
 
 
-def _wrap(backend: Backend, as_ever: Any, self: Any, value: Any) -> Any:
+def _wrap(
+    backend: Backend, as_ever: Callable[[], VariableTracker], self: VariableBuilder, value: Kernel
+) -> VariableTracker:
     if not triton.is_kernel(value) or hasattr(value, "values"):
         return as_ever()
     self.install_guards(GuardBuilder.ID_MATCH)

@@ -20,7 +20,7 @@ LINEAR_CROSS_ENTROPY = "liger_kernel.ops.fused_linear_cross_entropy::LigerFusedL
 _PLAIN_LOSS = ("_input", "weight", "target", "bias", "ignore_index", "reduction")
 
 
-def dispatcher() -> Any:
+def dispatcher() -> object:
     """Liger's `dispatch(name, *args)`, if it is imported. Dynamo breaks its graph there."""
     return getattr(sys.modules.get(DISPATCH), "dispatch", None)
 
@@ -42,7 +42,7 @@ def setting(name: str) -> str:
     return settings[name]()
 
 
-def implementation(name: str, impl: str | None = None, backend: str | None = None) -> Callable[..., Any] | None:
+def implementation(name: str, impl: str | None = None, backend: str | None = None) -> Callable[..., object] | None:
     """What the dispatcher calls. Unless the user has chosen, that is the Triton one, whose Function has a binding.
 
     None if there is no such implementation, which the dispatcher is left to say.
@@ -63,7 +63,7 @@ def dispatched_by(code: CodeType) -> dict[str, Callable[..., object]]:
     return {name: each.forward for name, each in found.items() if each is not None}
 
 
-def plain_loss(function: Any, args: Sequence[Any]) -> list[Any] | None:
+def plain_loss(function: type[torch.autograd.Function], args: Sequence[object]) -> list[Any] | None:
     """The input, weight, target, bias, `ignore_index` and reduction of its fused linear cross-entropy.
 
     None unless it is a mean or a sum, and every other argument has its default.
@@ -92,7 +92,7 @@ def _linear_cross_entropy(
     use_token_scaling: bool,
     return_token_accuracy: bool,
     return_predicted_tokens: bool,
-    *tuning: Any,
+    *tuning: object,
 ) -> tuple[Tensor | None, ...]:
     shape = _input.shape[:1] if reduction == "none" else ()
     return (

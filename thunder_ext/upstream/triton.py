@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,9 @@ _MOST_CALLS = 700_000
 # That of the custom ops which stand for bare launches.
 NAMESPACE = "triton_kernel"
 
+# What `triton.jit` returns, perhaps under `autotune` and `heuristics`. Triton has no types to check it by.
+Kernel = Any
+Grid = Sequence[int] | Callable[[Mapping[str, object]], Sequence[int]]
 Handler = Callable[["Launch"], None]
 
 
@@ -30,7 +33,7 @@ class Unreadable(Exception):
     """Triton gives no IR for a launch. The message continues "the kernel ..."."""
 
 
-def _core(kernel: Any) -> Any:
+def _core(kernel: Kernel) -> Kernel:
     from triton.runtime.autotuner import Autotuner, Heuristics
 
     while isinstance(kernel, (Autotuner, Heuristics)):
@@ -42,7 +45,7 @@ def is_imported() -> bool:
     return "triton.runtime.autotuner" in sys.modules
 
 
-def is_kernel(value: Any) -> bool:
+def is_kernel(value: object) -> bool:
     """Whether it is what `triton.jit` returns, perhaps under `autotune` and `heuristics`."""
     if not is_imported():
         return False
@@ -51,7 +54,7 @@ def is_kernel(value: Any) -> bool:
     return issubclass(type(value), KernelInterface) and type(_core(value)) is JITFunction
 
 
-def name_of(kernel: Any) -> str:
+def name_of(kernel: Kernel) -> str:
     return str(_core(kernel).fn.__name__)
 
 
@@ -61,10 +64,10 @@ def is_tritons_own(file: str) -> bool:
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Any
+    kernel: Kernel
     grid: tuple[int, ...]
     # Every parameter's value, in order.
-    arguments: Mapping[str, Any]
+    arguments: Mapping[str, object]
 
     @property
     def name(self) -> str:
@@ -116,14 +119,16 @@ def _backend() -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _binder(kernel: Any) -> Callable[..., Any]:
+def _binder(kernel: Kernel) -> Callable[..., Any]:
     from triton.runtime.jit import create_function_from_signature
 
     return create_function_from_signature(kernel.signature, kernel.params, _backend())
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(kernel: Any, signature: tuple[Any, ...], constants: tuple[Any, ...]) -> str:
+def _compiled(
+    kernel: Kernel, signature: tuple[tuple[str, str], ...], constants: tuple[tuple[object, type, object], ...]
+) -> str:
     from triton._C.libtriton import ir, passes
     from triton.compiler import ASTSource
 
@@ -156,7 +161,7 @@ def _bounded() -> Iterator[None]:
         return
     calls = 0
 
-    def count(*event: Any) -> None:
+    def count(*event: object) -> None:
         nonlocal calls
         calls += 1
         if calls > _MOST_CALLS:
@@ -176,7 +181,7 @@ class _Listening(threading.local):
 _listening = _Listening()
 _lock = threading.Lock()
 _listeners = 0
-_stock: dict[type, Callable[..., Any]] = {}
+_stock: dict[type, Callable[..., object]] = {}
 
 
 @contextlib.contextmanager
@@ -204,14 +209,14 @@ def launches_go_to(handler: Handler) -> Iterator[None]:
                     kind.run = _stock.pop(kind)
 
 
-def _diverted(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _diverted(stock: Callable[..., object], ours: Callable[..., None]) -> Callable[..., object]:
+    def run(kernel: Kernel, /, *args: object, **kwargs: object) -> object:
         return (stock if _listening.handler is None else ours)(kernel, *args, **kwargs)
 
     return run
 
 
-def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+def _launch(kernel: Kernel, /, *args: object, grid: Grid, warmup: bool, **kwargs: object) -> None:
     bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kernel.arg_names if name in kwargs})
     bound.apply_defaults()
     assert _listening.handler is not None
@@ -220,7 +225,7 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
         _listening.handler(Launch(kernel, (*sizes, 1, 1)[:3], bound.arguments))
 
 
-def _choose(tuner: Any, /, *args: Any, **kwargs: Any) -> None:
+def _choose(tuner: Kernel, /, *args: object, **kwargs: object) -> None:
     """The first configuration that the tuner would try. It is not told, since another thread may be using it."""
     named = dict(zip(tuner.arg_names, args))
     prunes = len(tuner.configs) > 1 and tuner.early_config_prune

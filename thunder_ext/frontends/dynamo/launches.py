@@ -95,7 +95,7 @@ def _amount(size: int | torch.SymInt, node: Node) -> int | Amount:
     return Amount(expression)
 
 
-def _define(kernel: Any, constants: Mapping[str, Any], form: _Form) -> _Defined:
+def _define(kernel: triton.Kernel, constants: Mapping[str, object], form: _Form) -> _Defined:
     name = re.sub(r"\W", "_", triton.name_of(kernel), flags=re.ASCII).strip("_") or "kernel"
     with _lock:
         if (key := (kernel_nodes.identity_of(kernel), repr(constants), form)) not in _defined:
@@ -121,7 +121,7 @@ def _schema(form: _Form) -> tuple[str, list[str]]:
     return f"({listed}, SymInt[] launch_grids, SymInt[] launch_strides) -> ()", mutated
 
 
-def _launcher(kernel: Any, constants: Mapping[str, Any], form: _Form) -> Callable[..., None]:
+def _launcher(kernel: triton.Kernel, constants: Mapping[str, object], form: _Form) -> Callable[..., None]:
     def launch(*args: Any) -> None:
         *values, sizes, all_strides = args
         given, strides = values[: len(form.tensors)], iter(all_strides)
