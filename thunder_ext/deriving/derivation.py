@@ -12,9 +12,9 @@ import torch
 
 from ..errors import brief
 from ..upstream import fakes, library, triton
-from .listening import Listener, Stop
+from .listening import READS_VALUES, Arguments, Function, Keywords, Listener, Stop
 from .printing import Printer
-from .program import Program, Tensor, leaves_of, mapped
+from .program import Builder, Program, Tensor, leaves_of, mapped
 from .refusal import Refused, limited
 from .scanning import is_foreign
 
@@ -22,6 +22,8 @@ from .scanning import is_foreign
 _MOST_STEPS = 300_000
 
 _Result = TypeVar("_Result")
+# The new values of the inputs that a launcher overwrites, and its result.
+Effects = tuple[list[Tensor], object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +40,14 @@ class Given:
         return tensor.requires_grad_(self.requires_grad)
 
 
-def givens_in(tree: Any) -> list[Given]:
+def givens_in(tree: object) -> list[Given]:
     return [*dict.fromkeys(leaf for leaf in leaves_of(tree) if isinstance(leaf, Given))]
 
 
 @dataclass(frozen=True)
 class Derivation:
-    # It takes one tensor for each `Given`. It returns the new values of `written`, and the launcher's result.
-    program: Program
+    # It takes one tensor for each `Given`.
+    program: Program[Effects]
     # The inputs that the launcher overwrites.
     written: tuple[int, ...]
     # For each tensor of the launcher's result, the input that it is, if any.
@@ -65,7 +67,7 @@ class Derivation:
         lines = [f"# Assumes that {assumption}." for assumption in self.assumptions] + printer.lines
         numbers = iter(self.same_as)
 
-        def as_returned(leaf: Any) -> Any:
+        def as_returned(leaf: object) -> object:
             number = next(numbers) if isinstance(leaf, Tensor) else None
             return leaf if number is None else self.program.inputs[number]
 
@@ -103,7 +105,7 @@ def _as_refusals() -> Iterator[None]:
     except Refused:
         raise
     except fakes.NEEDS_DATA as error:
-        raise Refused("reads the values in a tensor", _users_line(error)) from None
+        raise Refused(READS_VALUES, _users_line(error)) from None
     except Exception as error:
         raise Refused(f"fails on tensors without data ({brief(error)})", _users_line(error)) from error
 
@@ -118,11 +120,11 @@ def _users_line(error: BaseException) -> str | None:
 
 
 # It runs the launcher on the arguments. With `rebind(tensor, other)` it can say that two hold the same values.
-Run = Callable[[Any, Callable[[torch.Tensor, torch.Tensor], None]], Any]
+Run = Callable[[Sequence[Any], Callable[[torch.Tensor, torch.Tensor], None]], object]
 
 
 def derivation_of(
-    run: Run, arguments: Any, device: torch.device, autocast: dict[str, torch.dtype] | None = None
+    run: Run, arguments: object, device: torch.device, autocast: dict[str, torch.dtype] | None = None
 ) -> Derivation:
     """`arguments` has a `Given` for each tensor. Raises Refused, and nothing else."""
     autocast = autocast or {}
@@ -141,60 +143,113 @@ def _unless_custom(op: str) -> None:
         raise Refused(f"calls {op}, whose effect cannot be followed")
 
 
-def _follow(run: Run, arguments: Any, autocast: dict[str, torch.dtype], device: torch.device) -> Derivation:
-    listener = Listener(device)
+@dataclass(frozen=True)
+class _Outcome:
+    """Of one way through a launcher."""
+
+    listener: Listener
+    values: Effects
+    written: tuple[int, ...]
+    same_as: tuple[int | None, ...]
+    viewed: frozenset[int]
+    # The result, with a shape and a dtype for each tensor.
+    form: str
+
+
+def _follow(run: Run, arguments: object, autocast: dict[str, torch.dtype], device: torch.device) -> Derivation:
+    builder, inputs = Builder(), [Tensor(given.shape) for given in givens_in(arguments)]
+
+    def outcome(*, answer: bool) -> _Outcome:
+        return _outcome(Listener(device, builder, answer=answer), run, arguments, inputs, autocast, device)
+
+    with fakes.unobserved(), fakes.faking(), limited(_MOST_STEPS):
+        usual = outcome(answer=False)
+        values = usual.values if usual.listener.question is None else _either(outcome(answer=True), usual)
+        program = builder.finish(inputs, values)
+    return Derivation(
+        program,
+        usual.written,
+        usual.same_as,
+        usual.viewed,
+        tuple(usual.listener.launches),
+        usual.listener.computations,
+        tuple(sorted(usual.listener.assumptions)),
+    )
+
+
+def _outcome(
+    listener: Listener,
+    run: Run,
+    arguments: object,
+    inputs: Sequence[Tensor],
+    autocast: dict[str, torch.dtype],
+    device: torch.device,
+) -> _Outcome:
     views = listener.views
 
     def rebind(tensor: torch.Tensor, other: torch.Tensor) -> None:
         with fakes.unobserved():
             views.write(tensor, views.read(other))
 
-    with fakes.unobserved(), fakes.faking(), limited(_MOST_STEPS):
-        blanks = {given: given.blank(device) for given in givens_in(arguments)}
-        inputs = [Tensor(given.shape) for given in blanks]
-        buffers = [*map(views.add, blanks.values(), inputs)]
-        before = [buffer.contents for buffer in buffers]
-        values = mapped(lambda leaf: blanks[leaf] if isinstance(leaf, Given) else leaf, arguments)
-        with fakes.autocast(autocast), fakes.WithoutData(_stop_at):
-            result = listener.follow(lambda: run(values, rebind))
-        written = [number for number, buffer in enumerate(buffers) if buffer.contents is not before[number]]
-        updates = [views.read(buffers[number].root) for number in written]
-        program = listener.builder.finish(inputs, (updates, listener.values_of(result)))
-        returned = [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]
-        viewed = frozenset(number for number, buffer in enumerate(buffers) if buffer in map(views.buffer_of, returned))
+    blanks = {given: given.blank(device) for given in givens_in(arguments)}
+    buffers = [*map(views.add, blanks.values(), inputs)]
+    before = [buffer.contents for buffer in buffers]
+    values = mapped(lambda leaf: blanks[leaf] if isinstance(leaf, Given) else leaf, arguments)
+    with fakes.autocast(autocast), fakes.WithoutData(_stop_at):
+        result = listener.follow(lambda: run(values, rebind))
+    written = [number for number, buffer in enumerate(buffers) if buffer.contents is not before[number]]
+    returned = [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]
     places = {id(blank): number for number, blank in enumerate(blanks.values())}
-    return Derivation(
-        program,
+    return _Outcome(
+        listener,
+        ([views.read(buffers[number].root) for number in written], listener.values_of(result)),
         tuple(written),
         tuple(places.get(id(tensor)) for tensor in returned),
-        viewed,
-        tuple(listener.launches),
-        listener.computations,
-        tuple(sorted(listener.assumptions)),
+        frozenset(number for number, buffer in enumerate(buffers) if buffer in map(views.buffer_of, returned)),
+        repr(mapped(lambda x: (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x, result)),
     )
+
+
+def _either(short: _Outcome, usual: _Outcome) -> Effects:
+    """A loss's backward takes a short cut if its gradient is 1. Both ways are computed, and one is chosen."""
+    assert usual.listener.question is not None
+    is_equal, launches = usual.listener.question
+    effects = [(way.listener.question, way.written, way.same_as, way.viewed, way.form) for way in (short, usual)]
+    if effects[0] != effects[1] or len(short.listener.launches) > launches:
+        raise Refused(READS_VALUES)
+    others = iter(leaves_of(short.values))
+
+    def chosen(leaf: object) -> object:
+        other = next(others)
+        is_open = isinstance(leaf, Tensor) and other is not leaf
+        return usual.listener.builder.pointwise(torch.where, is_equal, other, leaf) if is_open else leaf
+
+    return mapped(chosen, usual.values)
 
 
 class _KeepingSizes(fakes.TorchFunctionMode):
     """Python makes an int of a length, and everything around the call would then be compiled for each one."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         if func is torch.Tensor.__len__ and args[0].ndim and isinstance(args[0].shape[0], torch.SymInt):
             raise Refused("takes `len` of a tensor whose length varies, where `shape[0]` would do")
         return func(*args, **kwargs or {})
 
 
-def predicted(run: Callable[[Any], Any], arguments: Any) -> Any:
+def predicted(run: Callable[[Sequence[object]], object], arguments: Sequence[object]) -> object:
     """What the launcher returns for tensors without data, whose sizes may be symbols. Raises Refused."""
     given = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, torch.Tensor)]
 
-    def like(device: torch.device, leaf: Any) -> Any:
+    def like(device: torch.device, leaf: object) -> object:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device)
 
-    def attempt(device: torch.device) -> Any:
+    def attempt(device: torch.device) -> object:
         with (
-            triton.launches_go_to(lambda launch: None),
+            triton.launches_go_to(lambda launch: fakes.forget_values(launch.arguments.values())),
             torch.no_grad(),
             fakes.WithoutData(_unless_custom),
             _KeepingSizes(),
