@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
+from torch.nn.functional import linear
 
 import thunder_ext
 from tests.deriving import launchers
@@ -14,6 +15,7 @@ from tests.deriving.launchers import Norm, gate, gate_backward, turn_
 from tests.deriving.oracle import real_kernels
 from tests.support import DEVICE, ON_GPU, assert_like_eager, compiled, jit, randn
 from thunder_ext import CompilationError, FallbackWarning, OptionError, explain
+from thunder_ext.planning import launches
 
 pytestmark = pytest.mark.nvfuser
 DTYPES = [torch.float32, torch.bfloat16 if ON_GPU else torch.float16]
@@ -322,6 +324,32 @@ def test_a_function_with_habits_of_its_own(kernels, function, reason):
     assert not call.fused and reason in call.reason
 
 
+class Once(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, counts):
+        ctx.counts, ctx.passes = counts, 0
+        return gate(x, x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        if ctx.counts:
+            ctx.passes += 1
+        return gate(dy, dy, 1.0 + ctx.passes), None
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_backward_fuses_unless_it_stores_on_its_context_for_these_arguments(kernels, counts):
+    def model(x):
+        return Once.apply(x + 1, counts).sin()
+
+    def twice(fn, x):
+        loss = fn(x).sum()
+        return [torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)]
+
+    torch.testing.assert_close(twice(fn := compiled(model), x := randn(5, 6, grad=True)), twice(model, x))
+    assert "stores on its context" in only_call(fn).reason if counts else only_call(fn).backward == "fused"
+
+
 def test_a_result_that_is_never_used_has_none_for_its_gradient(kernels):
     def model(x):
         return Choosy.apply(x + 1)[0].sin()
@@ -364,6 +392,27 @@ def test_the_original_runs_where_nothing_is_gained(kernels):
     fn = compiled(model, require=op)
     assert_like_eager(fn, model, randn(5, 7), randn(7, 7))
     assert only_call(fn).fused
+
+
+def test_a_neighbour_beyond_a_linear_that_will_move(kernels, monkeypatch):
+    monkeypatch.setattr(launches, "device_of", lambda invocation: torch.device("cuda"))
+
+    def model(x, w, v, gain):
+        return Norm.apply(linear(x, w), gain) * linear(x, v)
+
+    assert_like_eager(fn := compiled(model), model, randn(5, 7, grad=True), randn(9, 7), randn(9, 7), randn(9))
+    assert only_call(fn).fused
+
+
+@pytest.mark.parametrize(("apply", "fuses"), [(lambda x, g: Gate.apply(x, x, 1.0), True), (Norm.apply, False)])
+def test_only_a_pointwise_function_fuses_to_keep_two_linears_in_one_trace(kernels, monkeypatch, apply, fuses):
+    monkeypatch.setattr(launches, "device_of", lambda invocation: torch.device("cuda"))
+
+    def model(x, w, gain):
+        return linear(apply(linear(x, w), gain), w)
+
+    assert_like_eager(fn := compiled(model), model, randn(5, 7, grad=True), randn(7, 7), randn(7))
+    assert only_call(fn).fused == fuses
 
 
 def test_the_original_runs_where_the_derived_form_would_lose(kernels):

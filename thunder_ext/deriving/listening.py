@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,10 +13,11 @@ import torch
 from ..upstream import fakes, library, triton
 from .accesses import Pointer
 from .launches import contents_after
-from .program import DEVICE, Builder, Step, Tensor, leaves_of, mapped
+from .program import DEVICE, Builder, Step, Tensor, leaves_of, mapped, tensors_in
 from .refusal import Refused
 from .views import Buffer, Views
 
+READS_VALUES = "reads the values in a tensor"
 _ALLOCATING = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 _FILLED = {f"{before}{name}{after}": value for name, value in (("zeros", 0), ("ones", 1))
            for before, after in (("", ""), ("", "_like"), ("new_", ""))}  # fmt: skip
@@ -22,6 +25,10 @@ _COPYING = frozenset({"contiguous", "clone", "reshape", "flatten", "reshape_as"}
 _ASSIGNING = {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor")}
 
 _Result = TypeVar("_Result")
+# A call of torch, as a function mode sees it.
+Function = Callable[..., Any]
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
 
 
 class Stop(BaseException):
@@ -39,15 +46,20 @@ def _stopping() -> Iterator[None]:
         raise Stop(refused) from None
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def _tensors(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
 
 
 class Listener(fakes.TorchFunctionMode):
-    def __init__(self, device: torch.device) -> None:
+    """`answer` is what `torch.equal` says of two numbers in tensors. Listeners to one launcher share a builder."""
+
+    def __init__(self, device: torch.device, builder: Builder, *, answer: bool) -> None:
         super().__init__()
-        self.builder = Builder()
+        self.builder, self._answer = builder, answer
         self.views = Views(self.builder)
+        # Whether those two are equal, and how many launches came before the launcher asked.
+        self.question: tuple[Tensor, int] | None = None
+        self._repeats: collections.Counter[Hashable] = collections.Counter()
         self.assumptions: set[str] = set()
         # The names of the kernels, for each launch.
         self.launches: list[str] = []
@@ -63,12 +75,13 @@ class Listener(fakes.TorchFunctionMode):
         except Stop as stop:
             raise stop.refused from None
 
-    def values_of(self, tree: Any) -> Any:
-        def value(leaf: Any) -> Any:
+    def values_of(self, tree: object) -> Any:
+        def value(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 return self.views.read(leaf)
-            is_device = isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf.partition(":")[0] == "cuda")
-            return DEVICE if is_device and torch.device(leaf).type == self._device.type else leaf
+            if isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf.partition(":")[0] == "cuda"):
+                return DEVICE if torch.device(leaf).type == self._device.type else leaf
+            return leaf
 
         return mapped(value, tree)
 
@@ -84,9 +97,12 @@ class Listener(fakes.TorchFunctionMode):
             after = contents_after(launch, pointers, before, self.builder, self.assumptions)
         for buffer, name in names.items():
             buffer.contents = after.get(name, buffer.contents)
+        fakes.forget_values(launch.arguments.values())
         self.launches.append(launch.name)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         kwargs = kwargs or {}
         with _stopping():
             if isinstance(func, (library.OpOverload, library.OpOverloadPacket)):
@@ -94,6 +110,8 @@ class Listener(fakes.TorchFunctionMode):
             given = _tensors((args, kwargs))
             if not all(map(self.views.knows, given)):
                 raise Refused("uses a tensor that is not among its arguments")
+            if func in (torch.equal, torch.Tensor.equal) and len(given) == 2:
+                return self._are_equal(*given)
             name, before = getattr(func, "__name__", ""), [(fakes.version(x), x.shape, x.stride()) for x in given]
             result = func(*args, **kwargs)
             pairs = [(x, was) for x, was in zip(given, before) if fakes.version(x) != was[0]]
@@ -105,7 +123,17 @@ class Listener(fakes.TorchFunctionMode):
                 self._compute(func, name, args, kwargs, result, made)
             return result
 
-    def _inside(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _are_equal(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        if a.shape != b.shape:
+            return False
+        if a.numel() != 1 or self.question is not None:
+            raise Refused(READS_VALUES)
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        pair = [self.builder.cast(self.builder.reshape(self.views.read(x), ()), x.dtype, dtype) for x in (a, b)]
+        self.question = self.builder.pointwise(operator.eq, *pair), len(self.launches)
+        return self._answer
+
+    def _inside(self, op: library.OpOverload | library.OpOverloadPacket, args: Arguments, kwargs: Keywords) -> object:
         """Another custom op is followed into its own kernel."""
         overload = op if isinstance(op, library.OpOverload) else library.choose_overload(op, args, kwargs)
         if (kernel := library.cuda_kernel_of(overload)) is None or library.has_declared_effect(overload):
@@ -117,7 +145,9 @@ class Listener(fakes.TorchFunctionMode):
             raise Refused(f"calls {library.name_of(op)}, which launches no Triton kernel")
         return result
 
-    def _compute(self, func: Any, name: str, args: Any, kwargs: Any, result: Any, made: list[torch.Tensor]) -> None:
+    def _compute(
+        self, func: Function, name: str, args: Arguments, kwargs: Keywords, result: object, made: list[torch.Tensor]
+    ) -> None:
         first = made[0]
         if name in _ALLOCATING:
             self.views.add(first, None)
@@ -125,6 +155,8 @@ class Listener(fakes.TorchFunctionMode):
         self.computations += 1
         if name in _FILLED:
             self.views.add(first, self.builder.full(first.shape, _FILLED[name], first.dtype))
+        elif name == "tensor" and args and type(args[0]) in (bool, int, float):
+            self.views.add(first, self.builder.full((), args[0], first.dtype))
         elif name in _COPYING and args:
             self.views.add(first, self.builder.reshape(self.views.read(args[0]), first.shape))
         elif name == "sum" and (total := self._total(first, *args, **kwargs)) is not None:
@@ -134,17 +166,25 @@ class Listener(fakes.TorchFunctionMode):
                 if not self.views.knows(tensor):
                     self.views.add(tensor, value)
 
-    def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
+    def _record(self, func: Function, args: Arguments, kwargs: Keywords, result: object) -> list[Tensor]:
         stand_ins = mapped(lambda x: Tensor(tuple(x.shape)) if isinstance(x, torch.Tensor) else None, result)
-        self.builder.add(Step(func, self.values_of(tuple(args)), self.values_of(kwargs), stand_ins))
-        values = [value for value in leaves_of(stand_ins) if value is not None]
+        step = Step(func, self.values_of(tuple(args)), self.values_of(kwargs), stand_ins)
+        # Equal calls of one run stay apart, since they may draw random numbers.
+        call = func, repr(mapped(lambda x: [id(x)] if isinstance(x, Tensor) else repr(x), (step.args, step.kwargs)))
+        self._repeats[call] += 1
+        values = tensors_in(self.builder.once((call, self._repeats[call]), step).result)
         if not fakes.is_autocast_on():
             return values
         # The program runs without autocast.
         return [self.builder.call(x.shape, torch.Tensor.to, x, y.dtype) for x, y in zip(values, _tensors(result))]
 
     def _total(
-        self, result: torch.Tensor, input: torch.Tensor, dim: Any = None, *rest: Any, **options: Any
+        self,
+        result: torch.Tensor,
+        input: torch.Tensor,
+        dim: int | Sequence[int] | None = None,
+        *rest: object,
+        **options: object,
     ) -> Tensor | None:
         if result.dtype is not input.dtype or not input.ndim or options.keys() - {"keepdim"}:
             return None
@@ -152,7 +192,7 @@ class Listener(fakes.TorchFunctionMode):
         with fakes.unobserved():
             return self.views.total(input, [each % input.ndim for each in dims])
 
-    def _write(self, func: Any, name: str, args: Any, kwargs: Any) -> None:
+    def _write(self, func: Function, name: str, args: Arguments, kwargs: Keywords) -> None:
         self.computations += 1
         if name == "__setitem__":
             target, source = args[0][args[1]], args[2]
