@@ -12,7 +12,7 @@ import thunder_ext
 from benchmarks.chains import CHAINS
 from benchmarks.run import Workload
 from benchmarks.ways import WAYS
-from tests.support import DEVICE, assert_like_eager, define, jit, randn, regions
+from tests.support import DEVICE, assert_like_eager, compiled, define, jit, randn, regions
 from thunder_ext import translators
 from thunder_ext.ir import program, staging
 from thunder_ext.ir.definition import as_written
@@ -296,6 +296,16 @@ def test_a_rope_that_is_written_half_by_half(halves, slices, dtype, definitions,
     assert_like_eager(jitted := jit(fn), fn, randn(5, 3, 32, dtype=dtype), *randn(2, 5, 1, 16, dtype=dtype))
     assert_fused(jitted, op)
     assert len(definitions[0].stages[0].program.graph.writes) == slices
+
+
+def test_such_a_rope_at_sizes_that_vary():
+    def fn(x, cos, sin):
+        a, b = (x / x.abs().sum(-1, keepdim=True)).chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    ours = compiled(fn)
+    for rows in (5, 6, 11):
+        assert_like_eager(ours, fn, randn(rows, 3, 32, grad=True), randn(rows, 1, 16), randn(rows, 1, 16))
 
 
 def test_a_region_that_returns_an_input_or_a_value_twice_is_left_to_nvfusers_own_schedule(definitions):
