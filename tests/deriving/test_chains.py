@@ -16,6 +16,7 @@ pytestmark = pytest.mark.nvfuser
 
 
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.mostly_slow
 def test_a_chain_is_one_region_each_way(name):
     trains = bool(CHAINS[name].trained)
     workload = Workload(name, trains, argparse.Namespace(tokens=12, hidden=600, dtype="bfloat16"), str(DEVICE))
@@ -27,6 +28,7 @@ def test_a_chain_is_one_region_each_way(name):
 
 
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.mostly_slow
 def test_a_chain_has_the_stages_of_its_families(name, monkeypatch):
     """With the rearrangements that large tensors get."""
     monkeypatch.setattr(program, "LARGE", 0)

@@ -204,6 +204,7 @@ def test_each_layout_has_its_own_derivation(kernels):
 
 
 @pytest.mark.parametrize("kind", ["Function", "bare"])
+@pytest.mark.mostly_slow
 def test_sizes_that_vary_compile_once(kernels, kind):
     def model(x, w):
         return (Norm.apply(x * 2, w) if kind == "Function" else gate(x * 2, x + w)).sin()

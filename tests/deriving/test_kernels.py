@@ -190,6 +190,7 @@ CASES = [line.split('"')[1] for line in LINES if line.startswith("    if WHICH")
 
 
 @pytest.mark.parametrize("which", [case for case in CASES if case not in {*REFUSED, "huge"}])
+@pytest.mark.mostly_slow
 def test_agrees_with_the_kernel(which):
     for size in SIZES:
         assert_derived(launch, *arguments(*size), which)

@@ -87,6 +87,7 @@ def count_derived(mode, seeds):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.mostly_slow
 def test_random_launches(mode):
     assert count_derived(mode, range(60)) >= 10
 

@@ -50,6 +50,7 @@ def definitions(monkeypatch):
 
 
 @pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.mostly_slow
 def test_a_chain_saves_only_its_inputs_and_outputs(name):
     saved, trace = saved_by(trained(name))
     assert saved <= {proxy.name for proxy in (*trace.args, *trace.output[0]["flat_output"])}
@@ -202,6 +203,7 @@ def test_cross_entropy_skips_the_maximum_only_if_the_logits_cannot_overflow(cap,
 
 
 @pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.slow
 def test_a_long_region_is_cut_into_equal_parts(grad, definitions):
     norm = define("(Tensor x, Tensor weight) -> Tensor", translators.rms_norm.reference)
     activate = define("(Tensor x) -> Tensor", translators.gelu.reference)

@@ -32,6 +32,7 @@ def python(*arguments):
 
 @pytest.mark.nvfuser
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.mostly_slow
 def test_a_pages_code_runs(page, tmp_path):
     (script := tmp_path / "page.py").write_text(blocks(page, "python"))
     printed = python(script)
@@ -71,6 +72,7 @@ def test_the_reference_has_each_familys_parameters():
 
 
 @pytest.mark.nvfuser
+@pytest.mark.slow
 def test_the_first_example_prints_both_traces():
     printed = python("-m", "examples.mul")
     assert "nvFusion0(" in printed
