@@ -251,7 +251,14 @@ def test_require_refuses_what_is_no_op(ops, words):
 
 @pytest.mark.nvfuser
 @pytest.mark.parametrize(
-    "name, remedy", [("strict", "thunder_ext_strict"), ("require", "Plugin"), ("thunder_ext_require", "Plugin")]
+    "name, remedy",
+    [
+        ("strict", "thunder_ext_strict"),
+        ("strct", "thunder_ext_strict"),
+        ("require", "Plugin"),
+        ("requir", "Plugin"),
+        ("thunder_ext_require", "Plugin"),
+    ],
 )
 def test_an_option_that_thunder_would_ignore_is_an_error(name, remedy):
     with pytest.raises(OptionError, match=remedy):

@@ -226,6 +226,12 @@ def test_importing_patches_nothing():
     subprocess.run([sys.executable, "-W", "ignore", "-c", IMPORT_PROBE], check=True)
 
 
+def test_the_families_need_no_import_of_their_own(monkeypatch):
+    monkeypatch.delattr(thunder_ext, "translators")
+    assert thunder_ext.translators.rms_norm.name == "rms_norm"
+    assert not hasattr(thunder_ext, "translator")
+
+
 def test_a_formula_that_is_given_as_a_reference_is_told_its_place():
     with pytest.raises(thunder_ext.RegistrationError, match="is a translator. Pass it as register's second"):
         thunder_ext.register(define("(Tensor x) -> Tensor", torch.neg), reference=formula(lambda x: -x))

@@ -1,5 +1,8 @@
 """Fuse PyTorch custom ops into their neighbours' nvFuser kernels under Lightning Thunder."""
 
+import importlib
+from types import ModuleType
+
 from . import collector
 
 with collector.collecting_once():
@@ -66,3 +69,10 @@ __all__ = [
     "torch_dtype",
     "unregister",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # The families are built on this package, so it cannot import them itself.
+    if name == "translators":
+        return importlib.import_module(f"{__name__}.translators")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

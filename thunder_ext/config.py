@@ -14,6 +14,8 @@ from .upstream import compilation
 SWITCHES = ("strict", "tune", "fast_math")
 _ONLY_OF_A_PLUGIN = ("require", "backward", "derive", "options")
 _PREFIX = "thunder_ext_"
+# One letter off. Other executors have options too.
+_ALIKE = 0.9
 # A compile option for `testing.check`, which makes a comparison of its own.
 UNAUDITED = "thunder_ext.unaudited"
 
@@ -60,10 +62,12 @@ def check_switch(name: str, value: object, subject: str) -> bool:
 def check_jit_options(options: Mapping[str, object]) -> None:
     """Those among the keywords of `thunder.jit` that are thunder_ext's."""
     for name in options:
-        # Thunder takes any keyword, and would ignore these.
-        if name in SWITCHES:
-            raise OptionError(f"thunder.jit: {name!r} is an unknown option. Did you mean {_PREFIX + name!r}?")
-        if (bare := name.removeprefix(_PREFIX)) in _ONLY_OF_A_PLUGIN:
+        # Thunder takes any keyword, and would ignore these and their misspellings.
+        near = difflib.get_close_matches(name.removeprefix(_PREFIX), (*SWITCHES, *_ONLY_OF_A_PLUGIN), 1, _ALIKE)
+        bare = near[0] if near else None
+        if bare in SWITCHES and name != _PREFIX + bare:
+            raise OptionError(f"thunder.jit: {name!r} is an unknown option. Did you mean {_PREFIX + bare!r}?")
+        if bare in _ONLY_OF_A_PLUGIN:
             given = "..." if bare == "options" else f"{bare}=..."
             raise OptionError(
                 f"thunder.jit: {name!r} is an unknown option. Pass executors=Plugin({given}).executors()."
