@@ -180,5 +180,7 @@ def test_kernels_for_any_size_become_one_list_at_a_size_that_keeps_coming(launch
             torch._dynamo.mark_static(arg, arg.ndim - 1)
         launched.clear()
         assert_like_eager(runner, fn, *args)
-    assert len(launched) == len(thunder_ext.explain(runner).regions) < len(launched[0][0]._sources())
+    # It takes the region's own arguments, and no views of them.
+    ((_, given, _),) = launched
+    assert sorted(arg.shape for arg in given) == sorted(arg.shape for arg in args)
     assert_same_bits_as_nvfuser(launched)
