@@ -44,7 +44,8 @@ def test_a_chain_has_the_stages_of_its_families(name, monkeypatch):
 
     derived, fused = stages("derived"), stages("fused")
     assert len(derived) == len(fused)
-    assert len(derived[0].writes) == len(fused[0].writes) and not derived[0].uses(["cat", "slice"])
+    assert [len(graph.writes) for graph in derived] == [len(graph.writes) for graph in fused]
+    assert not any(graph.uses(["cat", "slice"]) for graph in derived)
 
 
 def test_a_launchers_contiguous_leaves_no_reshape_in_the_kernel():

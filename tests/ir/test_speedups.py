@@ -399,6 +399,26 @@ def test_a_reshape_that_copies_keeps_every_bit(view, shape, is_wide, dtype, monk
     assert torch.equal(got.contiguous().view(torch.uint8), expected.contiguous().view(torch.uint8))
 
 
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize(
+    ("count", "width", "dtype"), [(2, 16, torch.bfloat16), (3, 5, torch.float32), (4, 8, torch.float32)]
+)
+def test_a_cat_of_computed_parts_shares_a_kernel_with_its_column_sums(
+    count, width, dtype, is_large, definitions, monkeypatch
+):
+    if is_large:
+        monkeypatch.setattr(program, "LARGE", 0)
+        monkeypatch.setattr(staging, "LARGE", 0)
+
+    def fn(x, y):
+        joined = torch.cat([x.sin(), -(x * y), y.cos(), x - y][:count], -1)
+        return joined, joined.float().sum((0, 1))
+
+    assert_like_eager(compiled(fn), fn, randn(2, 3, width, dtype=dtype), randn(2, 3, width, dtype=dtype))
+    ((stage,),) = [definition.stages for definition in definitions]
+    assert not stage.program.graph.uses(["cat"])
+
+
 def test_outputs_taken_apart_are_the_same(monkeypatch):
     monkeypatch.setattr(making, "define", lambda body, args, *rest: as_written(body, args).apart())
     op = define("(Tensor x) -> Tensor", torch.sin)

@@ -80,7 +80,7 @@ def with_torch_sizes(tree: object) -> Any:
 def varies(tree: object) -> bool:
     """Whether a size that changes from call to call is among the leaves, or their shapes."""
     distinct = {id(leaf): leaf for leaf in tensors(tree)}.values()
-    shapes = [TensorSpec.of(leaf).shape if isinstance(leaf, TensorProxy) else leaf.shape for leaf in distinct]
+    shapes = [[*map(pyval, leaf._shape)] if isinstance(leaf, TensorProxy) else leaf.shape for leaf in distinct]
     return any(type(leaf) is Size for leaf in leaves((tree, shapes)))
 
 

@@ -60,13 +60,26 @@ def map_arguments(fn: Callable[[Any], object], tree: object) -> Any:
 
 
 def arguments_in(tree: object) -> list[object]:
+    """The leaves that `map_arguments` visits."""
+    if isinstance(tree, dict):
+        tree = [*tree.values()]
+    elif isinstance(tree, slice):
+        tree = [tree.start, tree.stop, tree.step]
+    if not isinstance(tree, (list, tuple)):
+        return [tree]
     found: list[object] = []
-    map_arguments(found.append, tree)
+    for item in tree:
+        if isinstance(item, (list, tuple, dict, slice)):
+            found += arguments_in(item)
+        else:
+            found.append(item)
     return found
 
 
 def examples_in(tree: object) -> list[torch.Tensor]:
     """The example tensors of the nodes in it."""
+    if isinstance(tree, Node) and isinstance(example := graphs.value_of(tree), torch.Tensor):
+        return [example]
     values = [graphs.value_of(leaf) for leaf in arguments_in(tree) if isinstance(leaf, Node)]
     return [leaf for leaf in leaves(values) if isinstance(leaf, torch.Tensor)]
 

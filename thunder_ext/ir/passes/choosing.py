@@ -10,7 +10,7 @@ import torch
 
 from ...upstream import nvfuser
 from ..graph import Node, Value
-from ..terms import Align, Elementwise, Result, Slice, Term, align, rebuilt, reshape, spelling_of
+from ..terms import Align, Elementwise, Reduce, Result, Slice, Term, align, in_order, rebuilt, reshape, spelling_of
 
 # Each element reads all the parts.
 _MOST_PARTS = 4
@@ -28,18 +28,28 @@ def with_choices_of_slices(outputs: Sequence[Term]) -> list[Term]:
 
 
 def _with_choices(outputs: Sequence[Term], *, only_of_slices: bool) -> list[Term]:
-    counter_to = functools.cache(counter)
+    counter_to, summed = functools.cache(counter), _summed_down_columns(outputs)
 
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
+        needs_slices = only_of_slices and term not in summed
         term = term.on(operands)
         parts = _parts(term) if isinstance(term, Result) else ()
         if len(halves := _tensors(parts)) == len(parts) == 2 and (joined := _Halves(term, counter_to(2)).join(*halves)):
             return joined
-        if not 1 < len(parts) <= _MOST_PARTS or (only_of_slices and not all(map(_is_a_slice, _tensors(parts)))):
+        if not 1 < len(parts) <= _MOST_PARTS or (needs_slices and not all(map(_is_a_slice, _tensors(parts)))):
             return term
         return _chosen(term, parts, counter_to(len(parts)))
 
     return rebuilt(outputs, rule)
+
+
+def _summed_down_columns(outputs: Sequence[Term]) -> set[Term]:
+    """Each `cat` of computed parts before a sum such as a bias's gradient, if no row is reduced beside it."""
+    sums = [term for term in in_order(outputs) if isinstance(term, Reduce)]
+    if any(len(term.operands[0].shape) - 1 in term.dims for term in sums):
+        return set()
+    cats = (term for term in in_order(sums) if isinstance(term, Result) and term.call.node.op == "cat")
+    return {term for term in cats if all(isinstance(part, Elementwise) for part in _parts(term))}
 
 
 def _tensors(parts: Sequence[Term | int]) -> list[Term]:
