@@ -31,6 +31,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.mostly_slow
 def test_one_fault_in_32768_rows_is_found_on_either_side(fault, dtype, monkeypatch):
     monkeypatch.setattr(judging, "_BLOCK", 2**17)
     x = torch.randn(32768, 16).to(dtype)

@@ -97,6 +97,7 @@ def assert_all_in_one_region(fn, *, trains=False):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("apply", [gate_op, Gate.apply], ids=["triton_op", "Function"])
+@pytest.mark.mostly_slow
 def test_forward_and_backward_fuse(kernels, apply, dtype):
     def model(x, g, bias):
         return apply(x + bias, g, 0.5).tanh()
@@ -216,6 +217,7 @@ def test_sizes_that_vary_compile_once(kernels, kind):
     assert len(explain(fn).recompilations) == 1
 
 
+@pytest.mark.slow
 def test_a_length_that_python_would_fix_is_left_to_vary(kernels):
     def model(x, angles):
         return Turn.apply((x + 1).t(), angles).sin()

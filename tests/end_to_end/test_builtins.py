@@ -110,6 +110,7 @@ def test_torchs_samples(info):
         lambda x: x.clamp(-9, 9).to(torch.float8_e4m3fn).float() * 1,
     ],
 )
+@pytest.mark.mostly_slow
 def test_an_edge(fn):
     x = torch.tensor([0.0, 1.07, -100.0, 100.0, 300.3], device=DEVICE, requires_grad=True)
     assert_like_eager(compiled(fn), fn, x)

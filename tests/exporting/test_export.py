@@ -259,6 +259,7 @@ def test_families_and_writes_with_a_dynamic_size(inlined):
         ),
     ],
 )
+@pytest.mark.mostly_slow
 def test_kinds_of_call(inlined, schema, kernel, reference, call):
     register(op := define(schema, kernel), reference=reference)
     model = lambda x, y: call(op, x, y)

@@ -39,6 +39,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.mostly_slow
 def test_a_change_to_the_very_same_objects_is_traced_anew(change):
     model, x = Scale(), torch.randn(3, 4)
     jitted = under_plugin(model)

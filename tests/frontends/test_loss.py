@@ -52,6 +52,7 @@ def after_backward(fn, args, look=lambda logits: None):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("trained", [(True, True, True), (True, False, False), (False, True, False)])
+@pytest.mark.mostly_slow
 def test_the_backward_runs_in_chunks(reduction, trained, chunks):
     runner, args = compiled(fn := head(reduction=reduction)), arguments(trained=trained)
     torch.testing.assert_close(after_backward(runner, args), after_backward(fn, args))

@@ -58,6 +58,7 @@ def scaled_exp_op(setup_context=save_output):
 
 
 @pytest.mark.parametrize("setup_context", SETUPS)
+@pytest.mark.mostly_slow
 def test_any_setup_context_with_no_second_forward(way, setup_context):
     op = scaled_exp_op(setup_context)
     way.register(op, scaled_exp)
@@ -72,6 +73,7 @@ def test_any_setup_context_with_no_second_forward(way, setup_context):
 
 
 @pytest.mark.parametrize("setup_context", [save_output, save_computed])
+@pytest.mark.mostly_slow
 def test_what_the_op_did_not_save_is_freed(way, setup_context):
     op = scaled_exp_op(setup_context)
     way.register(op, scaled_exp)
@@ -148,6 +150,7 @@ def test_tensor_lists(way):
 
 
 @pytest.mark.parametrize("needs", [(True, False), (False, True), (True, True)])
+@pytest.mark.mostly_slow
 def test_needs_input_grad_is_exact_for_intermediates(way, needs):
     seen = []
 
@@ -204,6 +207,7 @@ def test_a_formula_may_ask_its_tensors_whether_they_require_a_gradient(
         (lambda: randn(2, 2), r"for `x`, returned a gradient of shape \[2, 2\]"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_gradient_that_does_not_fit_names_its_op(way, result, message):
     op = define(BINARY, torch.add, backward=lambda ctx, grad: (result(), None))
     way.register(op, lambda x, y: x + y)

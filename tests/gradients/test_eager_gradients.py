@@ -13,6 +13,7 @@ BACKWARDS = pytest.mark.parametrize("backward", ["original", "fused"])
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("used", [0, 1, 2])
+@pytest.mark.mostly_slow
 def test_an_unused_result_gives_no_gradient_and_no_nan(used, dynamic):
     def fn(x, w, zeros):
         h = x.sin() @ w
@@ -79,6 +80,7 @@ class DirtyByAHelper(Dirty):
 @BACKWARDS
 @pytest.mark.parametrize("function", [Dirty, DirtyByAHelper])
 @pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.mostly_slow
 def test_a_dirty_input_is_seen_and_fuses_if_only_the_result_is_used(function, grad, backward):
     thunder_ext.register(function, reference=lambda h: h * 0.5, backward=backward)
 
@@ -217,6 +219,7 @@ class PairWithSetup(Pair):
 @BACKWARDS
 @pytest.mark.parametrize("function", [Pair, PairWithSetup])
 @pytest.mark.parametrize("second", [lambda b: b * 2, lambda b: b.detach() * 2, lambda b: None])
+@pytest.mark.mostly_slow
 def test_a_backward_that_asks_for_none_gets_none(function, second, backward):
     def fn(x, w):
         a, b = function.apply(x.sin(), w.sin())

@@ -81,6 +81,7 @@ def test_nothing_is_recomputed_from_a_tensor_that_is_written_afterwards():
 
 
 @pytest.mark.parametrize(("name", "stages"), [("qknorm_rope", 2), ("adaln", 2), ("bias_gelu", 1)])
+@pytest.mark.mostly_slow
 def test_column_sums_leave_a_kernel_that_they_would_slow(name, stages, definitions):
     trained(name)
     assert [len(definition.stages) for definition in definitions] == [1, stages]
@@ -166,6 +167,7 @@ def test_the_bytes_that_a_row_keeps_over_a_reduction(name, mode, kept, definitio
         ("mask_softmax", 2048, 1, None),
     ],
 )
+@pytest.mark.mostly_slow
 def test_the_batches_and_registers_that_replace_nvfusers(name, hidden, given, expected, definitions):
     assert untried_for(program_of(name, definitions, hidden=hidden), given) == expected
 

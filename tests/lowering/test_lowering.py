@@ -147,6 +147,7 @@ def rotates(x, w):
         rotates,
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_reference_fuses_as_one_named_symbol(reference):
     op = define(BINARY, reference)
     symbol = thunder_ext.register(op, reference=reference).symbol

@@ -198,6 +198,7 @@ class Batch:
 
 
 @pytest.mark.parametrize("record", [Batch, types.SimpleNamespace])
+@pytest.mark.mostly_slow
 def test_a_changed_field_of_an_argument_gets_its_own_trace_if_it_may_matter(way, record):
     way.register(op := define("(Tensor x) -> Tensor", torch.neg), lambda x: -x)
 

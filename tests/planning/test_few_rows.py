@@ -35,6 +35,7 @@ def _registered():
 
 @pytest.mark.parametrize("shape", [(512,), (1, 512), (1, 1, 512)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.mostly_slow
 def test_the_products_fuse_with_the_activation_and_the_residual(shape, dtype):
     assert_like_eager(runner := compiled(mlp), mlp, *arguments(shape, dtype))
     assert_fused_with(runner, model_ops.swiglu, "linear", "linear")

@@ -44,6 +44,7 @@ def warned_by(run):
 
 
 @pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.mostly_slow
 def test_a_wrong_reference_runs_its_original_from_the_first_call_on(front, grad):
     wrong, right = leaky(), leaky(0.2)
     fn = lambda x: right(wrong(x - 0.5).sin()).exp()

@@ -181,6 +181,7 @@ PROGRAMS = [
 
 
 @pytest.mark.parametrize("fn", PROGRAMS)
+@pytest.mark.mostly_slow
 def test_programs_give_eagers_results_and_memory(way, fn):
     for op, reference in REFERENCES.items():
         way.register(op, reference)
@@ -421,6 +422,7 @@ def test_a_parameter_that_was_stepped_under_no_grad_still_gets_its_gradient(way,
     ids=["copy_", "copy_ to a view", "setitem", "add_", "op"],
 )
 @pytest.mark.parametrize("made", ["outside", "inside", "from w"])
+@pytest.mark.mostly_slow
 def test_no_gradient_flows_through_a_write_under_no_grad(way, track, made):
     way.register(double_add_, REFERENCES[double_add_])
     way.register(square, REFERENCES[square])

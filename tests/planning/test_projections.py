@@ -118,6 +118,7 @@ def test_a_large_norm_shares_the_forward_with_its_rope_and_not_the_backward(monk
 
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("sizes", [(2, 5), (1, 1)], ids=str)
+@pytest.mark.mostly_slow
 def test_a_caches_first_keys_are_written_by_the_ropes_kernel(sizes, is_large, monkeypatch):
     def fn(*args):
         q, k = rotary(True)(*args)

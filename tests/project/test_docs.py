@@ -80,6 +80,7 @@ def test_the_first_example_prints_both_traces():
 
 
 @pytest.mark.nvfuser
+@pytest.mark.slow
 def test_the_demo():
     printed = python("-m", "examples.demo")
     assert printed.index("0 of 3 custom-op calls fused") < printed.index("3 of 3 custom-op calls fused")

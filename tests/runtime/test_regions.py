@@ -106,6 +106,7 @@ def gate_halves(x):
 @pytest.mark.parametrize(
     "steps", [(normed, swap_halves), (transposed, swap_halves), (gate_halves, grouped), (gate_halves, normed, grouped)]
 )
+@pytest.mark.mostly_slow
 def test_slices_and_reshapes_leave_the_kernel(make, steps):
     ops = [define("(Tensor x) -> Tensor", step) for step in steps]
     for op, step in zip(ops, steps):
@@ -143,6 +144,7 @@ REARRANGEMENTS = [
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.mostly_slow
 def test_hoisting_keeps_the_values_of_any_rearrangement(seed):
     steps = random.Random(seed).choices(REARRANGEMENTS, k=5)
 

@@ -32,6 +32,7 @@ def sample(dtype=torch.float32):
 
 @pytest.mark.parametrize("backward", ["original", "fused"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.mostly_slow
 def test_a_right_translator_passes_and_nothing_is_disturbed(dtype, backward):
     op, args = norm_op(), sample(dtype)
     thunder_ext.register(op, formula(norm), reference=norm, backward=backward)
