@@ -86,6 +86,18 @@ def ratios(rows: Sequence[Row]) -> list[str]:
     return lines
 
 
+def speeds(rows: Sequence[Row]) -> dict[tuple[str, str, str], float]:
+    """By model, job and mode: how fast ours is against `torch.compile`, on the model as written."""
+    times = {
+        (row["model"], row["job"], row["way"]): row["ms"] for row in rows if "ms" in row and row["form"] == "written"
+    }
+    return {
+        (model, job, WAYS[way].mode): times[peer] / ms
+        for (model, job, way), ms in times.items()
+        if way.startswith("ours") and (peer := (model, job, way.replace("ours", "compile"))) in times
+    }
+
+
 def _ratio(ours: Row, peer: Row) -> str:
     text = f"{ours['way']} ({ours['form']}) is {peer['ms'] / ours['ms']:.2f}× as fast as {peer['way']} ({peer['form']})"
     if JOBS[ours["job"]].trains and ours["peak_bytes"] and peer["peak_bytes"]:

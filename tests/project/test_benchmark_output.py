@@ -25,6 +25,18 @@ def test_the_benchmarks_summary_and_chart():
     assert heights == [2, 4, 8, 4]
 
 
+def test_the_chart_puts_whole_models_first():
+    times = {"compile": 6, "ours": 3, "compile-reduce-overhead": 1, "ours-reduce-overhead": 2, "ours-max-autotune": 1}
+    rows = [{"model": "m", "job": "train", "form": "written", "way": way, "ms": ms} for way, ms in times.items()]
+    rows += [{**rows[1], "form": "custom", "ms": 1}, {"model": "n", "job": "train", "form": "written", "way": "ours"}]
+    chains = [ROW, {**ROW, "way": "opaque", "us": 4}]
+    first, second = chart.draw(chains, rows).axes
+    assert [[bar.get_height() for bar in axes.patches] for axes in (first, second)] == [[2, 0.5], [4]]
+    assert [label.get_text() for label in first.get_xticklabels()] == ["m\ntrain\ndefault", "m\ntrain\nreduce-overhead"]
+    with pytest.raises(ValueError, match="under both"):
+        chart.draw(chains, rows[:1])
+
+
 @pytest.mark.parametrize(
     ("text", "picture", "said"),
     [
