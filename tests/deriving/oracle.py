@@ -22,6 +22,13 @@ _LIBDEVICE = {
     "expm1": np.expm1,
     "exp": np.exp,
     "rint": np.rint,
+    "add_rn": np.add,
+    "sub_rn": np.subtract,
+    "mul_rn": np.multiply,
+    "div_rn": np.divide,
+    "rcp_rn": np.reciprocal,
+    "sqrt_rn": np.sqrt,
+    "fma_rn": lambda a, b, c: a * b + c,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "round": lambda x: np.copysign(np.floor(np.abs(x.astype(np.float64)) + 0.5), x).astype(x.dtype),
 }
@@ -29,7 +36,9 @@ _interpreted = functools.cache(InterpretedFunction)
 
 
 def _through_numpy(name):
-    return lambda x: tl.tensor(TensorHandle(_LIBDEVICE[name](x.handle.data), x.handle.dtype), x.type)
+    return lambda x, *more: tl.tensor(
+        TensorHandle(_LIBDEVICE[name](*(each.handle.data for each in (x, *more))), x.handle.dtype), x.type
+    )
 
 
 @contextlib.contextmanager

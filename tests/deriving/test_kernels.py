@@ -94,6 +94,11 @@ def rows(X, Y, T, n, WHICH: tl.constexpr, B: tl.constexpr):
         tl.store(Y + at, tl.sum(tl.load(block, boundary_check=(0, 1), padding_option="zero"), 0), live)
     if WHICH == "libdevice":
         tl.store(Y + at, libdevice.tanh(x) + libdevice.log1p(x * x) + libdevice.round(c * 0.5 - 3), live)
+    if WHICH == "libdevice that names its rounding":
+        tl.store(
+            Y + at, libdevice.sub_rn(libdevice.mul_rn(x, x), libdevice.rcp_rn(libdevice.add_rn(x * x, x * 0 + 2))), live
+        )
+        tl.store(X + at, libdevice.fma_rn(x, x, libdevice.div_rn(x, libdevice.sqrt_rn(x * x + 1))), live)
     if WHICH == "running sum":
         tl.store(Y + at, tl.cumsum(x, 0), live)
     if WHICH == "atomic total":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,7 @@ import torch
 from .algebra import apply, constant, opposite, test
 from .integers import affine, bounds
 from .ir import Instruction
-from .pointwise import COMPARISONS, MATH
+from .pointwise import COMPARISONS, MATH, POINTWISE
 from .refusal import Refused
 from .terms import Term, arguments_of, number_of
 
@@ -37,6 +38,8 @@ _RENAMED = {
 _UNSIGNED = {"divui": "quotient", "remui": "remainder", "shrui": "shr", "maxui": "maximum", "minui": "minimum"}
 _CASTS = ("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "fp_to_fp")
 _SPOKEN = {"elementwise_inline_asm": "inline assembly", "mulhiui": "`umulhi`, as random numbers do"}
+# Libdevice's arithmetic that names the usual rounding, in single and double precision.
+_TO_NEAREST = re.compile(r"(?:[fd](add|sub|mul|div|rcp|sqrt|rsqrt)|(fma)f?)_rn")
 
 _Formula = Callable[..., Term]
 # Libdevice's functions that are not torch's of the same name. Each takes the result's dtype first.
@@ -51,10 +54,7 @@ _LIBDEVICE: dict[str, _Formula] = {
     "fmin": lambda dtype, a, b: apply("fmin", dtype, a, b),
     "fma": lambda dtype, a, b, c: apply("add", dtype, apply("mul", dtype, a, b), c),
     "fdivide": lambda dtype, a, b: apply("div", dtype, a, b),
-    "fdiv_rn": lambda dtype, a, b: apply("div", dtype, a, b),
-    "frcp_rn": lambda dtype, x: apply("div", dtype, constant(1, dtype), x),
-    "fsqrt_rn": lambda dtype, x: apply("sqrt", dtype, x),
-    "frsqrt_rn": lambda dtype, x: apply("rsqrt", dtype, x),
+    "rcp": lambda dtype, x: apply("div", dtype, constant(1, dtype), x),
     "exp10": lambda dtype, x: apply("pow", dtype, constant(10, dtype), x),
     "isnan": lambda dtype, x: apply("cast", dtype, test("ne", x, x)),
     "isinf": lambda dtype, x: apply("cast", dtype, test("eq", apply("abs", x.dtype, x), constant(math.inf, x.dtype))),
@@ -161,9 +161,11 @@ def _away_from_zero(x: Term) -> Term:
 
 def _from_libdevice(symbol: str, dtype: torch.dtype, operands: Sequence[Term]) -> Term:
     stem = symbol.removeprefix("__nv_").removeprefix("fast_")
+    if nearest := _TO_NEAREST.fullmatch(stem):
+        stem = nearest[1] or nearest[2]
     for name in (stem, stem.removesuffix("f"), stem.removesuffix("d")) if symbol.startswith("__nv_") else ():
         if name in _LIBDEVICE:
             return _LIBDEVICE[name](dtype, *operands)
-        if name in MATH:
+        if name in MATH or (nearest and name in POINTWISE):
             return apply(name, dtype, *operands)
     raise Refused(f"calls `{symbol}`")
