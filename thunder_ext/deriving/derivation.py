@@ -12,7 +12,7 @@ import torch
 
 from ..errors import brief
 from ..upstream import fakes, library, triton
-from .listening import READS_VALUES, Arguments, Function, Keywords, Listener, Stop
+from .listening import READS_VALUES, TAKES_ADDRESS, Arguments, Function, Keywords, Listener, Stop
 from .printing import Printer
 from .program import Builder, Program, Tensor, leaves_of, mapped
 from .refusal import Refused, limited
@@ -235,6 +235,8 @@ class _KeepingSizes(fakes.TorchFunctionMode):
     ) -> object:
         if func is torch.Tensor.__len__ and args[0].ndim and isinstance(args[0].shape[0], torch.SymInt):
             raise Refused("takes `len` of a tensor whose length varies, where `shape[0]` would do")
+        if func is torch.Tensor.data_ptr:
+            raise Refused(TAKES_ADDRESS)
         return func(*args, **kwargs or {})
 
 

@@ -108,7 +108,7 @@ class Execution:
     def _access(self, instruction: Instruction, operands: list[Value], path: _Path) -> Term:
         pointer, (kind, *_) = operands[0], instruction.types
         assert isinstance(pointer, Pointer)
-        if kind.dtype.itemsize != self._itemsizes[pointer.buffer]:
+        if kind.dtype.itemsize != self._itemsizes.get(pointer.buffer, kind.dtype.itemsize):
             raise Refused(f"reads `{pointer.buffer}` as another type")
         rest = [*map(term_of, operands[1:])]
         value = None if instruction.name == "load" else rest.pop(0)
@@ -122,6 +122,8 @@ class Execution:
         )
         spend(len(self.accesses))
         if (live := both(path.guard, mask)) is not FALSE:
+            if pointer.buffer not in self._itemsizes:
+                raise Refused(f"touches `{pointer.buffer}`, which has no elements")
             access = Access(how, pointer.buffer, pointer.offset, live, value, axes, owner, epoch, instruction.line)
             self.accesses.append(access)
         if value is not None:

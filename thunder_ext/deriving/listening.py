@@ -12,12 +12,14 @@ import torch
 
 from ..upstream import fakes, library, triton
 from .accesses import Pointer
+from .integers import affine
 from .launches import contents_after
 from .program import DEVICE, Builder, Step, Tensor, leaves_of, mapped, tensors_in
 from .refusal import Refused
 from .views import Buffer, Views
 
 READS_VALUES = "reads the values in a tensor"
+TAKES_ADDRESS = "calls `data_ptr()`"
 _ALLOCATING = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 _FILLED = {f"{before}{name}{after}": value for name, value in (("zeros", 0), ("ones", 1))
            for before, after in (("", ""), ("", "_like"), ("new_", ""))}  # fmt: skip
@@ -89,7 +91,9 @@ class Listener(fakes.TorchFunctionMode):
         names: dict[Buffer, str] = {}
         with _stopping(), fakes.unobserved():
             pointers = {
-                name: Pointer(names.setdefault(self.views.buffer_of(value), name), self.views.start_of(value))
+                name: Pointer(name, affine(0))
+                if self.views.is_placeholder(value)
+                else Pointer(names.setdefault(self.views.buffer_of(value), name), self.views.start_of(value))
                 for name, value in launch.arguments.items()
                 if isinstance(value, torch.Tensor)
             }
@@ -110,6 +114,8 @@ class Listener(fakes.TorchFunctionMode):
             given = _tensors((args, kwargs))
             if not all(map(self.views.knows, given)):
                 raise Refused("uses a tensor that is not among its arguments")
+            if func is torch.Tensor.data_ptr:
+                raise Refused(TAKES_ADDRESS)
             if func in (torch.equal, torch.Tensor.equal) and len(given) == 2:
                 return self._are_equal(*given)
             name, before = getattr(func, "__name__", ""), [(fakes.version(x), x.shape, x.stride()) for x in given]
@@ -149,6 +155,9 @@ class Listener(fakes.TorchFunctionMode):
         self, func: Function, name: str, args: Arguments, kwargs: Keywords, result: object, made: list[torch.Tensor]
     ) -> None:
         first = made[0]
+        if not first.numel() and (name in _ALLOCATING or name in _FILLED):
+            self.views.add_placeholder(first)
+            return
         if name in _ALLOCATING:
             self.views.add(first, None)
             return

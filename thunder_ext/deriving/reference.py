@@ -16,6 +16,7 @@ from .derivation import Derivation, Given, derivation_of
 from .program import leaves_of, mapped
 from .refusal import Refused
 from .scanning import scan
+from .watching import stopping_at
 
 _REMEMBERED = 64
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
@@ -87,8 +88,9 @@ class Derived:
             raise Refused(found.objection)
         key = repr((arguments, [givens.index(x) for x in leaves_of(arguments) if isinstance(x, Given)], found.state()))
         if (derivation := self._known.get(key)) is None:
-            derivation = derivation_of(lambda given, _: self._launcher(*given[0], **given[1]), arguments, device)
-            # object other object may have changed by the next call.
+            run = stopping_at(found.forbidden)(lambda given, _: self._launcher(*given[0], **given[1]))
+            derivation = derivation_of(run, arguments, device)
+            # Any other object may have changed by the next call.
             if all(isinstance(leaf, (Given, *_PLAIN)) for leaf in leaves_of(arguments)):
                 self._known = {**dict([*self._known.items()][-_REMEMBERED:]), key: derivation}
         return derivation

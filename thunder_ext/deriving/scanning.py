@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import functools
 import inspect
 import random
 import sys
+import textwrap
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,7 @@ import torch
 
 from ..errors import brief
 from ..upstream import library, liger, triton
+from .watching import Line
 
 _MOST_FUNCTIONS = 200
 _FOREIGN = frozenset({*sys.stdlib_module_names, "torch", "triton", "numpy", "packaging", "thunder", "thunder_ext"})
@@ -31,6 +34,8 @@ class Scan:
     launches: bool = False
     # Why it cannot be run on tensors without data, or be left out of later calls. It continues "the launcher ...".
     objection: str | None = None
+    # The objections that hold only for a call that comes to their line.
+    forbidden: dict[Line, str] = field(default_factory=dict)
     # Each reads a plain value that it gets from outside its arguments.
     readers: dict[object, Callable[[], object]] = field(default_factory=dict)
 
@@ -38,9 +43,27 @@ class Scan:
         return "".join(f"{read()!r};" for read in self.readers.values())
 
 
+@dataclass
+class _Findings(Scan):
+    # By the id of a value that cannot be guarded: the lines that name it, and the objection to changing it.
+    uses: dict[int, list[Line]] = field(default_factory=dict)
+    changed: dict[int, str] = field(default_factory=dict)
+
+    def note_change(self, line: Line, value: object, objection: str) -> None:
+        self.forbidden[line] = self.changed[id(value)] = objection
+
+    def finished(self, reached: Iterable[object]) -> Scan:
+        # What a launcher keeps may decide whether it comes to the line that changes it.
+        reading = {line: objection for key, objection in self.changed.items() for line in self.uses.get(key, ())}
+        forbidden, objection = reading | self.forbidden, self.objection
+        if forbidden and objection is None and any(map(_may_clean_up, reached)):
+            objection = next(iter(forbidden.values()))
+        return Scan(self.launches, objection, forbidden, self.readers)
+
+
 def scan(function: object) -> Scan:
     """It follows the names in the code, through globals, closures, modules and classes."""
-    found = Scan()
+    found = _Findings()
     seen: dict[int, object] = {}
     waiting = [function] if triton.is_imported() else []
     while waiting and len(seen) < _MOST_FUNCTIONS:
@@ -53,14 +76,14 @@ def scan(function: object) -> Scan:
                 found.objection = f"uses an object that cannot be inspected ({brief(error)})"
     if any(id(value) not in seen for value in waiting):
         found.objection = f"reaches more than {_MOST_FUNCTIONS} functions, too many to look through"
-    return found
+    return found.finished(seen.values())
 
 
 def _may_launch(value: object) -> bool:
     return triton.is_kernel(value) or (callable(value) and not isinstance(value, (type, types.BuiltinFunctionType)))
 
 
-def _reached(value: Any, found: Scan) -> Iterator[object]:
+def _reached(value: Any, found: _Findings) -> Iterator[object]:
     if isinstance(value, library.CustomOpDef):
         yield library.cuda_kernel_of(library.overload_of(value))
     elif isinstance(value, library.OpOverloadPacket):
@@ -98,7 +121,7 @@ def is_foreign(module: object) -> bool:
     return str(module).partition(".")[0] in _FOREIGN
 
 
-def _named_by(function: types.FunctionType, found: Scan) -> Iterator[object]:
+def _named_by(function: types.FunctionType, found: _Findings) -> Iterator[object]:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
     if is_foreign(function.__globals__.get("__name__")):
         yield from map(_contents, cells.values())  # It may be a decorator's wrapper.
@@ -107,13 +130,17 @@ def _named_by(function: types.FunctionType, found: Scan) -> Iterator[object]:
         instructions = [*dis.get_instructions(code)]
         # What the last instruction has loaded, if that is from outside the function.
         outer: _Outer | None = None
+        starts, line = dict(dis.findlinestarts(code)), (code, code.co_firstlineno)
         for position, instruction in enumerate(instructions):
+            line = code, starts.get(instruction.offset) or line[1]
             op, name = instruction.opname, instruction.argval
             is_outer = op.endswith("_GLOBAL") or (op.endswith("_DEREF") and name in cells)
             if is_outer and not op.startswith("LOAD"):
-                found.objection = f"changes the variable `{name}`"
+                old = function.__globals__.get(name) if op.endswith("_GLOBAL") else _contents(cells[name])
+                found.note_change(line, old, f"changes the variable `{name}`")
             elif op == "STORE_ATTR" and outer is not None:
-                found.objection = f"sets the attribute `{name}` of an object that outlives it"
+                old = outer.attribute(name).read()
+                found.note_change(line, old, f"sets the attribute `{name}` of an object that outlives it")
             if op == "LOAD_GLOBAL":
                 outer = _Outer(
                     (id(function.__globals__), name), functools.partial(function.__globals__.get, name, _MISSING)
@@ -129,7 +156,7 @@ def _named_by(function: types.FunctionType, found: Scan) -> Iterator[object]:
             if (dispatcher := liger.dispatcher()) is not None and outer.read() is dispatcher:
                 yield from _dispatched_by(code, found)
             else:
-                yield from _looked_at(outer, name, instructions[position + 1 :], found)
+                yield from _looked_at(outer, name, instructions[position + 1 :], line, found)
 
 
 def _dispatched_by(code: types.CodeType, found: Scan) -> Iterator[object]:
@@ -154,16 +181,35 @@ class _Outer:
         return _Outer((*self.key, name), functools.partial(_attribute, self.read, name), is_fixed)
 
 
-def _looked_at(outer: _Outer, name: str, following: Sequence[dis.Instruction], found: Scan) -> Iterator[object]:
+def _looked_at(
+    outer: _Outer, name: str, following: Sequence[dis.Instruction], line: Line, found: _Findings
+) -> Iterator[object]:
     if isinstance(value := outer.read(), (dict, list, set)):
         if _stores_into(following):
-            found.objection = f"keeps something in `{name}`"
+            found.note_change(line, value, f"keeps something in `{name}`")
         yield from value.values() if isinstance(value, dict) else value
     if (source := _source_of(value)) in _UNREPEATABLE:
-        found.objection = f"uses `{source}`, which gives something else at each call"
-    if _is_plain(value) and not outer.is_fixed:
+        found.forbidden[line] = f"uses `{source}`, which gives something else at each call"
+    if not _is_plain(value):
+        found.uses.setdefault(id(value), []).append(line)
+    elif not outer.is_fixed:
         found.readers[outer.key] = outer.read
     yield value
+
+
+def _may_clean_up(function: object) -> bool:
+    """Whether some of its code may run after it was stopped, when nothing watches its lines any more."""
+    if not isinstance(function, types.FunctionType) or is_foreign(function.__globals__.get("__name__")):
+        return False
+    if function.__code__.co_name == "<lambda>":
+        return False
+    try:
+        nodes = [*ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function.__code__))))]
+    except (OSError, SyntaxError):
+        return True
+    return "BaseException" in function.__code__.co_names or any(
+        node.type is None if isinstance(node, ast.ExceptHandler) else getattr(node, "finalbody", None) for node in nodes
+    )
 
 
 def _source_of(value: Any) -> str | None:

@@ -40,9 +40,18 @@ class Views:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._buffers: dict[int, Buffer] = {}
+        self._placeholders: dict[int, torch.Tensor] = {}
 
     def knows(self, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, fakes.FakeTensor) and fakes.storage_id(tensor) in self._buffers
+        is_fake = isinstance(tensor, fakes.FakeTensor)
+        return is_fake and (fakes.storage_id(tensor) in self._buffers or self.is_placeholder(tensor))
+
+    def is_placeholder(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, fakes.FakeTensor) and fakes.storage_id(tensor) in self._placeholders
+
+    def add_placeholder(self, tensor: torch.Tensor) -> None:
+        """One with no elements, which stands where None is not allowed. It may be passed around, and no more."""
+        self._placeholders[fakes.storage_id(tensor)] = tensor
 
     def add(self, tensor: torch.Tensor, value: Tensor | None) -> Buffer:
         """New memory. With no value it is as `empty` leaves it."""
@@ -57,6 +66,8 @@ class Views:
     def buffer_of(self, tensor: torch.Tensor) -> Buffer:
         if not self.knows(tensor):
             raise Refused("uses a tensor that is not among its arguments")
+        if self.is_placeholder(tensor):
+            raise Refused("has a tensor with no elements")
         buffer = self._buffers[fakes.storage_id(tensor)]
         if tensor.dtype is not buffer.contents.dtype or tensor.is_conj() or tensor.is_neg():
             raise Refused(f"sees memory of {buffer.contents.dtype} as {tensor.dtype}")

@@ -15,6 +15,7 @@ from ..deriving.program import Program
 from ..deriving.reference import spell
 from ..deriving.refusal import Refused
 from ..deriving.scanning import scan
+from ..deriving.watching import stopping_at
 from ..errors import brief
 from ..ops.context import Context
 from ..ops.invocation import Invocation, replace_tensors
@@ -91,6 +92,7 @@ class DerivedLowering(Lowering):
         self.forward_scan, self.backward_scan = scan(self._forward), scan(backward_of(op))
         self.fuses_backward = self.backward_scan.launches or fills_its_context(op)
         self.runs_on_cpu = not isinstance(op, FunctionOperator) and library.has_own_cpu_kernel(op.target)
+        self._watched = stopping_at(self.forward_scan.forbidden | self.backward_scan.forbidden)
         self._known: dict[str, Derivation | Refused] = {}
         self._made_for = self.state()
 
@@ -123,7 +125,7 @@ class DerivedLowering(Lowering):
             raise Refused(self.forward_scan.objection)
         if self._op.marks_dirty:
             raise Refused("marks an input as dirty")
-        result = predicted(functools.partial(self.launch, self._op), values)
+        result = predicted(self._watched(functools.partial(self.launch, self._op)), values)
         if not all(x is None or isinstance(x, torch.Tensor) for x in (result if type(result) is tuple else [result])):
             raise Refused("returns something other than tensors")
         return result
@@ -133,7 +135,7 @@ class DerivedLowering(Lowering):
         key = repr((arguments, subject, invocation.op.passed, invocation.autocast, self.state()))
         if (found := self._known.get(key)) is None:
             try:
-                found = derivation_of(run, arguments, device_of(invocation), invocation.autocast)
+                found = derivation_of(self._watched(run), arguments, device_of(invocation), invocation.autocast)
             except Refused as refused:
                 found = Refused(refused.what, refused.line, refused.kernel)  # Without its frames.
             if len(self._known) == _REMEMBERED:

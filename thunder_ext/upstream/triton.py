@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._library.triton import set_wrap_triton_enabled
 
 from ..errors import brief
 
@@ -156,10 +157,7 @@ class _TooLong(BaseException):
 @contextlib.contextmanager
 def _bounded() -> Iterator[None]:
     """The front end unrolls a `static_range` of any length, and offers no way to stop it."""
-    if sys.gettrace() is not None:  # A debugger's, which stays.
-        yield
-        return
-    calls = 0
+    before, calls = sys.gettrace(), 0
 
     def count(*event: object) -> None:
         nonlocal calls
@@ -171,7 +169,7 @@ def _bounded() -> Iterator[None]:
     try:
         yield
     finally:
-        sys.settrace(None)
+        sys.settrace(before)
 
 
 class _Listening(threading.local):
@@ -199,7 +197,9 @@ def launches_go_to(handler: Handler) -> Iterator[None]:
         _listeners += 1
     before, _listening.handler = _listening.handler, handler
     try:
-        yield
+        # Outside a `triton_op`, `wrap_triton` would send the launch through torch's dispatcher.
+        with set_wrap_triton_enabled(False):
+            yield
     finally:
         _listening.handler = before
         with _lock:
