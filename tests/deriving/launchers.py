@@ -179,6 +179,50 @@ def moments(x, fill, dims):
 
 
 @triton.jit
+def total_kernel(Partial, Out, count, stride, n, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    c, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.zeros([ROWS, BLOCK], tl.float32)
+    for start in range(0, count, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        total += tl.load(Partial + row * stride + c[None, :], (row < count) & (c[None, :] < n), other=0.0)
+    tl.store(Out + c, tl.sum(total, 0), c < n)
+
+
+def moments_in_two_launches(x, first, count):
+    """The squares' sums of `count` programs, from the `first` on."""
+    n = x.shape[1]
+    partial, out = x.new_zeros(4, 3, n), x.new_empty(n)
+    moments_kernel[(triton.cdiv(n, 8), 4)](x, partial, *x.shape, 8)
+    total_kernel[(triton.cdiv(n, 8),)](partial[first:, 2], out, count, 3 * n, n, 2, 8)
+    return out
+
+
+@triton.jit
+def unpack_kernel(Packed, Y, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    word = tl.load(Packed + at, at < count)
+    wrapped = tl.where(word < 100, word * word + word, word << 3)
+    tl.store(Y + at, (word & 15).to(tl.float32) - (word >> 4).to(tl.float32) + wrapped.to(tl.float32), at < count)
+
+
+def unpacked(packed):
+    y = torch.empty_like(packed, dtype=torch.float32)
+    unpack_kernel[(triton.cdiv(y.numel(), 64),)](packed, y, y.numel(), 64)
+    return y
+
+
+@triton.jit
+def shift_kernel(X, Bias, Y, rows, n, has_bias, BLOCK: tl.constexpr):
+    c = tl.arange(0, BLOCK)
+    for _ in range(rows):
+        x = tl.load(X + c, c < n)
+        if has_bias:
+            x += tl.load(Bias + c, c < n)
+        tl.store(Y + c, x + 1, c < n)
+        X += n
+        Y += n
+
+
+@triton.jit
 def strided_kernel(self, Out, stride, step, n, BLOCK: tl.constexpr):
     row, c = tl.program_id(0), tl.arange(0, BLOCK)
     tl.store(Out + row * n + c, tl.load(self + row * stride + c * step, c < n) * 2, c < n)

@@ -136,6 +136,66 @@ def test_a_bare_launch_that_is_given_strides(kernels, view):
     assert_all_in_one_region(fn)
 
 
+def test_a_function_that_wraps_its_kernel(kernels):
+    def launch(x):
+        y = torch.empty_like(x)
+        wrap_triton(launchers.gate_kernel)[(1,)](x, x, y, x.numel(), 1.0, 64)
+        return y
+
+    class Wrapping(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: launch(x))
+        backward = staticmethod(lambda ctx, dy: launch(dy.contiguous()))
+
+    def model(x):
+        return Wrapping.apply(x + 1).sin()
+
+    assert_like_eager(fn := compiled(model), model, randn(5, 7, grad=True))
+    assert_all_in_one_region(fn, trains=True)
+
+
+def test_only_the_pointer_that_a_loop_stores_through_is_written(kernels):
+    def model(x, bias):
+        y = torch.empty_like(x)
+        launchers.shift_kernel[(1,)](x, bias * 2, y, 5, 7, 1, 8)
+        return y.sin()
+
+    assert_like_eager(fn := compiled(model), model, randn(5, 7, grad=True), randn(7))
+    assert_all_in_one_region(fn)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_arithmetic_on_narrow_integers(kernels, dtype):
+    def model(packed):
+        return launchers.unpacked(packed) * 2
+
+    assert_like_eager(fn := compiled(model), model, torch.arange(-150, 150, device=DEVICE).to(dtype))
+    assert_all_in_one_region(fn)
+
+
+def test_a_function_fuses_unless_it_keeps_state_for_these_arguments(kernels):
+    kept = []
+
+    class Keeping(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, keeps):
+            ctx.keeps = keeps
+            return gate(x, x)
+
+        @staticmethod
+        def backward(ctx, dy):
+            if ctx.keeps:
+                kept.append(1)
+            return gate(dy, dy), None
+
+    def model(x, keeps):
+        return Keeping.apply(x + 1, keeps).sin()
+
+    assert_like_eager(fn := compiled(model), model, randn(5, 7, grad=True), False)
+    assert_all_in_one_region(fn, trains=True)
+    assert_like_eager(fn, model, randn(5, 7, grad=True), True)
+    assert "keeps something in `kept`" in only_call(fn).reason and kept == [1, 1]
+
+
 def test_a_bare_launch_gives_no_gradient(kernels):
     def model(x):
         return gate(x + 1, x) * x

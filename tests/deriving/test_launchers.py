@@ -1,7 +1,9 @@
 """`thunder_ext.derive` on whole launchers."""
 
+import contextlib
 import functools
 import random
+import sys
 import threading
 
 import pytest
@@ -41,6 +43,24 @@ def test_partial_sums_that_leave_gaps(dims):
     source = assert_derived(launchers.moments, randn(14, 19), 0, dims)
     assert ("pad" in source) == (dims == 1)
     assert_derived(launchers.moments, randn(14, 19), 2.5, dims)
+
+
+@pytest.mark.parametrize(("first", "count"), [(0, 4), (0, 3), (1, 3)])
+def test_partial_sums_that_a_second_kernel_adds_up(first, count):
+    source = assert_derived(launchers.moments_in_two_launches, randn(14, 19), first, count)
+    assert ("pad" in source) == (count < 4)
+
+
+def _with_a_placeholder(x, has_bias):
+    y = torch.empty_like(x)
+    launchers.shift_kernel[(1,)](x, x.new_empty(0), y, *x.shape, has_bias, 8)
+    return y
+
+
+def test_a_tensor_with_no_elements_may_be_passed_and_not_touched():
+    assert_derived(_with_a_placeholder, randn(3, 5), 0)
+    with pytest.raises(DerivationError, match="`shift_kernel` touches `Bias`, which has no elements"):
+        derive(_with_a_placeholder)(randn(3, 5), 1)
 
 
 def test_strides_are_the_real_ones():
@@ -164,13 +184,64 @@ OUTSIDE = randn(5)
         (lambda x: gate(x, opaque(x)), "calls deriving::opaque, which launches no Triton kernel"),
         (_counting, "changes the variable `SCALE`"),
         (lambda x: gate(x.view(torch.int32), x), "sees memory of torch.float32 as torch.int32"),
-        (lambda x: gate(x, x) if x.data_ptr() % 16 else x, "fails on tensors without data"),
+        (lambda x: gate(x, x) if x.data_ptr() % 16 else x, "calls `data_ptr"),
+        (lambda x: gate(x, x.view(2, -1)), "fails on tensors without data"),
+        (lambda x: (gate(x, x), x.new_empty(0)), "has a tensor with no elements"),
     ],
 )
 def test_what_a_launcher_may_not_do(launcher, reason):
     with pytest.raises(DerivationError, match=f"its launcher {reason}"):
         derive(launcher)(randn(5))
     assert (TABLES, SCALE, _cached_ones.cache_info().currsize) == ({}, 2.0, 0)
+
+
+def _remembering(x, keeps):
+    y = gate(x, x)
+    with contextlib.suppress(Exception):
+        if keeps:
+            TABLES[len(x)] = y
+    return y
+
+
+def test_state_is_no_matter_on_a_path_that_is_not_taken():
+    before = sys.gettrace()
+    assert_derived(_remembering, randn(5), False)
+    line = _remembering.__code__.co_firstlineno + 4
+    # With another dtype, Triton's front end runs between the start and that line.
+    with pytest.raises(DerivationError, match=f"keeps something in `TABLES`, at {__file__}:{line}"):
+        derive(_remembering)(randn(5, dtype=torch.float64), True)
+    assert not TABLES and sys.gettrace() is before
+
+
+def _filling_once(x):
+    if "first" not in TABLES:
+        TABLES["first"] = x
+    return gate(x, x)
+
+
+def _stepping(step):
+    global SCALE
+    SCALE += step
+
+
+def _restoring(x):
+    try:
+        _stepping(1)
+        return gate(x, x)
+    finally:
+        _stepping(-1)
+
+
+def test_state_that_cannot_be_guarded_decides_no_path(monkeypatch):
+    monkeypatch.setitem(TABLES, "first", randn(5))
+    with pytest.raises(DerivationError, match="keeps something in `TABLES`"):
+        derive(_filling_once)(randn(5))
+
+
+def test_a_launcher_is_not_stopped_where_it_would_undo_what_it_has_not_done():
+    with pytest.raises(DerivationError, match="changes the variable `SCALE`"):
+        derive(_restoring)(randn(5))
+    assert SCALE == 2.0
 
 
 @pytest.mark.parametrize("given", [launchers.gate_kernel, launchers.Norm, 3, torch.ops.aten.add.Tensor])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -12,8 +13,8 @@ import torch
 
 from .algebra import PROPAGATING, Substitution, apply, both, constant, identity, reduced, renaming, skipping_nan, test
 from .arranging import Arrangement, Spread
-from .boxes import Dim, Dims, axes_in, indexed, is_dense, size_of
-from .integers import affine, axes_of, bound_counter, bounds, is_data
+from .boxes import Dim, Dims, axes_in, dims_of, indexed, is_dense, size_of
+from .integers import affine, axes_of, bound_counter, bounds, digits, is_data
 from .memory import Contents
 from .pieces import Piece, pieces
 from .pointwise import COMPARISONS, POINTWISE
@@ -41,6 +42,8 @@ _REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
     "maximum": torch.Tensor.amax,
     "minimum": torch.Tensor.amin,
 }
+# nvFuser only moves and converts these.
+_NARROW = (torch.int8, torch.int16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +136,7 @@ class Emitter:
             arguments[1] = skipping_nan(top)  # Where that differs, the difference is NaN anyway.
         if op in COMPARISONS:
             dtype = functools.reduce(torch.promote_types, (x.dtype for x in arguments if number_of(x) is None))
+        dtype = torch.int32 if (is_narrow := dtype in _NARROW) else dtype
         places = POINTWISE[op].numbers if dtype is not torch.bool else ()
         plain = next((place for place in reversed(places) if number_of(arguments[place]) is not None), None)
         spreads = {
@@ -145,7 +149,10 @@ class Emitter:
             number_of(argument) if place == plain else self.arrangement.broadcast(spreads[place], axes)
             for place, argument in enumerate(arguments)
         ]
-        return Spread(POINTWISE[op].compute(self._builder.pointwise, *operands), axes)
+        result = POINTWISE[op].compute(self._builder.pointwise, *operands)
+        if is_narrow and op not in COMPARISONS:
+            result = self._builder.cast(result, dtype, term.dtype)
+        return Spread(result, axes)
 
     def _loaded(self, load: Load) -> Spread:
         """The lanes that count are proven to be inside the tensor, so the others may hold anything."""
@@ -210,6 +217,9 @@ class Emitter:
         op, dtype, result = term.op, term.dtype, identity(term.op, term.dtype)
         for piece in pieces(Piece(term.over, (term.body,))):
             self.prepare(piece.terms)
+            if op == "add" and (total := self._total(piece)) is not None:
+                result = apply(op, dtype, result, _Emitted(dtype, total))
+                continue
             part = piece.terms[0]
             spread = self.typed(part, dtype)
             if dims := self.arrangement.dims(spread, [axis for axis in spread.axes if axis in piece.axes]):
@@ -223,6 +233,29 @@ class Emitter:
                 part = _times(part, math.prod(axis.extent for axis in piece.axes.difference(spread.axes)), dtype)
             result = apply(op, dtype, result, part)
         return self.typed(result, dtype)
+
+    def _total(self, piece: Piece) -> Spread | None:
+        """A sum of an earlier launch's partial sums, where those would need a pad and their total does not."""
+        load, builder = piece.terms[0], self._builder
+        if not isinstance(load, Load) or len(piece.axes) != 1 or any(map(is_data, load.offset.operands)):
+            return None
+        (axis,), contents = piece.axes, self._contents(load)
+        stride, size = dict(load.offset.parts).get(axis, 0), size_of(contents.dims)
+        if contents.total is None or stride <= 0 or size % (stride * axis.extent) or not is_dense(contents.dims):
+            return None
+        shape, first = (
+            (size // (stride * axis.extent), axis.extent, stride),
+            affine(0, (load.offset, 1), (axis, -stride)),
+        )
+        outer, start, inner = digits(first, shape)
+        if axis in first.axes or number_of(start) != 0 or not builder.has_drawback(contents.whole(builder)):
+            return None
+        # The stores need not follow this shape, and the plain sum is right in any case.
+        with contextlib.suppress(Refused):
+            totals = Contents(dims_of([size // axis.extent], [1]), contents.dtype, contents.total(shape, [1]))
+            if (found := totals.read(builder, offset := affine(0, (outer, stride), (inner, 1)))) is not None:
+                return self.arrangement.spread(found, axes_in(offset))
+        return None
 
     def _with_nan(self, term: Reduce) -> Term:
         """`tl.max` and `tl.min` give NaN where all that they reduce is NaN."""

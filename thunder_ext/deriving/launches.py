@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -65,10 +65,8 @@ def written_parameters(launch: Launch) -> set[str]:
         if instruction.name in _WRITING:
             waiting.append(instruction.operands[0])
         elif instruction.name in _PASSING_ON:
-            ends = (inner for inner in ir.instructions_in(instruction) if inner.name == "yield")
-            given = {*instruction.operands, *(name for end in ends for name in end.operands)}
-            for name in (*instruction.results, *(instruction.operands[4::2] if instruction.name == "for" else ())):
-                sources[name] |= given
+            for name, source in _flows(instruction):
+                sources[name].add(source)
         else:
             raise Refused(unsupported(instruction).what, instruction.line, launch.name)
     reached = set()
@@ -78,6 +76,17 @@ def written_parameters(launch: Launch) -> set[str]:
             waiting += sources[name]
     tensors = {name for name, value in launch.arguments.items() if isinstance(value, torch.Tensor)}
     return {name for name, register in zip(parameters, function.operands) if register in reached} & tensors
+
+
+def _flows(instruction: ir.Instruction) -> Iterator[tuple[str, str]]:
+    """Each register that it defines, with each that the value may come from."""
+    if not instruction.regions:
+        yield from itertools.product(instruction.results, instruction.operands)
+        return
+    carried, initial = instruction.operands[4::2], instruction.operands[5::2]
+    lasts = (block.instructions[-1] for region in instruction.regions for block in region if block.instructions)
+    for values in (initial, *(last.operands for last in lasts if last.name == "yield")):
+        yield from (*zip(instruction.results, values), *zip(carried, values))
 
 
 def _read(launch: Launch) -> tuple[ir.Instruction, list[str]]:

@@ -144,6 +144,9 @@ class Builder:
     def note_drawback(self, tensor: Tensor, drawback: str) -> None:
         self._drawbacks[tensor] = drawback
 
+    def has_drawback(self, tensor: Tensor) -> bool:
+        return bool(self._drawbacks and self.finish([], tensor).costly)
+
     def _arguments(self, tensor: Tensor, function: Callable[..., object]) -> tuple[Any, ...]:
         step = self._makers.get(tensor)
         return step.args if step is not None and step.function is function else ()
