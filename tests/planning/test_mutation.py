@@ -586,3 +586,14 @@ def test_what_is_made_like_a_transpose_is_copied_to_be_contiguous(like, copy):
         return made.sin() + 1, copied.sin() + 1
 
     assert_like_eager(compiled(fn), fn, randn(3, 4).t())
+
+
+@pytest.mark.nvfuser
+@pytest.mark.filterwarnings("error::thunder_ext.FallbackWarning")
+def test_a_value_that_repeats_along_a_dimension_is_written_after_its_kernel():
+    def fn(out, x):
+        out.copy_(x.expand(4, 8).sin() * 2)
+        return x.cos()
+
+    assert_like_eager(runner := compiled(fn), fn, randn(4, 8), randn(1, 8))
+    thunder_ext.testing.assert_region_count(runner, 1)

@@ -131,3 +131,19 @@ def test_a_caches_first_keys_are_written_by_the_ropes_kernel(sizes, is_large, mo
     assert_like_eager(runner := compiled(fn), fn, *(args := rotary_arguments(*sizes)))
     assert runner(*args)[1].is_contiguous()
     assert stages and not any(made.program.graph.uses(["cat"]) for made in stages)
+
+
+@pytest.mark.filterwarnings("error::thunder_ext.FallbackWarning")
+@pytest.mark.parametrize("repeats", ["the result", "the input"])
+@pytest.mark.mostly_slow
+def test_a_large_rope_whose_result_repeats_along_a_dimension(repeats, monkeypatch):
+    def fn(k, cos, sin):
+        first, second = k.chunk(2, -1)
+        turned = k * cos + torch.cat((-second, first), -1) * sin
+        return turned[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) * 2 if repeats == "the result" else turned
+
+    for module in (program, staging, components):
+        monkeypatch.setattr(module, "LARGE", 1)
+    k = randn(2, 2, 5, 32) if repeats == "the result" else randn(2, 1, 5, 32).expand(-1, 3, -1, -1)
+    assert_like_eager(runner := compiled(fn), fn, k, randn(5, 32), randn(5, 32))
+    thunder_ext.testing.assert_region_count(runner, 1)

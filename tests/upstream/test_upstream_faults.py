@@ -199,6 +199,15 @@ def test_a_division_is_a_product_with_the_reciprocal():
     assert thunder.jit(lambda x, y: (x / y).floor())(x, x.clone()).tolist() == [0.0] * 8
 
 
+@pytest.mark.nvfuser
+def test_nvfuser_cannot_write_a_value_that_repeats():
+    """`NotWritable` in ir/graph.py"""
+    with nvfuser.defining() as fd:
+        row, destination = fd.define_tensor([1, 8], [None, True]), fd.define_tensor([4, 8], [True, True])
+        with pytest.raises(RuntimeError, match="self replay"):
+            fd.add_output(fd.ops.sin(fd.ops.broadcast_in_dim(row, [4, 8], [0, 1])), alias_input=destination)
+
+
 def test_an_empty_vector_cannot_be_concatenated():
     """_cat in lowering/builtins.py"""
     with pytest.raises(Exception, match="dim"):

@@ -14,7 +14,7 @@ from ..upstream import nvfuser, steps
 from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.steps import BoundSymbol
-from .graph import RANDOM, Recorder, TensorOrNumber, in_own_memory, view_source
+from .graph import RANDOM, NotWritable, Recorder, TensorOrNumber, add_write, in_own_memory, view_source
 from .program import Input, Program, TensorInput, define_inputs
 from .viewing import Viewing, viewed
 
@@ -183,7 +183,10 @@ def define_in_place(
             # nvFuser would return a copy of an input as a view of it, and the input may be the one that is written.
             is_view = view_source(fd.ops.value_of(result)) in program.graph.inputs
             fd.add_output(in_own_memory(fd, result) if is_view else fd.ops.set(result))
-        for source, target in stores:
-            fd.add_output(fd.ops.set(results[source]), alias_input=inputs[target])
+        try:
+            for source, target in stores:
+                add_write(fd, results[source], inputs[target])
+        except NotWritable:
+            return None
     graph = program.graph
     return Definition.of(program) if all(graph.can_overwrite(target) for _, target in graph.writes) else None

@@ -147,6 +147,18 @@ def view_source(value: Value) -> Value:
     return value
 
 
+class NotWritable(Exception):
+    """nvFuser cannot write this value in place, as when it repeats along a dimension."""
+
+
+def add_write(fd: FusionDefinition, value: NvValue, destination: NvValue) -> None:
+    copy = fd.ops.set(value)
+    try:
+        fd.add_output(copy, alias_input=destination)
+    except RuntimeError as error:
+        raise NotWritable from error
+
+
 def in_own_memory(fd: FusionDefinition, value: NvValue) -> NvValue:
     """The same elements, by a step that nvFuser cannot make a view."""
     dtype = value.dtype()

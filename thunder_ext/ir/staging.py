@@ -12,7 +12,7 @@ from ..upstream import nvfuser
 from ..upstream.proxies import TensorSpec
 from . import terms
 from .definition import Body, Definition, Stage, as_written
-from .graph import MATRIX_PRODUCTS, RANDOM, REDUCTIONS, Graph, Recorder, TensorOrNumber
+from .graph import MATRIX_PRODUCTS, RANDOM, REDUCTIONS, Graph, NotWritable, Recorder, TensorOrNumber, add_write
 from .passes.choosing import with_choices, with_choices_of_slices
 from .passes.column_sums import in_stages
 from .passes.components import components_of
@@ -46,7 +46,10 @@ def define(body: Body, args: Sequence[TensorOrNumber], may_unroll: bool = False)
     plain = as_written(body, args)
     program = plain.stages[0].program
     unrolls = may_unroll and program.is_large
-    return _in_components(body, args, program, unrolls) or _rearranged(body, args, program, unrolls) or plain
+    try:
+        return _in_components(body, args, program, unrolls) or _rearranged(body, args, program, unrolls) or plain
+    except NotWritable:
+        return define(body, args)
 
 
 def _can_rearrange(graph: Graph) -> bool:
@@ -174,5 +177,5 @@ def _stage(outputs: Sequence[Unrolled], specs: Sequence[TensorSpec], known: Sequ
         for result in results[: len(returned)]:
             fd.add_output(fd.ops.set(result) if result in defined else result)
         for result, destination in zip(results[len(returned) :], defined[len(leaves) :]):
-            fd.add_output(fd.ops.set(result), alias_input=destination)
+            add_write(fd, result, destination)
     return Stage(Program(fd, recorder.graph, inputs), picks, assembled)
