@@ -1,5 +1,6 @@
 """Ops that write in place, and the built-in writes around them."""
 
+
 import pytest
 import thunder
 import torch
@@ -597,3 +598,14 @@ def test_a_value_that_repeats_along_a_dimension_is_written_after_its_kernel():
 
     assert_like_eager(runner := compiled(fn), fn, randn(4, 8), randn(1, 8))
     thunder_ext.testing.assert_region_count(runner, 1)
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("fill", [torch.Tensor.zero_, lambda x: x.fill_(2)])
+def test_an_expanded_tensor_is_filled(fill):
+    def fn(x):
+        y = x.sin() * 2
+        fill(y[:, :1].expand(4, 8))
+        return y.cos() + 1
+
+    assert_like_eager(compiled(fn), fn, randn(4, 8))

@@ -113,6 +113,8 @@ def _why_not_builtin(op: Op, executors: Sequence[Executor]) -> Reason | None:
         return None if is_asked_for else NOT_FUSIBLE
     if not (op.destinations or examples_in(op.node)):
         return Reason("it computes no tensor")
+    if any(graphs.is_plain(x) and _is_expanded(x) for x in examples_in(op.destinations)):
+        return Reason("it writes to an expanded tensor, which a copy cannot", WRITE_TO_A_CLONE)
     if "out" in op.kwargs or op.kwargs.get("requires_grad") or op.kwargs.get("pin_memory"):
         return Reason("Thunder lacks one of its keywords")
     if op.name in ("getitem", "setitem") and not _is_plain_index(op.args[1]):
@@ -140,6 +142,11 @@ def _why_not_builtin(op: Op, executors: Sequence[Executor]) -> Reason | None:
     ):
         return Reason("Thunder's gradient of it is for one size")
     return None
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    steps = zip(map(graphs.expression_of, tensor.stride()), map(graphs.expression_of, tensor.shape))
+    return any(stride == 0 and size != 1 for stride, size in steps)
 
 
 def _has_torchs_gradient(op: Op) -> bool:
