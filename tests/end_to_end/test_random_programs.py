@@ -13,6 +13,9 @@ import torch
 import thunder_ext
 from tests.support import assert_like_eager, compiled, define, jit, observe, randn, save_inputs
 from thunder_ext.frontends.dynamo import layers
+from thunder_ext.ir import program as programs
+from thunder_ext.ir import staging
+from thunder_ext.ir.passes import components
 from thunder_ext.ops.layout import Layout
 
 COUNT = int(os.environ.get("THUNDER_EXT_PROGRAMS", "50"))
@@ -64,10 +67,12 @@ OPS = make_ops() | {f"{name}0": op for name, op in make_ops().items()}
 PURE = [
     *("gate({a}, {b})", "gate({a}, {b})", "gate0({a}, {b})", "{a} + {b}", "{a} * {b}.tanh()", "{a}.sin()"),
     *("{a} - {a}.mean(0, keepdim=True)", "{a}.clone()", "{a}.flip(0)", "{a}.double().float()", "torch.zeros_like({a})"),
+    *("{a}[:1].expand_as({b}).cos()", "{a}[:, None].expand(-1, 2, -1).flatten(0, 1)", "{a}.softmax(-1)"),
+    "{a} + torch.cat([-{a}.chunk(2, -1)[1], {a}.chunk(2, -1)[0]], -1) * {b}[:1]",
 ]
 VIEWS = [
     *("{a}.t()", "{a}[:2]", "{a}[2:]", "{a}[:, 2:]", "{a}[:, ::2]", "{a}.chunk(2, -1)[0]", "{a}.reshape(2, -1)"),
-    *("{a}.contiguous()", "{a}.float()", "{a}.unsqueeze(0)[0]", "{a}.detach()"),
+    *("{a}.contiguous()", "{a}.float()", "{a}.unsqueeze(0)[0]", "{a}.detach()", "{a}[:, :1].expand_as({b})"),
 ]
 BUILT_IN_WRITES = ["{a}.add_({b})", "{a}.mul_(0.5)", "{a}.copy_({b})", "{a}[0] = {b}[1]", "{a}.zero_()", "{a}.sin_()"]
 OP_WRITES = [
@@ -108,6 +113,8 @@ class Program:
         b = rng.choice([name for name in self._names if all(at[name].shape == at[a].shape for at in values)])
         if template in BUILT_IN_WRITES and "{b}" in template and any(partly_overlap(at[a], at[b]) for at in values):
             return  # Eager's own result is undefined.
+        if template in BUILT_IN_WRITES and "{b}" in template and any(0 in at[a].stride() for at in values):
+            return  # Eager skips a copy of an expanded tensor onto itself, and Dynamo refuses it.
         line = (f"{{new}} = {template}" if template in PURE + VIEWS else template).format(a=a, b=b, new=new)
         names = [*self._names, new] if line.startswith(f"{new} =") else self._names
         # A gradient through an op that writes in place is an error.
@@ -148,11 +155,14 @@ def function_of(text):
 
 
 @pytest.mark.nvfuser
+@pytest.mark.filterwarnings("error::thunder_ext.FallbackWarning")
 @pytest.mark.parametrize("number", range(COUNT))
 @pytest.mark.mostly_slow
 def test_a_random_program_gives_eagers_results(number, monkeypatch):
     monkeypatch.setattr(layers, "_WORTH_CUTTING", 12)
     rng = random.Random(f"{SEED} {number}")
+    for module in (components, programs, staging) if rng.random() < 0.3 else ():
+        monkeypatch.setattr(module, "LARGE", 1)
     backward = rng.choice(["original", "fused"])
     for name, op in OPS.items():
         thunder_ext.register(op, reference=REFERENCES.get(name), backward=backward)
