@@ -1,6 +1,5 @@
 """Ops that write in place, and the built-in writes around them."""
 
-
 import pytest
 import thunder
 import torch
