@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import thunder_ext
+from tests.deriving.oracle import real_kernels
+from tests.deriving.test_state import Config, gradient, reading_in_backward
 from tests.support import ON_GPU, assert_like_eager, define, jit, launches, randn, save_inputs, tensors_in
 from thunder_ext import FallbackWarning
 from thunder_ext.testing import assert_backward, assert_fused
@@ -443,3 +445,14 @@ def test_a_backward_that(fn):
     for _ in range(2):
         assert_like_eager(jitted, fn, randn(4, 4, grad=True), randn(4, 4))
     assert_fused(jitted, product)
+
+
+def test_a_replayed_backward_notices_that_its_state_has_changed(captures):
+    config, x = Config(), randn(5, 7, grad=True)
+    fn = jit(reading_in_backward(config), executors=thunder_ext.Plugin().executors(), transforms=[CUDAGraphTransform()])
+    with real_kernels():
+        for _ in range(6):
+            gradient(fn, x, config)
+        assert len(captures) == 2
+        with pytest.raises(thunder_ext.UnsupportedCallError, match="changed since the forward"):
+            gradient(fn, x, config, scale=3.0)

@@ -16,7 +16,7 @@ from .listening import READS_VALUES, TAKES_ADDRESS, Arguments, Function, Keyword
 from .printing import Printer
 from .program import Builder, Program, Tensor, leaves_of, mapped
 from .refusal import Refused, limited
-from .scanning import is_foreign
+from .snapshots import is_foreign
 
 # Liger's cross-entropy with its gradient takes about 3,500 steps.
 _MOST_STEPS = 300_000

@@ -14,8 +14,8 @@ from ..ops.layout import Layout
 from ..upstream import fakes, library, triton
 from .derivation import Derivation, Given, derivation_of
 from .program import leaves_of, mapped
-from .refusal import Refused
-from .scanning import scan
+from .refusal import CHANGES_STATE, Refused
+from .scanning import Scan, scan
 from .watching import stopping_at
 
 _REMEMBERED = 64
@@ -29,6 +29,7 @@ class Derived:
         functools.update_wrapper(self, launcher, updated=())
         self._launcher, self._name = launcher, getattr(launcher, "__name__", type(launcher).__name__)
         self._known: dict[object, Derivation] = {}
+        self._scan: Scan | None = None
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """What the launcher returns, on any device. It overwrites the arguments that the launcher does."""
@@ -83,13 +84,19 @@ class Derived:
         return derivation, tensors
 
     def _derivation(self, arguments: object, givens: list[Given], device: torch.device) -> Derivation:
-        found = scan(self._launcher)
+        if self._scan is None or not self._scan.snapshot.holds():
+            self._scan, self._known = scan(self._launcher), {}
+        found = self._scan
         if found.objection is not None:
             raise Refused(found.objection)
-        key = repr((arguments, [givens.index(x) for x in leaves_of(arguments) if isinstance(x, Given)], found.state()))
+        places = [givens.index(x) for x in leaves_of(arguments) if isinstance(x, Given)]
+        key = repr((arguments, places, torch.get_default_dtype()))
         if (derivation := self._known.get(key)) is None:
             run = stopping_at(found.forbidden)(lambda given, _: self._launcher(*given[0], **given[1]))
             derivation = derivation_of(run, arguments, device)
+            if not found.snapshot.holds():
+                raise Refused(CHANGES_STATE)
+            found.snapshot.note_cached_results()
             # Any other object may have changed by the next call.
             if all(isinstance(leaf, (Given, *_PLAIN)) for leaf in leaves_of(arguments)):
                 self._known = {**dict([*self._known.items()][-_REMEMBERED:]), key: derivation}

@@ -6,6 +6,8 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+CHANGES_STATE = "changes Python state outside its arguments"
+
 
 class Refused(Exception):
     """There is no proven equivalent. `what` continues "the kernel ...", or else "the launcher ..."."""

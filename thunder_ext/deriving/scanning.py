@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import dis
 import functools
+import importlib.util
 import inspect
+import os
 import random
 import sys
-import textwrap
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,15 +18,20 @@ import torch
 
 from ..errors import brief
 from ..upstream import library, liger, triton
+from .idioms import ATTRIBUTE_LOADS, codes, may_clean_up, stores_into, variable_named
+from .snapshots import MISSING, Read, Snapshot, Unguardable, is_changeable, is_foreign, is_plain
 from .watching import Line
 
 _MOST_FUNCTIONS = 200
-_FOREIGN = frozenset({*sys.stdlib_module_names, "torch", "triton", "numpy", "packaging", "thunder", "thunder_ext"})
-_PLAIN = (bool, int, float, str, type(None), torch.dtype)
-_STORING = frozenset("append extend insert setdefault update add pop".split())  # noqa: SIM905
 _FACTORIES = frozenset("empty zeros ones full arange tensor randn rand linspace eye".split())  # noqa: SIM905
 _UNREPEATABLE = ("random", "numpy.random", "secrets", "time", "uuid")
-_MISSING = object()
+_WORLD = ("os", "sys", "posix", "io", "_io", "pathlib", "datetime", "socket", "subprocess")
+_UNSEEN_BUILTINS = ("open", "input", "globals", "eval", "exec")
+_TORCH_SETTINGS: dict[str, Read] = {
+    "are_deterministic_algorithms_enabled": torch.are_deterministic_algorithms_enabled,
+    "get_float32_matmul_precision": torch.get_float32_matmul_precision,
+    "is_initialized": lambda: torch.distributed.is_available() and torch.distributed.is_initialized(),
+}
 
 
 @dataclass
@@ -36,11 +41,7 @@ class Scan:
     objection: str | None = None
     # The objections that hold only for a call that comes to their line.
     forbidden: dict[Line, str] = field(default_factory=dict)
-    # Each reads a plain value that it gets from outside its arguments.
-    readers: dict[object, Callable[[], object]] = field(default_factory=dict)
-
-    def state(self) -> str:
-        return "".join(f"{read()!r};" for read in self.readers.values())
+    snapshot: Snapshot = field(default_factory=Snapshot)
 
 
 @dataclass
@@ -49,16 +50,38 @@ class _Findings(Scan):
     uses: dict[int, list[Line]] = field(default_factory=dict)
     changed: dict[int, str] = field(default_factory=dict)
 
+    # Each line that takes an object as a whole, and the lines that may write to part of one through another name.
+    taken: list[tuple[Line, str, object]] = field(default_factory=list)
+    attribute_stores: dict[Line, str] = field(default_factory=dict)
+    item_stores: dict[Line, str] = field(default_factory=dict)
+
     def note_change(self, line: Line, value: object, objection: str) -> None:
         self.forbidden[line] = self.changed[id(value)] = objection
 
+    def cannot_guard(self, line: Line, what: str) -> None:
+        self.forbidden.setdefault(line, f"reads {what}, which cannot be guarded")
+
+    def look_into_what_is_taken(self) -> Iterator[object]:
+        while self.taken:
+            line, name, value = self.taken.pop()
+            try:
+                if id(value) not in self.changed:  # Or else every line that names it is forbidden.
+                    yield from self.snapshot.note_all_in(value)
+            except Unguardable as error:
+                self.cannot_guard(line, f"{error} through `{name}`")
+
     def finished(self, reached: Iterable[object]) -> Scan:
         # What a launcher keeps may decide whether it comes to the line that changes it.
-        reading = {line: objection for key, objection in self.changed.items() for line in self.uses.get(key, ())}
-        forbidden, objection = reading | self.forbidden, self.objection
-        if forbidden and objection is None and any(map(_may_clean_up, reached)):
+        forbidden = {line: objection for key, objection in self.changed.items() for line in self.uses.get(key, ())}
+        for line, name in self.item_stores.items():
+            if name in self.snapshot.container_names:
+                forbidden[line] = f"keeps something in `{name}`"
+        for line, name in self.attribute_stores.items() if self.snapshot.has_instances else ():
+            forbidden[line] = f"sets the attribute `{name}` of an object that may outlive it"
+        forbidden, objection = forbidden | self.forbidden, self.objection
+        if forbidden and objection is None and any(map(may_clean_up, reached)):
             objection = next(iter(forbidden.values()))
-        return Scan(self.launches, objection, forbidden, self.readers)
+        return Scan(self.launches, objection, forbidden, self.snapshot)
 
 
 def scan(function: object) -> Scan:
@@ -72,6 +95,7 @@ def scan(function: object) -> Scan:
             found.launches |= triton.is_kernel(value)
             try:
                 waiting += filter(_may_launch, _reached(value, found))
+                waiting += filter(_may_launch, found.look_into_what_is_taken())
             except Exception as error:  # Some objects raise at any look.
                 found.objection = f"uses an object that cannot be inspected ({brief(error)})"
     if any(id(value) not in seen for value in waiting):
@@ -99,26 +123,16 @@ def _reached(value: Any, found: _Findings) -> Iterator[object]:
     elif hasattr(type(value), "cache_clear") and isinstance(inner := value.__wrapped__, types.FunctionType):
         if _FACTORIES.intersection(inner.__code__.co_names):
             found.objection = f"keeps a tensor in the cache of `{inner.__name__}`"
+        if not is_foreign(inner.__module__):
+            found.snapshot.caches.append(value)
         yield inner
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
 
 
 def _contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
-        return _MISSING
-
-
-def is_foreign(module: object) -> bool:
-    """For a module's name: whether no launcher is written there."""
-    return str(module).partition(".")[0] in _FOREIGN
+        return MISSING
 
 
 def _named_by(function: types.FunctionType, found: _Findings) -> Iterator[object]:
@@ -126,7 +140,8 @@ def _named_by(function: types.FunctionType, found: _Findings) -> Iterator[object
     if is_foreign(function.__globals__.get("__name__")):
         yield from map(_contents, cells.values())  # It may be a decorator's wrapper.
         return
-    for code in _codes(function.__code__):
+    _note_defaults(function, found)
+    for code in codes(function.__code__):
         instructions = [*dis.get_instructions(code)]
         # What the last instruction has loaded, if that is from outside the function.
         outer: _Outer | None = None
@@ -141,13 +156,18 @@ def _named_by(function: types.FunctionType, found: _Findings) -> Iterator[object
             elif op == "STORE_ATTR" and outer is not None:
                 old = outer.attribute(name).read()
                 found.note_change(line, old, f"sets the attribute `{name}` of an object that outlives it")
+            if outer is None:
+                _note_local_stores(instructions, position, line, found)
+            _note_settings(instructions, position, line, found)
+            if op == "IMPORT_NAME":
+                yield from _imported(function, instructions, position, line, found)
             if op == "LOAD_GLOBAL":
                 outer = _Outer(
-                    (id(function.__globals__), name), functools.partial(function.__globals__.get, name, _MISSING)
+                    (id(function.__globals__), name), functools.partial(function.__globals__.get, name, MISSING)
                 )
             elif is_outer and op == "LOAD_DEREF":
                 outer = _Outer((id(cells[name]),), functools.partial(_contents, cells[name]))
-            elif op in ("LOAD_ATTR", "LOAD_METHOD") and outer is not None:
+            elif op in ATTRIBUTE_LOADS and outer is not None:
                 outer = outer.attribute(name)
             elif op != "EXTENDED_ARG":
                 outer = None
@@ -159,10 +179,66 @@ def _named_by(function: types.FunctionType, found: _Findings) -> Iterator[object
                 yield from _looked_at(outer, name, instructions[position + 1 :], line, found)
 
 
+def _note_defaults(function: types.FunctionType, found: _Findings) -> None:
+    code = function.__code__
+    defaults = dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ())))
+    defaults |= function.__kwdefaults__ or {}
+    for name, value in defaults.items():
+        if is_changeable(value):
+            found.snapshot.container_names.add(name)
+            found.snapshot.note((id(function), "default", name), functools.partial(defaults.get, name))
+        if not is_plain(value):
+            found.taken += [((code, number), name, value) for _, number in dis.findlinestarts(code) if number]
+
+
+def _note_local_stores(instructions: Sequence[dis.Instruction], position: int, line: Line, found: _Findings) -> None:
+    """A local variable may stand for an object from outside."""
+    code, op, name = line[0], instructions[position].opname, instructions[position].argval
+    if op in ("LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR") and stores_into(instructions[position + 1 :]):
+        found.item_stores[line] = name
+    elif op == "STORE_ATTR" and code.co_name not in ("__init__", "__post_init__"):
+        contexts = ("ctx", *code.co_varnames[: code.co_name in ("forward", "setup_context", "backward")])
+        if instructions[position - 1].argval not in contexts:
+            found.attribute_stores[line] = name
+
+
+def _note_settings(instructions: Sequence[dis.Instruction], position: int, line: Line, found: _Findings) -> None:
+    op, name = instructions[position].opname, instructions[position].argval
+    if op not in ("LOAD_GLOBAL", *ATTRIBUTE_LOADS):
+        return
+    if name in _TORCH_SETTINGS:
+        found.snapshot.note(name, _TORCH_SETTINGS[name])
+    elif op == "LOAD_GLOBAL" and name in _UNSEEN_BUILTINS:
+        found.cannot_guard(line, f"through `{name}`")
+    elif name in ("environ", "getenv"):
+        if (variable := variable_named(instructions, position)) is None:
+            found.cannot_guard(line, "the environment by a name that is not written out")
+        else:
+            found.snapshot.note(("environment", variable), functools.partial(os.environ.get, variable))
+
+
+def _imported(
+    function: types.FunctionType, instructions: Sequence[dis.Instruction], position: int, line: Line, found: _Findings
+) -> Iterator[object]:
+    """For an import inside the function."""
+    level, names = [each.argval for each in instructions[:position] if each.opname == "LOAD_CONST"][-2:]
+    name = "." * level + instructions[position].argval
+    name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+    if is_foreign(name) and name not in (*_UNREPEATABLE, *_WORLD):
+        return
+    module = found.snapshot.note(("module", name), functools.partial(sys.modules.get, name))
+    if is_foreign(name) or not names or not all(each in getattr(module, "__dict__", ()) for each in names):
+        found.cannot_guard(line, f"`{name}` by importing it")
+        return
+    for each in names:
+        yield (value := found.snapshot.note((id(module), each), functools.partial(vars(module).get, each)))
+        found.taken.append((line, each, value))
+
+
 def _dispatched_by(code: types.CodeType, found: Scan) -> Iterator[object]:
     """Liger's dispatcher finds a launcher by its name, unless the user has chosen another implementation."""
     for name, launcher in liger.dispatched_by(code).items():
-        found.readers[liger.DISPATCH, name] = functools.partial(liger.setting, name)
+        found.snapshot.note((liger.DISPATCH, name), functools.partial(liger.setting, name))
         yield launcher
 
 
@@ -171,45 +247,57 @@ class _Outer:
     """A global or a variable of an enclosing function, or an attribute of one."""
 
     key: tuple[object, ...]
-    read: Callable[[], object]
-    # Whether it is part of a library such as torch, whose constants need no watching.
-    is_fixed: bool = False
+    read: Read
+    # Whether nothing about it needs noting: it is part of a library such as torch, or of an object taken as a whole.
+    is_covered: bool = False
 
     def attribute(self, name: str) -> _Outer:
         owner = self.read()
-        is_fixed = self.is_fixed or (type(owner) is types.ModuleType and is_foreign(owner.__name__))
-        return _Outer((*self.key, name), functools.partial(_attribute, self.read, name), is_fixed)
+        if self.is_covered or _is_library(owner) or not _is_stored(owner, name):
+            return _Outer((*self.key, name), functools.partial(_attribute, self.read, name), is_covered=True)
+        return _Outer((id(owner), name), functools.partial(getattr, owner, name, MISSING))
 
 
 def _looked_at(
     outer: _Outer, name: str, following: Sequence[dis.Instruction], line: Line, found: _Findings
 ) -> Iterator[object]:
-    if isinstance(value := outer.read(), (dict, list, set)):
-        if _stores_into(following):
+    value: Any = outer.read()
+    following = [each for each in following if each.opname != "EXTENDED_ARG"]
+    attribute = following[0].argval if following[0].opname in ATTRIBUTE_LOADS else None
+    if is_changeable(value):
+        if stores_into(following):
             found.note_change(line, value, f"keeps something in `{name}`")
+        elif following[0].opname == "STORE_FAST":
+            found.snapshot.container_names.add(following[0].argval)
         yield from value.values() if isinstance(value, dict) else value
+    if {name, attribute} & {"environ", "getenv"} and any(value is each for each in (os, os.environ, os.getenv)):
+        return
     if (source := _source_of(value)) in _UNREPEATABLE:
         found.forbidden[line] = f"uses `{source}`, which gives something else at each call"
-    if not _is_plain(value):
+    elif source in _WORLD and not (outer.is_covered and name == "get"):
+        found.cannot_guard(line, f"through `{source}`")
+    if not is_plain(value):
         found.uses.setdefault(id(value), []).append(line)
-    elif not outer.is_fixed:
-        found.readers[outer.key] = outer.read
+    if not outer.is_covered:
+        found.snapshot.note(outer.key, outer.read)
+        if not _is_library(value) and (attribute is None or not _is_stored(value, attribute)):
+            found.taken.append((line, name, value))
     yield value
 
 
-def _may_clean_up(function: object) -> bool:
-    """Whether some of its code may run after it was stopped, when nothing watches its lines any more."""
-    if not isinstance(function, types.FunctionType) or is_foreign(function.__globals__.get("__name__")):
+def _is_library(value: Any) -> bool:
+    return issubclass(type(value), types.ModuleType) and is_foreign(value.__name__)
+
+
+def _is_stored(owner: object, name: str) -> bool:
+    """Whether the attribute is a plain entry, which gives no way to the rest of its owner."""
+    if (entry := inspect.getattr_static(owner, name, MISSING)) is MISSING:
         return False
-    if function.__code__.co_name == "<lambda>":
+    if inspect.isfunction(inspect.getattr_static(type(owner), "__getattribute__")):
         return False
-    try:
-        nodes = [*ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function.__code__))))]
-    except (OSError, SyntaxError):
-        return True
-    return "BaseException" in function.__code__.co_names or any(
-        node.type is None if isinstance(node, ast.ExceptHandler) else getattr(node, "finalbody", None) for node in nodes
-    )
+    if type(entry) is types.FunctionType:
+        return issubclass(type(owner), (type, types.ModuleType))
+    return type(entry) is staticmethod or type(owner) is types.ModuleType or not hasattr(type(entry), "__get__")
 
 
 def _source_of(value: Any) -> str | None:
@@ -221,31 +309,10 @@ def _source_of(value: Any) -> str | None:
     return value.__module__ if type(value) in (types.FunctionType, types.BuiltinFunctionType) else None
 
 
-def _stores_into(following: Sequence[dis.Instruction]) -> bool:
-    """Whether these instructions change the container that has just been loaded."""
-    if following[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
-        return following[0].argval in _STORING
-    above = 0
-    for instruction in following:
-        # `table[key] += 1` first copies the container and the key.
-        if above == 1 and instruction.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY", "DUP_TOP_TWO"):
-            return True
-        above += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
-        if above <= 0:
-            return False
-    return False
-
-
-def _attribute(read: Callable[[], object], name: str) -> object:
+def _attribute(read: Read, name: str) -> object:
     """Without running any code of the owner's."""
     owner = read()
     if type(owner).__module__ == "torch._ops":
-        return getattr(owner, name, _MISSING)
-    value = inspect.getattr_static(owner, name, _MISSING) if owner is not _MISSING else owner
+        return getattr(owner, name, MISSING)
+    value = inspect.getattr_static(owner, name, MISSING) if owner is not MISSING else owner
     return value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return type(value) is dict and all(map(_is_plain, value.values()))
-    return all(map(_is_plain, value)) if type(value) in (list, tuple) else isinstance(value, _PLAIN)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +10,10 @@ from dataclasses import dataclass
 
 import torch
 
+from ..deriving.derivation import Derivation
 from ..deriving.program import Program, Tensor, leaves_of, tensors_in
 from ..deriving.refusal import Refused
+from ..errors import UnsupportedCallError
 from ..lowering.derived import DerivedLowering, backward_of, device_of, fills_its_context, givens, lowered_program
 from ..lowering.lowering import Lowered
 from ..lowering.mirror import Blocked
@@ -44,6 +47,7 @@ class _Sized:
     plan: _Plan
     program: Program[list[Tensor]]
     lowered: Lowered
+    derivation: Derivation
 
 
 class _BackwardOperator(Operator):
@@ -127,21 +131,42 @@ class Launched(Gradient):
             for number, grad in zip(problem.wanted, found)
         ]
 
-    def _derive(self) -> _Sized:
+    def check_state(self) -> None:
+        """Before a backward. The guards have seen the state only as it was at the forward."""
+        lowering = self._lowering
+        if lowering.backward_scan.snapshot.holds():
+            return
+        lowering.editions.give_up("reads Python state that changes between a forward and its backward")
+        # Deriving runs such a forward again, which would hide what it has put on its context.
+        can_compare = not fills_its_context(self.problem.invocation.op) or lowering.forward_scan.snapshot.holds()
+        with contextlib.suppress(Blocked):
+            if can_compare and _text(self.now().derivation) == _text(self._derivation(lowering.scanned_again())):
+                return
+        raise UnsupportedCallError(
+            f"The backward of {self.problem.name} was derived from its Triton kernels, and Python state that it reads "
+            "has changed since the forward. Run the forward again, and the op runs as it is. To keep it fused, pass "
+            "that state as an argument."
+        )
+
+    def _derivation(self, lowering: DerivedLowering) -> Derivation:
         problem, invocation = self.problem, self.problem.invocation
         layouts = [*problem.layouts, *[None] * len(self.differentiable)]
         given = givens(self._specs, layouts, (*problem.wanted, *self.differentiable))
         # The op's plain arguments are in the key too.
         subject = with_torch_sizes(invocation.arguments), problem.wanted
         try:
-            whole = self._lowering.derivation(self._compute, [given], invocation, subject).program
+            return lowering.derivation(self._compute, [given], invocation, subject)
         except Refused as refused:
             raise Blocked(refused.what if refused.kernel is None else f"has a {refused}") from None
+
+    def _derive(self) -> _Sized:
+        invocation, derivation = self.problem.invocation, self._derivation(self._lowering)
+        whole = derivation.program
         gradients = [leaf if isinstance(leaf, Tensor) else None for leaf in leaves_of(whole.result[1])]
         if not (results := [*dict.fromkeys(tensors_in(gradients))]):
             raise Blocked("returns no gradient")
         program = whole.pruned(results)
-        reads = tuple(number for number in range(len(given)) if program.reads(number))
+        reads = tuple(number for number in range(len(self._specs)) if program.reads(number))
         program = dataclasses.replace(program, inputs=tuple(whole.inputs[number] for number in reads))
         plan = _Plan(reads, tuple(None if grad is None else results.index(grad) for grad in gradients))
         made, taken = with_torch_sizes((self._result_specs(plan), tuple(self._specs[number] for number in reads)))
@@ -149,7 +174,7 @@ class Launched(Gradient):
         call = Invocation(op, taken, {}, lambda values: [spec.empty() for spec in made])
         if isinstance(lowered := lowered_program(call, program, lambda _, result: result), Reason):
             raise Blocked(f"does not fuse, because {lowered}")
-        return _Sized(plan, program, lowered)
+        return _Sized(plan, program, lowered, derivation)
 
     def _result_specs(self, plan: _Plan) -> list[TensorSpec]:
         specs = {place: self._specs[number] for number, place in zip(self.problem.wanted, plan.gradients)}
@@ -162,6 +187,10 @@ class Launched(Gradient):
         nvfuser.claim(line.symbol, _translate, _is_ours)
         results = line.emit(*(everything[number] for number in self._plan.reads))
         return [None if place is None else results[place] for place in self._plan.gradients]
+
+
+def _text(derivation: Derivation) -> str:
+    return derivation.source("backward", [], [f"input{number}" for number in range(len(derivation.program.inputs))])
 
 
 class _Line(steps.Step):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .. import reasons
 from ..deriving.derivation import Derivation, Given, Run, derivation_of, predicted
+from ..deriving.editions import Edition, editions_of
 from ..deriving.program import Program
 from ..deriving.reference import spell
-from ..deriving.refusal import Refused
-from ..deriving.scanning import scan
+from ..deriving.refusal import CHANGES_STATE, Refused
+from ..deriving.scanning import Scan, scan
 from ..deriving.watching import stopping_at
 from ..errors import brief
 from ..ops.context import Context
@@ -89,28 +91,52 @@ class DerivedLowering(Lowering):
     def __init__(self, op: Operator, checker: Callable[..., bool | Decline] | None = None) -> None:
         super().__init__(op.schema, Translation(), checker)
         self._op, self._forward = op, forward_of(op)
-        self.forward_scan, self.backward_scan = scan(self._forward), scan(backward_of(op))
+        self.editions = editions_of(self._forward, backward_of(op))
+        self._edition = self.editions.now()
         self.fuses_backward = self.backward_scan.launches or fills_its_context(op)
         self.runs_on_cpu = not isinstance(op, FunctionOperator) and library.has_own_cpu_kernel(op.target)
-        self._watched = stopping_at(self.forward_scan.forbidden | self.backward_scan.forbidden)
         self._known: dict[str, Derivation | Refused] = {}
-        self._made_for = self.state()
 
     @property
     def predictor(self) -> Callable[[Sequence[object]], object]:
         return self._predict
 
-    def state(self) -> str:
-        """The plain values that the op's code reads from outside its arguments."""
-        return self.forward_scan.state() + self.backward_scan.state()
+    @property
+    def forward_scan(self) -> Scan:
+        return self._edition.forward
+
+    @property
+    def backward_scan(self) -> Scan:
+        return self._edition.backward
+
+    def state(self) -> int:
+        """Stands for all that the op's code reads from outside its arguments."""
+        return self.editions.now().number
 
     def current(self) -> DerivedLowering:
         """Another object once that state has changed, so that no trace of the old one is used."""
-        if (state := self.state()) == self._made_for:
-            return self
+        return self if (edition := self.editions.now()) is self._edition else self._with(edition)
+
+    def scanned_again(self) -> DerivedLowering:
+        """For the state as it is, even if the op has been given up."""
+        return self._with(self.editions.scanned())
+
+    def _with(self, edition: Edition) -> DerivedLowering:
         twin = copy.copy(self)
-        twin._made_for = state
+        twin._edition = edition
         return twin
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        if not (edition := self._edition).holds():
+            raise Refused("reads Python state that changed while it was compiled")
+        with stopping_at(edition.forward.forbidden | edition.backward.forbidden):
+            yield
+        if not edition.holds():
+            self.editions.give_up(CHANGES_STATE)
+            raise Refused(CHANGES_STATE)
+        for scanned in (edition.forward, edition.backward):
+            scanned.snapshot.note_cached_results()
 
     def launch(self, op: Operator, values: Sequence[object], context: Context | None = None) -> object:
         """Run the op's Python on one value per parameter."""
@@ -125,17 +151,18 @@ class DerivedLowering(Lowering):
             raise Refused(self.forward_scan.objection)
         if self._op.marks_dirty:
             raise Refused("marks an input as dirty")
-        result = predicted(self._watched(functools.partial(self.launch, self._op)), values)
+        result = predicted(self._watched()(functools.partial(self.launch, self._op)), values)
         if not all(x is None or isinstance(x, torch.Tensor) for x in (result if type(result) is tuple else [result])):
             raise Refused("returns something other than tensors")
         return result
 
     def derivation(self, run: Run, arguments: object, invocation: Invocation, subject: object = None) -> Derivation:
         """Raises Refused. Calls with equal arguments and `subject` share their work."""
-        key = repr((arguments, subject, invocation.op.passed, invocation.autocast, self.state()))
+        state = self._edition.number, torch.get_default_dtype()
+        key = repr((arguments, subject, invocation.op.passed, invocation.autocast, state))
         if (found := self._known.get(key)) is None:
             try:
-                found = derivation_of(self._watched(run), arguments, device_of(invocation), invocation.autocast)
+                found = derivation_of(self._watched()(run), arguments, device_of(invocation), invocation.autocast)
             except Refused as refused:
                 found = Refused(refused.what, refused.line, refused.kernel)  # Without its frames.
             if len(self._known) == _REMEMBERED:

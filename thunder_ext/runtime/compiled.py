@@ -41,6 +41,8 @@ class Compiled:
     orders: Sequence[tuple[int, ...] | None]
     # Among the arguments and then the results, the positions of those that are written later.
     overwritten: Sequence[int] = ()
+    # Each raises if the backward no longer does what an op's own would.
+    premises: Sequence[Callable[[], None]] = ()
     # The sizes of the call, if they vary.
     binding: Binding | None = None
     has_run: bool = False
@@ -65,6 +67,10 @@ class Compiled:
             with fakes.autocast({}):
                 return self.run(function, *args)
         return function(*args) if self.binding is None else self.binding.run(function, *args)
+
+    def check_premises(self) -> None:
+        for check in self.premises:
+            self.run(check)
 
     def settled(self, results: Sequence[torch.Tensor], args: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         """nvFuser picks its own layouts, returns a view for a copy, and one tensor for two that are equal."""
@@ -111,6 +117,7 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: _Context, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         compiled: Compiled = ctx.compiled
+        compiled.check_premises()
         for result, fed in zip(ctx.feeding, compiled.fed.values()):
             if library.watches_gradient(result()) and any(given[position] is not None for position in fed):
                 raise UnsupportedCallError(_UNSEEN_GRADIENT)

@@ -60,13 +60,15 @@ class Replayed:
         self._lock = threading.Lock()
         self.obstacle: str | None = None
 
-    def __call__(self, args: Sequence[Any], state: Hashable = ()) -> Sequence[torch.Tensor]:
-        """`state` is whatever else the launches depend on."""
+    def __call__(
+        self, args: Sequence[Any], state: Hashable, before_backward: Callable[[], None]
+    ) -> Sequence[torch.Tensor]:
+        """`state` is whatever else the launches depend on. `before_backward` is Python that a replay would skip."""
         if self.obstacle is None and self._lock.acquire(blocking=False):
             try:
                 if (graph := self._graph_for(args, state)) is not None:
                     self._replays += 1
-                    return graph(args[: len(self._inputs.names)])
+                    return graph(args[: len(self._inputs.names)], before_backward)
             except Obstacle as obstacle:
                 self.give_up(str(obstacle))
             finally:
@@ -205,9 +207,11 @@ class _Graph:
         storages = self._written_storages
         return bool(storages) and any(tensors[n].untyped_storage().data_ptr() in storages for n in self._copied)
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def __call__(self, tensors: Sequence[torch.Tensor], before_backward: Callable[[], None]) -> Sequence[torch.Tensor]:
         if len(self.constant) < len(self._results):
-            return _Differentiable.apply(self, tensors, *(tensors[position] for position in self.wanted))
+            return _Differentiable.apply(
+                self, tensors, before_backward, *(tensors[position] for position in self.wanted)
+            )
         with torch.no_grad():
             return self.forward(tensors)
 
@@ -272,16 +276,21 @@ _NOT_RECORDED = _Backward(_Copier({}), lambda: None, ())
 class _Context(library.FunctionContext, Protocol):
     saved_tensors: tuple[torch.Tensor, ...]
     graph: _Graph
+    before_backward: Callable[[], None]
     reservation: _Reservation | None
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _Context, graph: _Graph, tensors: Sequence[torch.Tensor], *wanted: torch.Tensor
+        ctx: _Context,
+        graph: _Graph,
+        tensors: Sequence[torch.Tensor],
+        before_backward: Callable[[], None],
+        *wanted: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         results = graph.forward(tensors)
-        ctx.graph, ctx.reservation = graph, graph.reserve()
+        ctx.graph, ctx.reservation, ctx.before_backward = graph, graph.reserve(), before_backward
         # The backward reads a weight where it lies, so autograd has to notice if that is written before.
         ctx.save_for_backward(*(tensor for tensor in wanted if isinstance(tensor, torch.nn.Parameter)))
         ctx.mark_non_differentiable(*(results[position] for position in graph.constant))
@@ -294,7 +303,8 @@ class _Differentiable(torch.autograd.Function):
         refuse_second_derivative()
         if ctx.saved_tensors is None or ctx.reservation is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")
+        ctx.before_backward()
         grads = ctx.graph.backward(given)
         if not library.graph_is_retained():
             ctx.reservation = None
-        return None, None, *grads
+        return None, None, None, *grads

@@ -68,7 +68,7 @@ class Backend:
         """For an autograd.Function that is ours to fuse: what tells its result from its arguments, without data."""
         raise NotImplementedError
 
-    def derived_state(self, target: Target) -> Callable[[], str] | None:
+    def derived_state(self, target: Target) -> Callable[[], int] | None:
         """For an op that is derived from its Triton kernels: what tells the Python state that its code reads."""
         raise NotImplementedError
 

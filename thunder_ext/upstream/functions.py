@@ -142,12 +142,12 @@ def note_change(function: type) -> None:
 
 
 # By the id of an op: what tells the state that a derivation of it has read. Dynamo's guards call these.
-states: dict[int, Callable[[], str]] = {}
+states: dict[int, Callable[[], int]] = {}
 
 
 def guard_derived_state(backend: Backend, tx: InstructionTranslator, target: Target) -> bool:
     """Returns whether the op is derived."""
-    if (state := backend.derived_state(target)) is not None and state():
+    if (state := backend.derived_state(target)) is not None:
         states[id(target)] = state
         read = DictGetItemSource(AttrSource(tx.import_source(__name__), "states"), id(target))
         install_guard(CallFunctionNoArgsSource(read).make_guard(GuardBuilder.EQUALS_MATCH))

@@ -55,6 +55,17 @@ def is_kernel(value: object) -> bool:
     return issubclass(type(value), KernelInterface) and type(_core(value)) is JITFunction
 
 
+def heuristics_of(kernel: Kernel) -> list[object]:
+    """The user's functions that compute arguments at each launch."""
+    from triton.runtime.autotuner import Heuristics
+
+    found: list[object] = []
+    while kernel is not _core(kernel):
+        found += kernel.values.values() if isinstance(kernel, Heuristics) else ()
+        kernel = kernel.fn
+    return found
+
+
 def name_of(kernel: Kernel) -> str:
     return str(_core(kernel).fn.__name__)
 

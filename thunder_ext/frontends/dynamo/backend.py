@@ -117,12 +117,15 @@ class Backend(dynamo.Backend):
         predict = treatment.lowering.predictor or treatment.op
         return lambda args: predict(treatment.op.schema.bind(tuple(args), {}))
 
-    def derived_state(self, target: Target) -> Callable[[], str] | None:
+    def derived_state(self, target: Target) -> Callable[[], int] | None:
         find = self.compiler.find
         if not (find.knows(target) if is_function_class(target) else library.definition_of(target)):
             return None
-        lowering = find(target).lowering
-        return lowering.state if isinstance(lowering, DerivedLowering) else None
+        if not isinstance(lowering := find(target).lowering, DerivedLowering):
+            return None
+        if (frame := dynamo.converting.frame) is not None and not self._counts[frame.function]:
+            lowering.editions.begin_again()
+        return lowering.state
 
     def keeps(self, target: Target) -> bool:
         return self.compiler.keeps(target)

@@ -134,10 +134,14 @@ class Segment:
 
     def __call__(self, *args: object) -> Sequence[torch.Tensor]:
         state = tuple([watch() for each in self._watched.values() for watch in each])
-        results = self._replayed(args, state)
+        results = self._replayed(args, state, self._check_premises)
         if (visit := log.current.visit) is not None:
             visit.outcomes.update(self._outcomes)
         return results
+
+    def _check_premises(self) -> None:
+        for outcome in _compiled_in(self._outcomes):
+            outcome.check_premises()
 
     def _run(self, *args: object) -> Sequence[torch.Tensor]:
         outer, log.current.visit = log.current.visit, log.Visit(None, self.schedule, ())
@@ -162,6 +166,14 @@ class Segment:
             self._watched[outcome.forward] = [step.run for step in found if step.reads_state]
             if blocking := [step for step in found if step.needs_python]:
                 self._replayed.give_up(f"`{blocking[0].description}` needs Python on every call.")
+
+
+def _compiled_in(outcomes: dict[Hashable, Compiled | Schedule | log.Visit]) -> Iterator[Compiled]:
+    for outcome in outcomes.values():
+        if isinstance(outcome, Compiled):
+            yield outcome
+        elif isinstance(outcome, log.Visit):
+            yield from _compiled_in(outcome.outcomes)
 
 
 def _steps_of(compiled: Compiled) -> Iterator[steps.Step]:

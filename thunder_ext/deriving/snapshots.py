@@ -1,0 +1,206 @@
+"""The Python state that a launcher can read from outside its arguments, and whether that is still the same."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import gc
+import inspect
+import numbers
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..upstream import triton
+from .refusal import Refused
+
+Read = Callable[[], object]
+
+MISSING = object()
+_MOST_PLACES = 1000
+_FOREIGN = frozenset({*sys.stdlib_module_names, "torch", "triton", "numpy", "packaging", "thunder", "thunder_ext"})
+_PLAIN = (numbers.Number, str, bytes, type(None), range, torch.dtype, torch.device, torch.Size)
+_CHANGEABLE = (dict, list, set, collections.deque)
+_CONTAINERS = (*_CHANGEABLE, tuple, frozenset, types.MappingProxyType)
+# Libraries whose objects hold nothing that a launcher's result could follow.
+_INERT = frozenset("abc contextlib enum logging packaging re torch triton types typing".split())  # noqa: SIM905
+_TRANSPARENT = (object, types.SimpleNamespace, collections.OrderedDict, collections.defaultdict, *_CONTAINERS)
+
+
+class Unguardable(Exception):
+    """The message is a noun phrase."""
+
+
+def is_foreign(module: object) -> bool:
+    """For a module's name: whether no launcher is written there."""
+    return str(module).partition(".")[0] in _FOREIGN
+
+
+def is_plain(value: Any) -> bool:
+    """Whether its `repr` says all about it."""
+    if type(value) is dict:
+        return all(map(is_plain, value.items()))
+    if type(value) in (list, tuple, set, frozenset):
+        return all(map(is_plain, value))
+    return issubclass(type(value), _PLAIN)
+
+
+def is_changeable(value: object) -> bool:
+    return issubclass(type(value), _CHANGEABLE)
+
+
+def _summary(value: Any) -> str | None:
+    """None for what is known by its identity. A launcher that uses an outside tensor's data is refused elsewhere."""
+    if issubclass(type(value), torch.Tensor):
+        return repr((value.shape, value.layout is torch.strided and value.stride(), value.dtype, value.device))
+    return repr(value) if is_plain(value) else None
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        # By place: how to read it, an object that need not be looked at if it is still there, and its summary.
+        self._places: dict[object, tuple[Read, object, str | None]] = {}
+        self._entered: dict[int, object] = {}
+        # Of the attributes that hold a container which can be changed.
+        self.container_names: set[str] = set()
+        self.has_instances = False
+        # Functions under `functools.lru_cache`.
+        self.caches: list[Any] = []
+
+    def holds(self) -> bool:
+        for read, value, summary in [*self._places.values()]:
+            if (now := read()) is not value and (summary is None or _summary(now) != summary):
+                return False
+        return True
+
+    def note(self, key: object, read: Read) -> Any:
+        """Returns what it reads."""
+        summary = _summary(value := read())
+        is_kept = summary is None or issubclass(type(value), _PLAIN)
+        self._places[key] = read, value if is_kept else object(), summary
+        return value
+
+    def note_all_in(self, root: object) -> list[object]:
+        """Everything that can be got from it. Returns the objects, or notes nothing and raises Unguardable."""
+        before, met, waiting = (dict(self._places), dict(self._entered)), [], [root]
+        try:
+            while waiting:
+                if id(value := waiting.pop()) not in self._entered and _summary(value) is None:
+                    self._entered[id(value)] = value
+                    met.append(value)
+                    waiting += self._parts_of(value)
+                if len(self._places) > _MOST_PLACES:
+                    raise Unguardable(f"more than {_MOST_PLACES} values")
+        except Unguardable:
+            self._places, self._entered = before
+            raise
+        return met
+
+    def note_cached_results(self) -> None:
+        """After a run, which may have made them. Raises Refused."""
+        for cached in self.caches:
+            results = _results_of(cached)
+            self.note((id(cached), "results"), functools.partial(_still_has, cached, results))
+            try:
+                for number in results:
+                    self.note_all_in(self.note((number, "result"), functools.partial(results.get, number)))
+            except Unguardable as error:
+                raise Refused(f"keeps {error} in the cache of `{cached.__name__}`, which cannot be guarded") from None
+
+    def _parts_of(self, value: Any) -> Iterator[object]:
+        kind = type(value)
+        if issubclass(kind, types.ModuleType):
+            if not is_foreign(value.__name__):
+                raise Unguardable(f"the module `{value.__name__}` as a whole")
+        elif issubclass(kind, type):
+            for base in _own_classes(value):
+                yield from self._attributes(base, [name for name in vars(base) if _may_matter(base, name)])
+        elif triton.is_kernel(value):
+            yield from triton.heuristics_of(value)
+        elif kind is types.FunctionType:
+            yield from self._attributes(value, [name for name in vars(value) if not name.startswith("__")])
+        elif kind is functools.partial:
+            yield from (value.func, self.note((id(value), "given"), lambda: value.keywords), value.args)
+        elif kind in (types.MethodType, types.BuiltinFunctionType):
+            yield from (value.__self__, getattr(value, "__func__", None))
+        elif kind in (staticmethod, classmethod, property, functools.cached_property):
+            yield from (getattr(value, name, None) for name in ("__func__", "fget", "func"))
+        elif not _is_inert(value):
+            yield from self._parts_of_instance(value)
+
+    def _parts_of_instance(self, value: Any) -> Iterator[object]:
+        kind = type(value)
+        if opaque := [base for base in kind.__mro__ if is_foreign(base.__module__) and not _hides_nothing(base)]:
+            raise Unguardable(f"an object of type `{opaque[0].__name__}`")
+        if issubclass(kind, _CONTAINERS):
+            count = len(self.note((id(value), "count"), lambda: range(len(value))))
+            for position in range(count):
+                yield self.note((id(value), position), functools.partial(_item, value, position))
+                if issubclass(kind, (dict, types.MappingProxyType)):
+                    key = _item(value, position)
+                    yield self.note((id(value), position, "value"), functools.partial(value.get, key, MISSING))
+        names = [name for base in _own_classes(kind) for name, x in vars(base).items() if inspect.ismemberdescriptor(x)]
+        if hasattr(value, "__dict__"):
+            names += self.note((id(value), "names"), lambda: tuple(vars(value)))
+        self.has_instances |= bool(names or _own_classes(kind))
+        yield from self._attributes(value, names)
+        yield kind
+
+    def _attributes(self, owner: object, names: list[str]) -> Iterator[object]:
+        stored = getattr(owner, "__dict__", {})
+        for name in names:
+            get = stored.get if name in stored else functools.partial(getattr, owner)
+            value = self.note((id(owner), "attribute", name), functools.partial(get, name, MISSING))
+            if is_changeable(value):
+                self.container_names.add(name)
+            yield value
+
+
+def _results_of(cached: Any) -> dict[int, object]:
+    """By id. Only the collector is shown them: in a dict, or if the cache is bounded, beside a dict of links."""
+    parts = [x for x in gc.get_referents(cached) if x is not vars(cached) and x is not cached.__wrapped__]
+    if cached.cache_info().maxsize is None:
+        return {id(result): result for part in parts if type(part) is dict for result in part.values()}
+    links = [x for x in parts if type(x) is dict and type(next(iter(x.values()), None)).__name__ == "_lru_list_elem"]
+    left = collections.Counter(map(id, parts)) - collections.Counter(id(x) for each in links for x in (each, *each))
+    return {id(part): part for part in parts if id(part) in left} if links else {}
+
+
+def _still_has(cached: Any, results: dict[int, object]) -> bool:
+    return not results or results.keys() <= _results_of(cached).keys()
+
+
+def _item(container: Any, position: int) -> object:
+    """Of a mapping, the key."""
+    items = container if isinstance(container, (list, tuple)) else list(container)
+    return items[position] if position < len(items) else MISSING
+
+
+def _own_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if not is_foreign(base.__module__)]
+
+
+def _may_matter(kind: type, name: str) -> bool:
+    """Not what Python, `enum`, `abc` or `dataclasses` have put into a class."""
+    if not (name.startswith("_") and name.endswith("_")):
+        return not name.startswith("_abc_")
+    code = getattr(vars(kind)[name], "__code__", None)
+    return code is not None and not code.co_filename.startswith("<string")
+
+
+def _hides_nothing(base: type) -> bool:
+    is_a_mixin = base.__module__ in ("abc", "collections.abc", "typing") or base.__name__ == "_AttributeHolder"
+    return base in _TRANSPARENT or is_a_mixin or (base.__module__, base.__name__) == ("argparse", "Namespace")
+
+
+def _is_inert(value: object) -> bool:
+    kind = type(value)
+    if issubclass(kind, enum.Enum) or kind is object:
+        return True
+    if not is_foreign(kind.__module__) or issubclass(kind, (*_TRANSPARENT[1:], torch.nn.Module, torch.Generator)):
+        return False
+    return kind.__module__.partition(".")[0] in _INERT or hasattr(kind, "__get__") or hasattr(kind, "acquire")
