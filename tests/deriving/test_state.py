@@ -220,6 +220,8 @@ def test_a_function_follows_it_too(name, monkeypatch):
     for scale in (1.0, 3.0, 1.0):
         set_everything(scale, monkeypatch)
         assert_like_eager(fn, model, randn(5, 7, grad=True))
+        if name in GUARDED:
+            assert only_call(fn).fused and only_call(fn).backward == "fused"
 
 
 @pytest.mark.parametrize("size", [None, 4])

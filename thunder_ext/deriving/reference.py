@@ -14,9 +14,8 @@ from ..ops.layout import Layout
 from ..upstream import fakes, library, triton
 from .derivation import Derivation, Given, derivation_of
 from .program import leaves_of, mapped
-from .refusal import CHANGES_STATE, Refused
-from .scanning import Scan, scan
-from .watching import stopping_at
+from .refusal import Refused
+from .scanning import Scan, scan, watching
 
 _REMEMBERED = 64
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
@@ -92,11 +91,8 @@ class Derived:
         places = [givens.index(x) for x in leaves_of(arguments) if isinstance(x, Given)]
         key = repr((arguments, places, torch.get_default_dtype()))
         if (derivation := self._known.get(key)) is None:
-            run = stopping_at(found.forbidden)(lambda given, _: self._launcher(*given[0], **given[1]))
+            run = watching(found)(lambda given, _: self._launcher(*given[0], **given[1]))
             derivation = derivation_of(run, arguments, device)
-            if not found.snapshot.holds():
-                raise Refused(CHANGES_STATE)
-            found.snapshot.note_cached_results()
             # Any other object may have changed by the next call.
             if all(isinstance(leaf, (Given, *_PLAIN)) for leaf in leaves_of(arguments)):
                 self._known = {**dict([*self._known.items()][-_REMEMBERED:]), key: derivation}

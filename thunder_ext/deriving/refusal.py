@@ -6,8 +6,6 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-CHANGES_STATE = "changes Python state outside its arguments"
-
 
 class Refused(Exception):
     """There is no proven equivalent. `what` continues "the kernel ...", or else "the launcher ..."."""
@@ -19,6 +17,11 @@ class Refused(Exception):
     def __str__(self) -> str:
         subject = "launcher" if self.kernel is None else f"Triton kernel `{self.kernel}`"
         return f"{subject} {self.what}" + (f", at {self.line}" if self.line else "")
+
+
+class StateChanged(Refused):
+    def __init__(self) -> None:
+        super().__init__("changes Python state outside its arguments")
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import importlib.util
@@ -19,8 +20,9 @@ import torch
 from ..errors import brief
 from ..upstream import library, liger, triton
 from .idioms import ATTRIBUTE_LOADS, codes, may_clean_up, stores_into, variable_named
+from .refusal import StateChanged
 from .snapshots import MISSING, Read, Snapshot, Unguardable, is_changeable, is_foreign, is_plain
-from .watching import Line
+from .watching import Line, stopping_at
 
 _MOST_FUNCTIONS = 200
 _FACTORIES = frozenset("empty zeros ones full arange tensor randn rand linspace eye".split())  # noqa: SIM905
@@ -42,6 +44,17 @@ class Scan:
     # The objections that hold only for a call that comes to their line.
     forbidden: dict[Line, str] = field(default_factory=dict)
     snapshot: Snapshot = field(default_factory=Snapshot)
+
+
+@contextlib.contextmanager
+def watching(*scans: Scan) -> Iterator[None]:
+    """Around a run of the scanned code. Raises Refused, or StateChanged once the run has changed what it reads."""
+    with stopping_at({line: objection for each in scans for line, objection in each.forbidden.items()}):
+        yield
+    if not all(each.snapshot.holds() for each in scans):
+        raise StateChanged
+    for each in scans:
+        each.snapshot.note_cached_results()
 
 
 @dataclass
@@ -160,7 +173,7 @@ def _named_by(function: types.FunctionType, found: _Findings) -> Iterator[object
                 _note_local_stores(instructions, position, line, found)
             _note_settings(instructions, position, line, found)
             if op == "IMPORT_NAME":
-                yield from _imported(function, instructions, position, line, found)
+                _note_import(function, instructions, position, line, found)
             if op == "LOAD_GLOBAL":
                 outer = _Outer(
                     (id(function.__globals__), name), functools.partial(function.__globals__.get, name, MISSING)
@@ -217,9 +230,9 @@ def _note_settings(instructions: Sequence[dis.Instruction], position: int, line:
             found.snapshot.note(("environment", variable), functools.partial(os.environ.get, variable))
 
 
-def _imported(
+def _note_import(
     function: types.FunctionType, instructions: Sequence[dis.Instruction], position: int, line: Line, found: _Findings
-) -> Iterator[object]:
+) -> None:
     """For an import inside the function."""
     level, names = [each.argval for each in instructions[:position] if each.opname == "LOAD_CONST"][-2:]
     name = "." * level + instructions[position].argval
@@ -231,7 +244,7 @@ def _imported(
         found.cannot_guard(line, f"`{name}` by importing it")
         return
     for each in names:
-        yield (value := found.snapshot.note((id(module), each), functools.partial(vars(module).get, each)))
+        value = found.snapshot.note((id(module), each), functools.partial(vars(module).get, each))
         found.taken.append((line, each, value))
 
 
@@ -274,7 +287,7 @@ def _looked_at(
         return
     if (source := _source_of(value)) in _UNREPEATABLE:
         found.forbidden[line] = f"uses `{source}`, which gives something else at each call"
-    elif source in _WORLD and not (outer.is_covered and name == "get"):
+    elif source in _WORLD:
         found.cannot_guard(line, f"through `{source}`")
     if not is_plain(value):
         found.uses.setdefault(id(value), []).append(line)

@@ -23,7 +23,8 @@ Read = Callable[[], object]
 MISSING = object()
 _MOST_PLACES = 1000
 _FOREIGN = frozenset({*sys.stdlib_module_names, "torch", "triton", "numpy", "packaging", "thunder", "thunder_ext"})
-_PLAIN = (numbers.Number, str, bytes, type(None), range, torch.dtype, torch.device, torch.Size)
+# The abstract class comes last: it is slow to check, and guards check at each call.
+_PLAIN = (str, int, float, type(None), bytes, range, torch.dtype, torch.device, torch.Size, numbers.Number)
 _CHANGEABLE = (dict, list, set, collections.deque)
 _CONTAINERS = (*_CHANGEABLE, tuple, frozenset, types.MappingProxyType)
 # Libraries whose objects hold nothing that a launcher's result could follow.

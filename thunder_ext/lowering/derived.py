@@ -15,9 +15,8 @@ from ..deriving.derivation import Derivation, Given, Run, derivation_of, predict
 from ..deriving.editions import Edition, editions_of
 from ..deriving.program import Program
 from ..deriving.reference import spell
-from ..deriving.refusal import CHANGES_STATE, Refused
-from ..deriving.scanning import Scan, scan
-from ..deriving.watching import stopping_at
+from ..deriving.refusal import Refused, StateChanged
+from ..deriving.scanning import Scan, scan, watching
 from ..errors import brief
 from ..ops.context import Context
 from ..ops.invocation import Invocation, replace_tensors
@@ -130,13 +129,12 @@ class DerivedLowering(Lowering):
     def _watched(self) -> Iterator[None]:
         if not (edition := self._edition).holds():
             raise Refused("reads Python state that changed while it was compiled")
-        with stopping_at(edition.forward.forbidden | edition.backward.forbidden):
-            yield
-        if not edition.holds():
-            self.editions.give_up(CHANGES_STATE)
-            raise Refused(CHANGES_STATE)
-        for scanned in (edition.forward, edition.backward):
-            scanned.snapshot.note_cached_results()
+        try:
+            with watching(edition.forward, edition.backward):
+                yield
+        except StateChanged as refused:
+            self.editions.give_up(refused.what)
+            raise
 
     def launch(self, op: Operator, values: Sequence[object], context: Context | None = None) -> object:
         """Run the op's Python on one value per parameter."""

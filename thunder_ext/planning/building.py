@@ -10,7 +10,7 @@ from ..runtime.pruning import Backward, results_that_feed_others
 from ..upstream import passes, traces
 from ..upstream.compilation import Transform
 from ..upstream.traces import TraceCtx
-from .call import call_of
+from .call import calls_in
 from .finishing import finish
 from .pipeline import Planned
 from .products import forwards_side_by_side, summed_by_products
@@ -37,7 +37,7 @@ def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Transform] = (
     for transform in transforms:
         for series in both:
             _append_if_new(series, passes.after_fusion(series[-1], transform))
-    calls = [call_of(inner) for line in planned.trace.bound_symbols for inner in traces.primitives(line)]
+    calls = calls_in(planned.trace.bound_symbols)
     return Compiled(
         forwards,
         backwards,
@@ -46,7 +46,7 @@ def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Transform] = (
         constant,
         results_that_feed_others(planned.trace, constant) if backwards else {},
         orders=[None] * len(results),
-        premises=[call.gradient.check_state for call in calls if call and isinstance(call.gradient, Launched)],
+        premises=[call.gradient.check_state for call in calls if isinstance(call.gradient, Launched)],
     )
 
 

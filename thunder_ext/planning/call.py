@@ -17,7 +17,7 @@ from ..ops.invocation import Invocation, UnknownNumber
 from ..ops.layout import Layout, impose
 from ..ops.operator import Operator
 from ..reasons import Reason
-from ..upstream import proxies, sizes, steps
+from ..upstream import proxies, sizes, steps, traces
 from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, leaves, map_leaves
 from ..upstream.steps import BoundSymbol, Step, Symbol
@@ -168,6 +168,11 @@ def pack(outputs: Sequence[T]) -> T | tuple[T, ...] | None:
 def call_of(line: BoundSymbol) -> Call | None:
     step = steps.step_of(line)
     return step if isinstance(step, Call) else None
+
+
+def calls_in(lines: Sequence[BoundSymbol]) -> list[Call]:
+    """Also those inside another line."""
+    return [call for line in lines for inner in traces.primitives(line) if (call := call_of(inner)) is not None]
 
 
 def nvfuser_checker(*args: object, step: Call) -> bool:

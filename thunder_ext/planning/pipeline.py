@@ -15,7 +15,7 @@ from ..upstream.traces import TraceCtx
 from . import habits, launches, writes
 from .audit import CallAudit
 from .backward import attach_gradients
-from .call import Call, call_of
+from .call import Call, call_of, calls_in
 from .draft import Draft, Pass
 from .flow import Flow
 from .functionalizing import Rewriter
@@ -109,7 +109,7 @@ def choose_gradients(draft: Draft) -> Draft:
 
 def attach_audits(draft: Draft) -> Draft:
     if (settings := Settings.current()).audits:
-        for call in filter(None, (call_of(inner) for line in draft.lines for inner in traces.primitives(line))):
+        for call in calls_in(draft.lines):
             call.audit = CallAudit(call, is_strict=settings.strict) if call.fuses else None
     return draft
 

@@ -22,7 +22,7 @@ from ...reasons import WRITE_TO_A_CLONE, Reason
 from ...upstream import fakes, graphs
 from .layers import in_layers, wanted_of_their_equals, with_shared_ends
 from .ops import Op, Value, examples_in, storages_in
-from .traceable import PRODUCTS, VIEWS, is_view, unpacks
+from .traceable import PRODUCTS, VIEWS, is_expanded, is_view, unpacks
 
 _NO_GAIN = Reason("it has no neighbour to fuse with")
 _ONCE_AND_SMALL = Reason("it is small, and runs once in a long graph")
@@ -196,7 +196,7 @@ def order_of(example: torch.Tensor) -> tuple[int, ...] | None:
     if not graphs.is_plain(example):
         return None
     sizes, strides = ([*map(graphs.hint_of, numbers)] for numbers in (example.shape, example.stride()))
-    if None in strides or any(stride == 0 and size != 1 for stride, size in zip(strides, sizes)):
+    if None in strides or is_expanded(example):
         return None
     long = [dim for dim, size in enumerate(sizes) if size != 1]
     outermost_first = iter(sorted(long, key=lambda dim: -(strides[dim] or 0)))

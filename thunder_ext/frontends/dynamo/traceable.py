@@ -113,7 +113,7 @@ def _why_not_builtin(op: Op, executors: Sequence[Executor]) -> Reason | None:
         return None if is_asked_for else NOT_FUSIBLE
     if not (op.destinations or examples_in(op.node)):
         return Reason("it computes no tensor")
-    if any(graphs.is_plain(x) and _is_expanded(x) for x in examples_in(op.destinations)):
+    if any(graphs.is_plain(x) and is_expanded(x) for x in examples_in(op.destinations)):
         return Reason("it writes to an expanded tensor, which a copy cannot", WRITE_TO_A_CLONE)
     if "out" in op.kwargs or op.kwargs.get("requires_grad") or op.kwargs.get("pin_memory"):
         return Reason("Thunder lacks one of its keywords")
@@ -144,8 +144,8 @@ def _why_not_builtin(op: Op, executors: Sequence[Executor]) -> Reason | None:
     return None
 
 
-def _is_expanded(tensor: torch.Tensor) -> bool:
-    steps = zip(map(graphs.expression_of, tensor.stride()), map(graphs.expression_of, tensor.shape))
+def is_expanded(example: torch.Tensor) -> bool:
+    steps = zip(map(graphs.hint_of, example.stride()), map(graphs.hint_of, example.shape))
     return any(stride == 0 and size != 1 for stride, size in steps)
 
 
