@@ -13,7 +13,7 @@ from ..upstream.traces import TraceCtx
 from .call import calls_in
 from .finishing import finish
 from .pipeline import Planned
-from .products import forwards_side_by_side, summed_by_products
+from .products import forwards_side_by_side, summed_by_products, with_direct_linears
 
 
 def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Transform] = ()) -> Compiled:
@@ -41,7 +41,7 @@ def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Transform] = (
     return Compiled(
         forwards,
         backwards,
-        passes.forward_function(forwards[-1], has_backward=bool(backwards)),
+        passes.forward_function(with_direct_linears(forwards[-1]), has_backward=bool(backwards)),
         Backward(backwards[-1]) if backwards else None,
         constant,
         results_that_feed_others(planned.trace, constant) if backwards else {},

@@ -6,9 +6,8 @@ import collections
 import math
 from collections.abc import Sequence
 
-import torch
-
 from ..ir.program import LARGE
+from ..runtime.products import InputGradient, Linear, WeightGradient
 from ..upstream import nvfuser, passes, sizes, steps, traces
 from ..upstream.proxies import TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque
@@ -69,16 +68,6 @@ def _place_of(linear: BoundSymbol, earlier: Sequence[BoundSymbol], may_pass_norm
     return len(earlier)
 
 
-def _input_gradient(grad: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return grad.contiguous().matmul(weight)
-
-
-def _added_to(grad: torch.Tensor, weight: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
-    rows = grad.flatten(0, -2)
-    total.view(rows.shape[0], weight.shape[1]).addmm_(rows, weight)
-    return total
-
-
 def summed_by_products(joint: TraceCtx) -> TraceCtx:
     """Where linears share their input, each adds its part of that one's gradient to the parts before it."""
     readers = collections.Counter(proxy.name for line in joint.bound_symbols for proxy in line.flat_proxy_args)
@@ -89,7 +78,7 @@ def summed_by_products(joint: TraceCtx) -> TraceCtx:
             total, last = line.args[0], parts[line.args[1].name]
             if len(last.args) == 2 and line.kwargs.get("alpha") in (None, 1):
                 lines = [other for other in lines if other is not last]
-                step = Opaque(_INPUT_GRADIENT, _added_to, line.output)
+                step = Opaque(_INPUT_GRADIENT, InputGradient().run, line.output)
                 line = last.from_bsym(args=(*last.args, total), kwargs={"step": step}, output=line.output)
         if line.sym.name == _INPUT_GRADIENT and readers[line.output.name] == 1:
             parts[line.output.name] = line
@@ -98,8 +87,16 @@ def summed_by_products(joint: TraceCtx) -> TraceCtx:
     return traces.with_lines(joint, lines, "Gradients summed by their products") if is_changed else joint
 
 
-def _weight_gradient(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    return grad.flatten(0, -2).t().mm(x.flatten(0, -2))
+def with_direct_linears(trace: TraceCtx) -> TraceCtx:
+    """A finished trace as it is to run. Its readers are shown torch's own linear."""
+
+    def direct(line: BoundSymbol) -> BoundSymbol:
+        if not traces.is_torchs_linear(line) or line.kwargs or not _is_of_matrices(*line.args):
+            return line
+        step = Opaque("direct_linear", Linear().run, line.output)
+        return step.bind(*(arg for arg in line.args if arg is not None), output=line.output)
+
+    return traces.with_lines(trace, [*map(direct, trace.bound_symbols)], "Linears made by cuBLASLt")
 
 
 def _differentiate(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None = None) -> TensorProxy:
@@ -108,8 +105,8 @@ def _differentiate(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None
     grad = steps.get_grad(result)
     if bias is not None:
         steps.put_grad(bias, ltorch.sum(grad, tuple(range(grad.ndim - 1))))
-    steps.put_grad(x, Opaque(_INPUT_GRADIENT, _input_gradient, x).emit(grad, weight))
-    steps.put_grad(weight, Opaque("linear_weight_gradient", _weight_gradient, weight).emit(grad, x))
+    steps.put_grad(x, Opaque(_INPUT_GRADIENT, InputGradient().run, x).emit(grad, weight))
+    steps.put_grad(weight, Opaque("linear_weight_gradient", WeightGradient().run, weight).emit(grad, x))
     return result
 
 

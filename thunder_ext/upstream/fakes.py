@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = ["FakeTensor", "TorchFunctionMode"]
 
 T = TypeVar("T")
+_SPECIALIZATIONS = 4
 
 # What a function mode sees of `torch.no_grad()` and its kin.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
@@ -189,6 +190,11 @@ def is_plain_tensor(value: Any) -> TypeGuard[torch.Tensor]:
     return not isinstance(value, FakeTensor) and has_plain_storage(value)
 
 
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values, as they are."""
+    return is_plain_tensor(tensor) and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
@@ -210,12 +216,35 @@ def remembering(fn: Callable[..., T]) -> Callable[..., T]:
         if (known := last) is not None and known[0].check(*values):
             return known[1]
         result = fn(*values)
-        # The guard never passes a tensor that is there twice.
-        if all(map(is_plain_tensor, values)) and len({*map(id, values)}) == len(values):
-            last = TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None), result
+        if (guard := _guard_of(values)) is not None:
+            last = guard, result
         return result
 
     return call
+
+
+def specializing(function_for: Callable[..., Callable[..., T]]) -> Callable[..., T]:
+    """`function_for(*tensors)(*tensors)`, where the first call depends on their metadata and torch's modes alone."""
+    known: tuple[tuple[Callable[..., bool], Callable[..., T]], ...] = ()
+
+    def call(*values: torch.Tensor) -> T:
+        nonlocal known
+        for check, function in known:
+            if check(*values):
+                return function(*values)
+        function = function_for(*values)
+        if (guard := _guard_of(values)) is not None:
+            known = ((guard.check, function), *known[: _SPECIALIZATIONS - 1])
+        return function(*values)
+
+    return call
+
+
+def _guard_of(values: Sequence[torch.Tensor]) -> TensorGuards | None:
+    # The guard never passes a tensor that is there twice.
+    if all(map(is_plain_tensor, values)) and len({*map(id, values)}) == len(values):
+        return TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return None
 
 
 def keeping_random_state(device: torch.device) -> contextlib.AbstractContextManager[None]:

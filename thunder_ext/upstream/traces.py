@@ -232,6 +232,11 @@ def with_tensor_first(bsym: BoundSymbol) -> BoundSymbol:
     return bsym.from_bsym(sym=torchex.lt, args=bsym.args[::-1]) if is_refused else bsym
 
 
+def is_torchs_linear(line: BoundSymbol) -> bool:
+    """For a line of a trace whose executors have been chosen."""
+    return line.sym is torchex.linear
+
+
 def callable_of(trace: TraceCtx) -> Callable[..., Any]:
     """The trace as a function that leaves torch's modes as they are."""
     function = transform_to_torch_types(trace).python_callable(include_decorators=False)

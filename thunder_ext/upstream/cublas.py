@@ -1,0 +1,170 @@
+"""cuBLASLt's matrix product, set up once for its sizes. Torch sets it up anew on every call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import driver
+
+# In bytes, of every address and of the step between rows.
+ALIGNMENT = 16
+
+# The numbers of cublasLt.h and library_types.h.
+DTYPES = {torch.float16: 2, torch.bfloat16: 14}
+_FLOAT32, _COMPUTE_IN_FLOAT32, _PARTIAL_SUMS_IN_FLOAT32 = 0, 68, 2
+_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_ADDRESS = 3, 4, 7, 8
+_MOST_WORKSPACE, _REDUCTIONS, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
+_ADD_BIAS = 4
+_WORKSPACE_BYTES = 2**25
+_ZERO, _ONE = c_float(0), c_float(1)
+
+
+class Unsupported(RuntimeError):
+    """cuBLASLt has refused."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """`step` elements lie between two of its rows in memory, or between two of its columns."""
+
+    rows: int
+    columns: int
+    step: int
+    is_by_columns: bool = False
+
+    @property
+    def transposed(self) -> Matrix:
+        return Matrix(self.columns, self.rows, self.step, not self.is_by_columns)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`left @ right`, into a dense result. That is added to if it `accumulates`."""
+
+    left: Matrix
+    right: Matrix
+    dtype: torch.dtype
+    device: int
+    has_bias: bool = False
+    accumulates: bool = False
+
+
+class Algorithm(ctypes.Structure):
+    _fields_ = (
+        ("choice", c_uint64 * 8),
+        ("workspace_bytes", c_size_t),
+        ("state", c_int32),
+        ("waves", c_float),
+        ("reserved", c_int32 * 4),
+    )
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The one that torch has loaded."""
+    return ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).partition('.')[0]}")
+
+
+def _call(name: str, *args: object) -> None:
+    if status := getattr(_library(), f"cublasLt{name}")(*args):
+        raise Unsupported(f"cublasLt{name} answered {status}")
+
+
+def _created(owner: object, kind: str, *args: object) -> c_void_p:
+    _call(f"{kind}Create", byref(made := c_void_p()), *args)
+    weakref.finalize(owner, _call, f"{kind}Destroy", made).atexit = False
+    return made
+
+
+def _set(kind: str, target: c_void_p, attribute: int, value: Any) -> None:
+    _call(f"{kind}SetAttribute", target, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
+
+
+@functools.cache
+def _handle(device: int) -> c_void_p:
+    _call("Create", byref(handle := c_void_p()))
+    return handle
+
+
+class Product:
+    """Made and run with the problem's device as the current one. Its sums are all in float32."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._lock = problem, threading.Lock()
+        self._description = _created(self, "MatmulDesc", _COMPUTE_IN_FLOAT32, _FLOAT32)
+        # Its matrices are by columns, so it is given the transpose of the whole product.
+        left, right = problem.left, problem.right
+        for attribute, matrix in ((_TRANSPOSE_A, right), (_TRANSPOSE_B, left)):
+            _set("MatmulDesc", self._description, attribute, c_int32(matrix.is_by_columns))
+        if problem.has_bias:
+            _set("MatmulDesc", self._description, _EPILOGUE, c_int32(_ADD_BIAS))
+        self._layouts = [*map(self._layout, (right, left, Matrix(left.rows, right.columns, right.columns)))]
+        self._addresses = [c_void_p() for _ in range(6)]
+        self.use(self.algorithms(1)[0])
+
+    def _layout(self, matrix: Matrix) -> c_void_p:
+        sizes = (matrix.rows, matrix.columns) if matrix.is_by_columns else (matrix.columns, matrix.rows)
+        return _created(self, "MatrixLayout", DTYPES[self.problem.dtype], *map(c_uint64, sizes), c_int64(matrix.step))
+
+    def algorithms(self, count: int) -> list[Algorithm]:
+        """Up to so many, and at least one, in the order of cuBLASLt's own estimate."""
+        found, number = (Algorithm * count)(), c_int32()
+        preference = _created(number, "MatmulPreference")
+        _set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
+        _set("MatmulPreference", preference, _REDUCTIONS, c_int32(_PARTIAL_SUMS_IN_FLOAT32))
+        for attribute in _ALIGNMENTS:
+            _set("MatmulPreference", preference, attribute, c_int32(ALIGNMENT))
+        given = _handle(self.problem.device), self._description, *self._layouts, self._layouts[-1], preference
+        _call("MatmulAlgoGetHeuristic", *given, count, found, byref(number))
+        if not number.value:
+            raise Unsupported("cuBLASLt has no algorithm for it")
+        return found[: number.value]
+
+    def use(self, algorithm: Algorithm) -> None:
+        left, right, result, bias, workspace, stream = self._addresses
+        of_right, of_left, of_result = self._layouts
+        self._workspace_bytes = algorithm.workspace_bytes
+        self._point_to_bias: Callable[[], int] = functools.partial(
+            _library().cublasLtMatmulDescSetAttribute, self._description, _BIAS_ADDRESS, byref(bias), c_size_t(8)
+        )
+        self._start: Callable[[], int] = functools.partial(
+            _library().cublasLtMatmul,
+            *(_handle(self.problem.device), self._description),
+            *(byref(_ONE), right, of_right, left, of_left),
+            *(byref(_ONE if self.problem.accumulates else _ZERO), result, of_result, result, of_result),
+            *(byref(algorithm), workspace, c_size_t(algorithm.workspace_bytes), stream),
+        )
+
+    def run(self, left: int, right: int, result: int, bias: int = 0) -> None:
+        """On the current stream. The arguments are addresses."""
+        to_left, to_right, to_result, to_bias, to_workspace, stream = self._addresses
+        with self._lock:
+            if self._workspace_bytes:
+                workspace = driver.empty_strided((self._workspace_bytes,), (1,), torch.uint8)
+                to_workspace.value = workspace.data_ptr()
+            if bias:
+                to_bias.value = bias
+                self._point_to_bias()
+            to_left.value, to_right.value, to_result.value = left, right, result
+            stream.value = driver.current_stream(self.problem.device)
+            if status := self._start():
+                raise RuntimeError(f"cublasLtMatmul answered {status} for {self.problem}")
+
+
+def is_left_to_torch() -> bool:
+    """Whether a mode is to see each product, or the user has said how torch is to make them."""
+    matmul = torch.backends.cuda.matmul
+    may_split = (
+        matmul.allow_bf16_reduced_precision_reduction_split_k and matmul.allow_fp16_reduced_precision_reduction_split_k
+    )
+    is_watched = torch._C._len_torch_dispatch_stack() > 0
+    return is_watched or not may_split or matmul.allow_fp16_accumulation or torch.cuda.tunable.is_enabled()
