@@ -2,7 +2,11 @@
 
 
 class ThunderExtError(RuntimeError):
-    """The base of every error below."""
+    """The base of every error below.
+
+    A missing backward or a second `backward()` raises a plain `RuntimeError`, as in eager. Misusing `explain` or an
+    assertion raises `TypeError` or `ValueError`.
+    """
 
 
 class RegistrationError(ThunderExtError):

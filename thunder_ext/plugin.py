@@ -34,7 +34,7 @@ class Plugin(thunder.Plugin):
         backward: For ops fused through a binding, "original" or "fused". A registration keeps its own setting.
         strict: Raise when nvFuser fails on a region, where the default is to run it unfused with a warning.
         require: An op, a list of ops, or True for every custom op. A call of one that does not fuse is a
-            `CompilationError`. This turns `strict` on.
+            `CompilationError`. This turns `strict` on. A packet stands for all its overloads.
         tune: Time several ways to run each region, and keep the fastest.
         fast_math: Use approximate math in the regions.
         derive: Fuse Triton kernels that have no reference, by reading what they compute.

@@ -74,7 +74,7 @@ def register(
 
     Args:
         op: What `torch.library.custom_op` returned, an overload, a packet with one overload, "ns::name", or a
-            `torch.autograd.Function` class.
+            `torch.autograd.Function` class. An op that returns anything needs a fake kernel.
         translator: `translator(*op_args, fd, lc_to_nv_map)`, or a family from `thunder_ext.translators`.
         checker: `checker(*op_args)` returns True, False or `Decline(reason)`. It can only narrow what fuses.
         reference: The op in plain PyTorch. Without a translator, one is derived from it.
@@ -82,6 +82,10 @@ def register(
 
     With no translator and no reference a known binding is used, or else a reference is derived from the op's Triton
     kernels. Failing both, the original op runs in the trace.
+
+    These functions get the op's arguments in schema order, with defaults filled in. They may omit trailing parameters
+    that have defaults; a call that passes another value there is declined. Their results are cast to the dtypes that
+    the op's fake kernel declares.
     """
     if (problem := versions.problem()) is not None:
         raise RegistrationError(f"{op} cannot be registered: {problem}")
@@ -127,7 +131,10 @@ def register_custom_op(op: OpLike) -> Symbol:
 def register_nvfuser_translator(
     symbol: Symbol, translator: Callable[..., object] | Fittable, checker: Checker | None = None
 ) -> None:
-    """The second call of Thunder's two-call form: give a registered op its translator."""
+    """The second call of Thunder's two-call form: give a registered op its translator.
+
+    Translators that were written for Thunder's own form work unchanged.
+    """
     with _lock:
         registration = next((r for r in _registrations.values() if r.symbol is symbol), None)
         if registration is None:

@@ -1,4 +1,7 @@
-"""GELU, and the gated units SwiGLU and GeGLU on two tensors or on one packed tensor."""
+"""GELU, and the gated units SwiGLU and GeGLU on two tensors or on one packed tensor.
+
+`gate` and `up` have one shape. A packed tensor's bias is a vector of its width, and any other bias broadcasts.
+"""
 
 from __future__ import annotations
 

@@ -128,7 +128,10 @@ class Family:
         return dataclasses.replace(self, _destinations=tuple(destinations))
 
     def returns(self, *positions: int | None) -> Family:
-        """`returns(1, 0)`: which of the family's results the op returns. By default, all that it does not write."""
+        """`returns(1, 0)`: which of the family's results the op returns. By default, all that it does not write.
+
+        Without result 0, a fused backward comes from the reference.
+        """
         for position in positions:
             if not admits(int | None, position):
                 raise _wrong_type(f"{self.name}.returns", "position", position, "each as an int of its own, or None")

@@ -20,7 +20,18 @@ Operand: TypeAlias = "Expr | float"
 
 
 def formula(fn: Callable[..., object]) -> Callable[..., object]:
-    """Make a translator of `fn(*op_args)`, which gets each tensor as an `Expr` and each dtype as torch's."""
+    """Make a translator of `fn(*op_args)`, which gets each tensor as an `Expr` and each dtype as torch's.
+
+    One region is not always one kernel. To keep any translator from splitting its region:
+
+    - Keep `cat`, `pad` and `gather` away from reductions. Pick an element with
+      `where(iota(x, -1) == index, x, 0.0).sum(-1)`.
+    - To swap or join halves, split the dimension into `(2, width // 2)`, and choose with `where` on an `iota`.
+    - Slice and `index_select` the op's inputs, not computed tensors. Splitting a dimension and merging it is free.
+    - Reduce over one set of dimensions.
+
+    Multiply by a row's reciprocal, so that each row costs one division.
+    """
 
     @functools.wraps(fn)
     def translator(*args: object, fd: Any, lc_to_nv_map: object, **kwargs: object) -> object:
@@ -55,6 +66,7 @@ class Expr:
     """A tensor inside a kernel. Arithmetic broadcasts as in torch, and is done in float32 for narrower floats.
 
     `dtype` is the type in which the tensor is stored: the argument's, or the one last given to `to`.
+    Methods are named as in torch, and `x.apply("atan2", x, y)` reaches the rest of `fd.ops`.
     """
 
     def __init__(self, fd: Any, stored: Any, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> None:

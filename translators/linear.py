@@ -1,4 +1,8 @@
-"""A linear layer and its activation as one kernel. The backward is matrix products, which are best left to cuBLAS."""
+"""A linear layer and its activation as one kernel. The backward is matrix products, which are best left to cuBLAS.
+
+Both families take float16 and bfloat16, with K and N multiples of 8, and no size above 64. `linear_relu` also takes
+K up to 768 with at least 2**25 outputs. Elsewhere cuBLAS is faster.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The gates of the LLTM cell from PyTorch's C++ extension tutorial."""
+"""The gates of the LLTM cell from PyTorch's C++ extension tutorial.
+
+`gates` holds the input gate, the output gate and the candidate, side by side in its last dimension.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""RMSNorm and LayerNorm, over the last dimension."""
+"""RMSNorm and LayerNorm, over the last dimension.
+
+A weight or bias is a vector of `x`'s width, and a scale or shift broadcasts to `x`. `eps` cannot be None.
+`add_rms_norm` takes a residual of `x`'s shape and dtype, and rounds the sum to that dtype before it is normed.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,13 @@
 """Quantizing to fp8 and int8, and back: `x ≈ (q - zero_point) * scale`.
 
-Quantizing multiplies by the scale's reciprocal, rounds ties to even, and saturates.
+Quantizing multiplies by the scale's reciprocal, rounds ties to even, and saturates. An integer is rounded before the
+zero point is added. Groups run along the last dimension, and have to divide it.
+
+`q` is float8_e4m3fn, float8_e5m2 or int8; `quantize` and `dequantize` also take uint8. The unquantized tensor is
+float32, float16 or bfloat16, and is not empty.
+
+In a fused backward, the gradient of an fp8 `q` passes straight through the rounding, and is zero where `quantize`
+saturates. An integer `q` has none. `dequantize` and a computed scale have their true gradients.
 """
 
 from __future__ import annotations

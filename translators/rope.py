@@ -2,7 +2,11 @@
 
 The first `rotary_dim` elements of a head turn in pairs: (i, i + rotary_dim / 2), or (2i, 2i + 1) if `interleaved`.
 `rotary_dim=None` is the whole head, whatever the width of `cos` and `sin`. They hold one entry per rotated element,
-in the elements' order, or one per pair.
+in the elements' order, or one per pair. A rope on part of a head may not share the kernel of a norm before it.
+
+`cached_rope` takes an `x` of shape (*positions.shape, heads, head_size), and a cache of shape (max_positions,
+rotary_dim) with the cosines first. A kernel cannot raise, so positions are not checked against that range. The cache's
+gradient costs tokens × max_positions × rotary_dim operations.
 """
 
 from __future__ import annotations

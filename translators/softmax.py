@@ -1,4 +1,9 @@
-"""Softmax, and cross-entropy over the last dimension. As in torch, a row that is all -inf gives NaN."""
+"""Softmax, and cross-entropy over the last dimension. As in torch, a row that is all -inf gives NaN.
+
+`cross_entropy` takes class indices of shape `logits.shape[:-1]`, and declines ambiguous logits such as (N, C, C).
+A kernel cannot raise, so the indices are not checked against their range. As in torch, an ignored row that holds NaN
+gets a gradient of NaN. Unlike torch, it keeps losses and gradients below float32's epsilon.
+"""
 
 from __future__ import annotations
 

@@ -39,7 +39,12 @@ def export(
     """Write an AOTInductor package in which each registered op is replaced by its reference, and return its path.
 
     The kernels are Inductor's, not nvFuser's. The package is compared with eager on `args` before it is put in place.
-    The model, the arguments and, after a failure, an existing file are left as they were.
+    The model, the arguments and, after a failure, an existing file are left as they were; the model's tensors are
+    restored from a copy on the CPU. The model is exported in its current mode, without gradients.
+
+    Here a reference may also multiply matrices, call other ops or return a data-dependent shape. It is an `ExportError`
+    if a call's checker declines it for some allowed size, if it writes overlapping arguments, or if its op is random,
+    returns a view or has a side effect. `TORCHINDUCTOR_VEC_ISA_OK=1` skips Inductor's probing of the CPU.
 
     Args:
         model: A module or a function, not jitted.
@@ -47,7 +52,9 @@ def export(
         path: Where to write. It ends in ".pt2".
         dynamic_shapes: As for `torch.export.export`.
         keep: Ops to leave in place: a `triton_op`, or an op whose C++ library the program will load.
-        tolerance: How far results may be from eager's, relative to their size. By default it follows the dtypes.
+        tolerance: How far results may be from eager's, relative to their size. By default it follows the coarsest
+            dtype: 1e-9 for float64, 1e-4 for float32, 4e-3 for float16 and TF32, and 3e-2 for bfloat16. Integers have
+            to be equal unless a tolerance is given.
     """
     destination, kept = _destination(path), _kept(keep)
     _check_arguments(model, args)

@@ -28,7 +28,8 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
 
     `explain(compiled)` describes the last call of a compiled function or module. `explain(fn, *args, **kwargs)` plans
     for CUDA; it needs no GPU, and runs no op but a bound one on its samples.
-    If that `fn` is compiled, its options are used.
+    If that `fn` is compiled, its options are used. It must have no graph break. Where torch cannot predict an op's
+    CUDA result without a GPU, the plan follows the function's CPU branches.
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module, and got {type(fn).__name__}. Call explain(fn, *args).")

@@ -41,7 +41,11 @@ class CallReport:
 
 @dataclass(frozen=True)
 class OpReport:
-    """One op of the user's program, built-in or custom. A place is the name of a region or of an executor."""
+    """One op of the user's program, built-in or custom. A place is the name of a region or of an executor.
+
+    An `autograd.Function` counts as one op, and code between two of Dynamo's graphs is not listed. An op that was
+    `removed` as "simplified" needs no work of its own.
+    """
 
     # Its index in `Report.ops`.
     id: int
@@ -73,7 +77,10 @@ class OpReport:
 
 @dataclass(frozen=True)
 class InputReport:
-    """An argument, a parameter, a buffer or a captured tensor, under the user's name for it."""
+    """An argument, a parameter, a buffer or a captured tensor, under the user's name for it.
+
+    It is `used` if a live op reads it or it is returned.
+    """
 
     name: str
     # "argument", "parameter", "buffer", "captured", or "constant" for a plain argument.
@@ -111,7 +118,11 @@ class AddedReport:
 
 @dataclass(frozen=True)
 class RegionReport:
-    """One `nvFusion` of a trace, and the names of its lines."""
+    """One `nvFusion` of a trace, and the names of its lines.
+
+    `ended_by` names the next line, and says why it did not join. Besides what tuning chose, `choice` may say why a
+    faster schedule was given up, or be "a kernel for any size".
+    """
 
     name: str
     ops: tuple[str, ...]

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Report(Account):
-    """What `explain` returns. Print it, read its fields, or show it in a notebook."""
+    """What `explain` returns. Print it, read its fields, or show it in a notebook. `rich.print` adds colour.
+
+    The fields are explained in `thunder_ext.report.model`.
+    """
 
     def to_text(self, *, full: bool = False, width: int = 120) -> str:
         """Plain text. With `full`, no layer is folded and no list is cut short."""
@@ -26,7 +29,10 @@ class Report(Account):
         return text.plain(text.renderable(self, full=full), width)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, with nothing folded, in the types that JSON has."""
+        """Every field, with nothing folded, in the types that JSON has.
+
+        Its "format" is 1, and rises only when a key goes or changes its meaning.
+        """
         return {"format": FORMAT, **_plain(self)}
 
     def to_html(self) -> str:

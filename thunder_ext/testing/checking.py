@@ -18,6 +18,7 @@ def check(op: OpLike, /, *args: object, **kwargs: object) -> None:
     The op has to be registered, or to have a known binding. Without arguments, its translation's samples are used.
     Strided, empty, small-valued and other-dtype variants are tried too, where the checker and the op accept them.
     With a GPU this runs real nvFuser, and otherwise simulates. The arguments and the random state are left as they are.
+    If the op's own backward raises, there is a warning, and gradients are not compared.
     """
     __tracebackhide__ = True
     target = resolve(op).target

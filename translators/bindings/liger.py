@@ -2,6 +2,13 @@
 
 A Function has no fake kernel, so each reference also tells the shapes and dtypes of the calls that are declined.
 Liger saves memory by overwriting some inputs (RoPE's `q` and `k`, cross-entropy's logits); a fused call leaves them.
+
+Only the Triton implementations fuse, so they become the default. A choice by `impl=`, `set_impl` or
+`LIGER_KERNEL_IMPL[_<OP>]` is followed, and changing it recompiles. The casting mode "none" computes in float32, and
+cross-entropy does not check its targets' range. `cos` and `sin` have to be ([batch,] tokens, width).
+
+Declined: mixed dtypes in a residual or gate; multipliers other than 1; class weights, label smoothing, z-loss and
+token statistics.
 """
 
 from __future__ import annotations

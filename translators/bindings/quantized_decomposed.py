@@ -1,4 +1,12 @@
-"""torch's `quantized_decomposed::` ops, which `torch.ao.quantization.fx._decomposed` defines."""
+"""torch's `quantized_decomposed::` ops, which `torch.ao.quantization.fx._decomposed` defines.
+
+The per-tensor ops are also bound in their overloads `.tensor` and `.tensor2`. Quantized results are equal bit for bit,
+in int8, uint8, int16, int32 and fp8. The fused `quantize_per_channel_group` does not raise for a NaN. The dequantizers
+have no backward of their own; for the gradient of a scale, use `backward="fused"`.
+
+Declined: `dequantize_per_tensor` from int16 or int32 to a 16-bit float; channel scales that are not a vector; token
+scales that are not (..., 1).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""torchao 0.18's affine quantizers, which `torchao.quantization.quant_primitives` defines."""
+"""torchao 0.18's affine quantizers, which `torchao.quantization.quant_primitives` defines.
+
+Quantized results are equal bit for bit, in int8, uint8, int16, int32 and fp8. Only `dequantize_affine` has a backward
+of its own; for the gradient of the fp8 dequantizer's scale, use `backward="fused"`.
+
+Declined: blocks that need over 8 dimensions; an fp8 scale that is float64, or has neither one element nor the input's
+rank.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,10 @@
 Some kernels changed their arithmetic and kept their schema, so the release chooses. For the quantizers a sample tells
 the variants apart, and the check before first use declines a wrong choice.
 The samples reach the real kernels, which check little: they are contiguous, of one dtype, and of rank 2 or 3.
+
+The quantizers write float8_e4m3fn with float32 scales. On Blackwell, 0.36's static, dynamic and per-token quantizers
+are declined. So are mixed dtypes; odd widths; a weight that is not a vector; a destination of another shape than the
+result; and a rotated query or key, or column-major scales, that are inputs of the compiled function.
 """
 
 from __future__ import annotations
