@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 import thunder_ext
 from tests.deriving.oracle import real_kernels
 from tests.deriving.test_state import Config, gradient, reading_in_backward
-from tests.support import ON_GPU, assert_like_eager, define, jit, launches, randn, save_inputs, tensors_in
+from tests.support import DEVICE, ON_GPU, assert_like_eager, define, jit, launches, randn, save_inputs, tensors_in
 from thunder_ext import FallbackWarning
 from thunder_ext.testing import assert_backward, assert_fused
 from thunder_ext.upstream import capturing
@@ -456,3 +456,58 @@ def test_a_replayed_backward_notices_that_its_state_has_changed(captures):
         assert len(captures) == 2
         with pytest.raises(thunder_ext.UnsupportedCallError, match="changed since the forward"):
             gradient(fn, x, config, scale=3.0)
+
+
+@pytest.fixture
+def branchings(monkeypatch):
+    """How many jobs ran side by side each time. Without a GPU they run in reverse."""
+    counts, in_branches = [], capturing.in_branches
+    if not ON_GPU:
+        monkeypatch.setattr(capturing, "can_branch", lambda: True)
+        in_branches = lambda jobs: [job() for job in reversed(jobs)][::-1]
+    monkeypatch.setattr(capturing, "in_branches", lambda jobs: counts.append(len(jobs)) or in_branches(jobs))
+    return counts
+
+
+def test_projections_of_one_input_overlap(branchings, captures):
+    def fn(x, weights):
+        for _ in range(3):
+            a, b, c = (torch.nn.functional.linear(x, weight) for weight in weights)
+            x = product(a, b).tanh() + c
+        return x
+
+    jitted, weights = graphed(fn), [randn(64, 64, dtype=torch.bfloat16) / 16 for _ in range(3)]
+    for _ in range(5):
+        assert_like_eager(jitted, fn, randn(4, 64, dtype=torch.bfloat16), weights)
+    assert {*branchings} == {3}
+    assert len(captures) == 1
+
+
+@pytest.mark.parametrize("distance", [8, 0], ids=["apart", "the same memory"])
+def test_writes_to_a_cache_overlap_unless_they_could_race(distance, branchings):
+    def fn(keys, values, where, x):
+        key, value = product(x, x) + 1, x * 3
+        keys.index_copy_(0, where, key)
+        values.index_copy_(0, where, value)
+        return keys.sum(0) @ values.T
+
+    def caches():
+        whole = torch.zeros(8, 4, device=DEVICE)
+        return whole[:], whole.clone() if distance else whole[:]
+
+    jitted, ours, theirs = graphed(fn), caches(), caches()
+    for step in range(5):
+        given = torch.tensor([step], device=DEVICE), randn(1, 4)
+        torch.testing.assert_close((jitted(*ours, *given), ours), (fn(*theirs, *given), theirs))
+    assert {*branchings} == ({2} if distance else set())
+
+
+@pytest.mark.gpu
+def test_the_independent_stages_of_a_small_region_overlap(branchings):
+    def fn(q, k):
+        return [torch.nn.functional.rms_norm(product(x, x), x.shape[-1:]) for x in (q, k)]
+
+    jitted = graphed(fn)
+    for _ in range(5):
+        assert_like_eager(jitted, fn, randn(16, 128), randn(8, 64))
+    assert branchings == [2]

@@ -110,6 +110,9 @@ class Definition:
         has_views = any(view for stage in self.stages for _, view in stage.picks) or any(own for _, own in self.results)
         return len(self.stages) > 1 or has_views
 
+    def results_among(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        return [viewed(values[i], steps) if steps else values[i] for i, steps in self.results]
+
     def runner(self, runs: Sequence[Runner], argument_count: int) -> Runner:
         """The whole, given what runs each stage."""
         if not self.stages:
@@ -130,7 +133,7 @@ class Definition:
                 for position in handed_on:
                     if count <= position < len(values):
                         values[position] = values[position].contiguous()
-            return [viewed(values[i], steps) if steps else values[i] for i, steps in self.results]
+            return self.results_among(values)
 
         return run
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from ..ir.evaluate import evaluate
 from ..ir.graph import MATRIX_PRODUCTS, RANDOM, TensorOrNumber
 from ..ir.program import Program
 from ..reasons import Reason
+from ..upstream import capturing
 from ..upstream.nvfuser_types import FusionDefinition
 from .compiling import Kernel, Plan, alignment_of, kernel_for, whole_schedule
 from .repeating import Repeater, machine
@@ -131,6 +133,23 @@ def as_one_list(run: Runner, kernels: Sequence[Kernel], patience: int = 1) -> Ru
     return Repeater(run, lambda: [source for kernel in kernels for source in kernel.sources()], (), patience=patience)
 
 
+def _can_overlap(definition: Definition, argument_count: int) -> bool:
+    """Whether it has several stages that are too small to fill the GPU, and none reads another's results."""
+    stages = definition.stages
+    reads_arguments = all(position < argument_count for stage in stages for position, _ in stage.picks)
+    return len(stages) > 1 and reads_arguments and not any(stage.program.is_large for stage in stages)
+
+
+def _overlapping(in_turn: Runner, definition: Definition, kernels: Sequence[Kernel]) -> Runner:
+    def run(args: Sequence[Any]) -> list[torch.Tensor]:
+        if not capturing.can_branch():
+            return in_turn(args)
+        jobs = [functools.partial(stage.run, kernel.run, args) for stage, kernel in zip(definition.stages, kernels)]
+        return definition.results_among([*args, *itertools.chain(*capturing.in_branches(jobs))])
+
+    return run
+
+
 def _built(
     definition: Definition,
     body: Body,
@@ -146,6 +165,8 @@ def _built(
 
     if not written and definition.has_work_between_launches and all(kernel.is_repeated for kernel in kernels):
         run = as_one_list(run, kernels)
+        if _can_overlap(definition, len(body.inputs)):
+            run = _overlapping(run, definition, kernels)
 
     def run_and_count(args: Sequence[Any]) -> list[torch.Tensor]:
         results = run(args)

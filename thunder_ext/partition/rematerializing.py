@@ -5,12 +5,13 @@ Thunder weighs tensors by their dtype alone. So it writes out `x + bias` for the
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..ir.graph import MATRIX_PRODUCTS, RANDOM
+from ..ir.program import LARGE
 from ..upstream import compilation, nvfuser, steps, traces
 from ..upstream.lines import is_region
-from ..upstream.proxies import Proxy, tensors
+from ..upstream.proxies import Proxy, fresh_like, tensors
 from ..upstream.steps import BoundSymbol
 from .costs import byte_count
 
@@ -51,6 +52,50 @@ class _Pass(nvfuser.FusionExecutor):
         return traces.with_lines(trace, lines, "Cheap tensors recomputed by thunder_ext") if changed else trace
 
 
+def without_saved_operands(joint: traces.TraceCtx, may_wait: Callable[[BoundSymbol], bool]) -> traces.TraceCtx:
+    """After fusion. A line that `may_wait` gets a large operand from the backward region that reads its sources anyway.
+
+    That costs one write. A gated activation's result is a quarter of all that a layer would save.
+    """
+    lines = [*joint.bound_symbols]
+    for line in filter(may_wait, joint.bound_symbols):
+        with traces.recording(joint, []):
+            lines = _with_operand_made_again(lines, line) or lines
+    changed = any(new is not old for new, old in zip(lines, joint.bound_symbols))
+    return traces.with_lines(joint, lines, "Operands recomputed by thunder_ext") if changed else joint
+
+
+def _with_operand_made_again(lines: Sequence[BoundSymbol], reader: BoundSymbol) -> list[BoundSymbol] | None:
+    operand, place = reader.args[-1], next(index for index, line in enumerate(lines) if line is reader)
+    maker = next((line for line in lines if is_region(line) and operand.name in _names(line.output)), None)
+    readers = [line for line in lines if traces.is_backward(line) and operand.name in _names(line.flat_proxy_args)]
+    if maker is None or traces.is_backward(maker) or len(readers) != 1 or byte_count([operand]) < 2 * LARGE:
+        return None
+    recipe, sources = _recipe(maker, operand)
+    if not recipe or not all(map(_is_pointwise, recipe)):
+        return None
+    for index, line in enumerate(lines[place + 1 :], place + 1):
+        read = _names(line.flat_proxy_args)
+        if read & _names(reader.flat_proxy_outs) or steps.stays_in_order(line):
+            break
+        if is_region(line) and _names(sources) <= read:
+            again = fresh_like(operand)
+            line = _with_recipe(line, [*recipe[:-1], traces.with_output(recipe[-1], operand, again)], sources, again)
+            waiting = traces.swap_inputs(reader, {operand.name: again})
+            return [*lines[:place], *lines[place + 1 : index], line, waiting, *lines[index + 1 :]]
+    return None
+
+
+def _names(proxies: Sequence[Proxy]) -> set[str]:
+    return {proxy.name for proxy in proxies}
+
+
+def _is_pointwise(line: BoundSymbol) -> bool:
+    if (lowered := getattr(steps.step_of(line), "lowered", None)) is None:
+        return nvfuser.is_cheap(line)
+    return not (lowered.is_costly or lowered.graph.uses(RANDOM | MATRIX_PRODUCTS))
+
+
 def _recipe(region: BoundSymbol, tensor: Proxy) -> tuple[list[BoundSymbol], list[Proxy]]:
     """The region's lines that make `tensor` from values that are in memory anyway, and those values."""
     stored = {proxy.name for proxy in (*region.args, *region.output)} - {tensor.name}
@@ -85,10 +130,12 @@ def _is_worthwhile(
     return bool(recipe) and byte_count(unsaved) <= allowed * size and byte_count(sources) < 2 * size
 
 
-def _with_recipe(region: BoundSymbol, recipe: Sequence[BoundSymbol], sources: Sequence[Proxy]) -> BoundSymbol:
+def _with_recipe(
+    region: BoundSymbol, recipe: Sequence[BoundSymbol], sources: Sequence[Proxy], *outputs: Proxy
+) -> BoundSymbol:
     made = {proxy.name for line in recipe for proxy in line.flat_proxy_outs}
     known = made | {source.name for source in sources}
     # Thunder may have repeated some of the same lines here.
     lines = [*recipe, *(line for line in region.subsymbols if not {p.name for p in line.flat_proxy_outs} <= known)]
     inputs = traces.unique([*sources, *(proxy for proxy in region.args if proxy.name not in made)])
-    return nvfuser.fused_again(region, inputs, lines, region.output)
+    return nvfuser.fused_again(region, inputs, lines, [*region.output, *outputs])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..gradients.launched import Launched
+from ..partition.rematerializing import without_saved_operands
 from ..runtime.compiled import Compiled
 from ..runtime.pruning import Backward, results_that_feed_others
 from ..upstream import passes, traces
@@ -12,11 +13,14 @@ from ..upstream.compilation import Transform
 from ..upstream.traces import TraceCtx
 from .call import calls_in
 from .finishing import finish
+from .overlaps import with_overlaps
 from .pipeline import Planned
-from .products import forwards_side_by_side, summed_by_products, with_direct_linears
+from .products import forwards_side_by_side, is_weight_gradient, summed_by_products, with_direct_linears
 
 
-def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Transform] = ()) -> Compiled:
+def build(
+    trace: TraceCtx, planned: Planned, transforms: Sequence[Transform] = (), *, for_graphs: bool = False
+) -> Compiled:
     """While compiling. `transforms` are the user's."""
     forwards, backwards = [trace, planned.trace], []
     results = traces.returned(planned.trace.bound_symbols[-1])
@@ -25,7 +29,7 @@ def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Transform] = (
         _append_if_new(forwards, passes.before_autodiff(forwards[-1], transform))
     if len(constant) < len(results):
         forwards.append(forwards_side_by_side(summed_by_products(passes.differentiated(forwards[-1]))))
-        forward, backward = passes.split(passes.fused(forwards[-1]))
+        forward, backward = passes.split(without_saved_operands(passes.fused(forwards[-1]), is_weight_gradient))
         if backward is not None:
             backwards.append(backward)
     else:
@@ -38,10 +42,11 @@ def build(trace: TraceCtx, planned: Planned, transforms: Sequence[Transform] = (
         for series in both:
             _append_if_new(series, passes.after_fusion(series[-1], transform))
     calls = calls_in(planned.trace.bound_symbols)
+    running = with_direct_linears(forwards[-1])
     return Compiled(
         forwards,
         backwards,
-        passes.forward_function(with_direct_linears(forwards[-1]), has_backward=bool(backwards)),
+        passes.forward_function(with_overlaps(running) if for_graphs else running, has_backward=bool(backwards)),
         Backward(backwards[-1]) if backwards else None,
         constant,
         results_that_feed_others(planned.trace, constant) if backwards else {},

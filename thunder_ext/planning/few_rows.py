@@ -18,7 +18,6 @@ from ..upstream.steps import BoundSymbol, Opaque, Step
 from ..upstream.traces import TraceCtx, ltorch
 from .call import call_of
 from .memory import Place
-from .products import stays_in_order
 
 _NAME = "linear_as_a_sum"
 _MOST_ROWS = 1
@@ -100,7 +99,7 @@ def _kernel_from(lines: Sequence[BoundSymbol], executor: nvfuser.FusionExecutor)
     kernel, x = [lines[0]], lines[0].args[0]
     made, not_yet = {lines[0].output.name: TensorSpec.of(lines[0].output)}, set[str]()
     for line in lines[1:]:
-        if stays_in_order(line):
+        if steps.stays_in_order(line):
             break
         read = {proxy.name for proxy in line.flat_proxy_args}
         if _is_a_sum(line):

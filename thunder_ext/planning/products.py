@@ -14,7 +14,8 @@ from ..upstream.steps import BoundSymbol, Opaque
 from ..upstream.traces import TraceCtx, ltorch
 from .call import call_of
 
-_INPUT_GRADIENT = "linear_input_gradient"
+_INPUT_GRADIENT, _WEIGHT_GRADIENT = "linear_input_gradient", "linear_weight_gradient"
+DIRECT_LINEAR = "direct_linear"
 
 
 def side_by_side(lines: Sequence[BoundSymbol], *, is_patient: bool) -> list[BoundSymbol]:
@@ -40,11 +41,6 @@ def forwards_side_by_side(trace: TraceCtx) -> TraceCtx:
     return traces.with_lines(trace, lines, "Linears of one input put side by side") if is_changed else trace
 
 
-def stays_in_order(line: BoundSymbol) -> bool:
-    """Whether no line may be moved across it."""
-    return any(step.barrier or step.effect for step in filter(None, map(steps.step_of, traces.primitives(line))))
-
-
 def _is_small(linear: BoundSymbol) -> bool:
     shape = TensorSpec.of(linear.output).shape
     return all(type(size) is int for size in shape) and math.prod(shape) < LARGE
@@ -59,7 +55,7 @@ def _place_of(linear: BoundSymbol, earlier: Sequence[BoundSymbol], may_pass_norm
     operands = {proxy.name for proxy in linear.flat_proxy_args}
     for place in reversed(range(len(earlier))):
         line = earlier[place]
-        if stays_in_order(line) or any(proxy.name in operands for proxy in line.flat_proxy_outs):
+        if steps.stays_in_order(line) or any(proxy.name in operands for proxy in line.flat_proxy_outs):
             break
         if line.sym is ltorch.linear and line.flat_proxy_args[0].name == linear.flat_proxy_args[0].name:
             return place + 1
@@ -87,13 +83,17 @@ def summed_by_products(joint: TraceCtx) -> TraceCtx:
     return traces.with_lines(joint, lines, "Gradients summed by their products") if is_changed else joint
 
 
+def is_weight_gradient(line: BoundSymbol) -> bool:
+    return bool(line.sym.name == _WEIGHT_GRADIENT)
+
+
 def with_direct_linears(trace: TraceCtx) -> TraceCtx:
     """A finished trace as it is to run. Its readers are shown torch's own linear."""
 
     def direct(line: BoundSymbol) -> BoundSymbol:
         if not traces.is_torchs_linear(line) or line.kwargs or not _is_of_matrices(*line.args):
             return line
-        step = Opaque("direct_linear", Linear().run, line.output)
+        step = Opaque(DIRECT_LINEAR, Linear().run, line.output)
         return step.bind(*(arg for arg in line.args if arg is not None), output=line.output)
 
     return traces.with_lines(trace, [*map(direct, trace.bound_symbols)], "Linears made by cuBLASLt")
@@ -106,7 +106,7 @@ def _differentiate(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None
     if bias is not None:
         steps.put_grad(bias, ltorch.sum(grad, tuple(range(grad.ndim - 1))))
     steps.put_grad(x, Opaque(_INPUT_GRADIENT, InputGradient().run, x).emit(grad, weight))
-    steps.put_grad(weight, Opaque("linear_weight_gradient", WeightGradient().run, weight).emit(grad, x))
+    steps.put_grad(weight, Opaque(_WEIGHT_GRADIENT, WeightGradient().run, weight).emit(grad, x))
     return result
 
 

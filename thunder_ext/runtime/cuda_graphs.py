@@ -256,7 +256,18 @@ class _Graph:
             recorded.copy_in(grads)
             recorded.replay()
             found = recorded.grads
-        return [None if grad is None else grad.clone() for grad in found]
+        return _copies(found)
+
+
+def _copies(grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """A model has hundreds, and most are too small for a launch of their own."""
+    places = {n: torch.empty_like(grad) for n, grad in enumerate(grads) if grad is not None and _is_batched(grad)}
+    _Copier(places)(grads)  # type: ignore[arg-type]
+    return [places[n] if n in places else None if grad is None else grad.clone() for n, grad in enumerate(grads)]
+
+
+def _is_batched(grad: torch.Tensor) -> bool:
+    return fakes.is_ordinary(grad) and grad.is_contiguous()
 
 
 class _Reservation:

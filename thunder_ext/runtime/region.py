@@ -44,8 +44,8 @@ class Region:
         self._maker = Maker(body, returned, stores, settings)
         # In a function that is Thunder's own, its copies are inside the region.
         has_copies = any(traces.is_copy(leaf) for line in body.lines for leaf in traces.primitives(line))
-        self._written = self._maker.tensors if has_copies else [target for _, target in stores]
-        self._finder = Finder(self._maker, self._written, settings)
+        self.written = self._maker.tensors if has_copies else [target for _, target in stores]
+        self._finder = Finder(self._maker, self.written, settings)
         self._ways: dict[Hashable, Way] = {}
         self._last = _NOT_RUN
         self._sizes_vary = compilation.using_symbolic_values()
@@ -156,7 +156,7 @@ class Region:
             return False
         try:
             with fakes.keeping_random_state(self.body.device):
-                outcome(self._maker.unfused, args, self._written)
+                outcome(self._maker.unfused, args, self.written)
         except Exception:
             return True
         return False

@@ -44,7 +44,7 @@ def _checked(result: Sequence[object]) -> Any:
 
 
 @functools.cache
-def _own_stream(device: int) -> torch.cuda.Stream:
+def own_stream(device: int, number: int = 0) -> torch.cuda.Stream:
     """Torch hands out each of its streams many times over, and another thread's work must not be recorded."""
     handle = _checked(api().cuStreamCreate(api().CUstream_flags.CU_STREAM_NON_BLOCKING))
     return torch.cuda.ExternalStream(int(handle), device)
@@ -156,7 +156,7 @@ class Event:
 def record(fn: Callable[[], T], device: int) -> tuple[T, list[tuple[Launch, int]], list[Event]]:
     """Call `fn`, but run none of its launches. Returns its result, each launch with its function, and its memory's."""
     cuda, memory = api(), torch.cuda.memory
-    with _recording, torch.cuda.stream(stream := _own_stream(device)):
+    with _recording, torch.cuda.stream(stream := own_stream(device)):
         if torch.cuda.get_allocator_backend() != "native" or torch._C._cuda_isHistoryEnabled():
             raise NotRepeatable("the allocator keeps no history, or someone else is recording that")
         memory._record_memory_history("all", context=None, max_entries=2**14, clear_history=True)

@@ -15,6 +15,7 @@ from thunder.core.transforms import register_grad
 from thunder.extend import OperatorExecutor
 
 from .proxies import Proxy, TensorProxy, fresh_like, leaves, map_leaves
+from .traces import primitives
 
 __all__ = ["BoundSymbol", "Symbol", "get_grad", "put_grad"]
 
@@ -177,6 +178,11 @@ def mark_effect(bsym: BoundSymbol) -> BoundSymbol:
 
 def is_effect(bsym: BoundSymbol) -> bool:
     return (step := step_of(bsym)) is not None and step.effect
+
+
+def stays_in_order(line: BoundSymbol) -> bool:
+    """Whether no line may be moved across it."""
+    return any(step.barrier or step.effect for step in filter(None, map(step_of, primitives(line))))
 
 
 def mark_costly(bsym: BoundSymbol) -> None:

@@ -106,6 +106,10 @@ def swap_inputs(bsym: BoundSymbol, replacements: dict[str, Proxy]) -> BoundSymbo
     return bsym.from_bsym_swap_proxies(swaps, skip_output=True)
 
 
+def with_output(bsym: BoundSymbol, old: Proxy, new: Proxy) -> BoundSymbol:
+    return bsym.from_bsym_swap_proxies({variableify(old): new})
+
+
 def tensor_inputs(bsym: BoundSymbol) -> list[TensorProxy]:
     return [p for p in bsym.flat_proxy_args if isinstance(p, TensorProxy)]
 

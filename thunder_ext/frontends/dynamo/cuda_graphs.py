@@ -13,6 +13,7 @@ from ...errors import FallbackWarning
 from ...ops.operator import Operator, is_function_class
 from ...runtime.compiled import Compiled
 from ...runtime.cuda_graphs import Inputs, Replayed
+from ...runtime.overlapping import Job, Overlap
 from ...upstream import capturing, graphs, steps, traces
 from ...upstream.proxies import leaves
 from . import log
@@ -21,6 +22,8 @@ from .graph import Graph
 from .ops import Listing, Op, Value, examples_in, storages_in
 from .schedule import Schedule, Stage, values_in
 from .traceable import is_view, unpacks
+
+_INDEXED_WRITES = ("index_copy_", "index_put_", "scatter_", "setitem")
 
 
 class ReplayedGraph(Graph):
@@ -111,9 +114,28 @@ def _has_tensors_only(stage: Stage, stages: Sequence[Stage]) -> bool:
     return all(isinstance(graphs.value_of(x), torch.Tensor) for x in stage.reads if x in made and isinstance(x, Node))
 
 
+def _with_overlapping_writes(stages: Sequence[Stage]) -> list[Stage]:
+    """Such as those to a cache's keys and to its values."""
+    result: list[Stage] = []
+    for writes, group in itertools.groupby(stages, _is_an_indexed_write):
+        members = [*group]
+        made = [value for stage in members for value in stage.makes if isinstance(value, Node)]
+        if writes and len(members) > 1 and not any(value in stage.reads for stage in members for value in made):
+            run = Overlap([Job(stage.run, written=[0]) for stage in members])
+            members = [Stage(run, [[*stage.args] for stage in members], {}, made)]
+        result += members
+    return result
+
+
+def _is_an_indexed_write(stage: Stage) -> bool:
+    op = stage.part
+    return isinstance(op, Op) and op.custom is None and op.name in _INDEXED_WRITES and not stage.kwargs
+
+
 class Segment:
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
         self.schedule = schedule
+        self._launch = Schedule(schedule.inputs, _with_overlapping_writes(schedule.stages), schedule.outputs).run
         tensors = [value for value in schedule.inputs if isinstance(value, Node) and examples_in(value)]
         ops = [op for stage in schedule.stages for op in _ops_of(stage)]
 
@@ -146,7 +168,7 @@ class Segment:
     def _run(self, *args: object) -> Sequence[torch.Tensor]:
         outer, log.current.visit = log.current.visit, log.Visit(None, self.schedule, ())
         try:
-            results = self.schedule.run(*args)
+            results = self._launch(*args)
             self._outcomes = log.current.visit.outcomes
         finally:
             log.current.visit = outer

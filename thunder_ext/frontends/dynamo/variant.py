@@ -130,7 +130,7 @@ def _compiled(stretch: Stretch, pattern: Sequence[object], places: Sequence[Plac
         with traces.recording(trace, []):
             planned = dataclasses.replace(planned, trace=with_sums(planned.trace, inputs))
     with _blaming(lambda error: _culprits_in(stretch, planned.trace, error)):
-        compiled = build(trace, planned, compiler.transforms)
+        compiled = build(trace, planned, compiler.transforms, for_graphs=compiler.cuda_graphs)
     fixing = getattr(sizes.being_traced(), "fixed_by", ())
     if culprits := [number for number in fixing if number is not None and stretch.ops[number].custom is None]:
         raise Untraceable(dict.fromkeys(culprits, Reason("Thunder's gradient or implementation of it is for one size")))
