@@ -9,9 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import thunder_ext
-from tests.support import DEVICE, ON_GPU, assert_like_eager, compiled, randn
+from tests.support import DEVICE, ON_GPU, assert_like_eager, compiled, randn, tensors_in
 from tests.translators.bound_ops import (
     BY_NAME,
     INTERPRETS_TRITON,
@@ -69,6 +70,26 @@ def test_fused_backward_agrees_with_ligers(short):
     trained = 2 if short == "rope" else len(args)
     jitted(*copies(args[:trained], grad=True), *args[trained:])
     assert [(call.fused, call.backward) for call in explain(jitted).calls] == [(True, "fused")]
+
+
+@runs_triton
+@pytest.mark.parametrize("short", NAMES)
+def test_the_original_backward_gives_ligers_gradients_and_spares_its_inputs(short):
+    function = installed(NAMES[short])
+    args, _ = samples_of(NAMES[short], torch.float32)[-1]
+    trained = 2 if short == "rope" else len(args)
+
+    def gradients(fn, given):
+        results = [y for y in tensors_in(fn(*given)) if y.requires_grad]
+        loss = sum((y * y.detach().cos()).sum() for y in results)
+        return torch.autograd.grad(loss, [x for x in tensors_in(given) if x.requires_grad])
+
+    ours, theirs = ([*copies(args[:trained], grad=True), *args[trained:]] for _ in range(2))
+    got = gradients(jitted := under_plugin(call_of(function)), ours)
+    expected = gradients(lambda *given: function.apply(*tree_map_only(torch.Tensor, torch.clone, given)), theirs)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+    assert all(map(torch.equal, tensors_in(ours), tensors_in(args)))
+    assert [(call.fused, call.backward) for call in explain(jitted).calls] == [(True, "recomputed")]
 
 
 @runs_triton

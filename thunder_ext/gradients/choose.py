@@ -23,6 +23,7 @@ from .formula import Direct
 from .fused import Derived, Traced
 from .launched import Launched
 from .probe import Probe, floating_outputs, probe
+from .rerun import Rerun
 from .tape import Recomputed, Recorded, Replayed
 
 
@@ -92,7 +93,8 @@ def choose(problem: Problem, lowering: Lowering, *, fuses: bool, fuse_backward: 
         why = f"a gradient is needed, and {reason or 'its backward does not fuse'}"
         return Choice(Recorded(problem, found.differentiable), reason, Reason(why, BY_HAND))
     if op.is_composite or isinstance(op, FunctionOperator):
-        return Choice(Recomputed(problem, found.differentiable), reason)
+        rerun = Rerun.attempt(problem, found.differentiable) if is_bound else None
+        return Choice(rerun or Recomputed(problem, found.differentiable), reason)
     why = (
         'a gradient is needed, and its autograd kernel computes the result itself; backward="fused" avoids that kernel'
     )

@@ -131,5 +131,8 @@ class Recomputed(Gradient):
         if isinstance(invocation.op, FunctionOperator):
             # A Function does not declare which of its inputs it overwrites.
             inputs = [tensor.clone() for tensor in inputs]
-        tape = Tape(self, replace_tensors(invocation.arguments, inputs), invocation.run)
-        return tape.backward(*args[len(inputs) :])
+        return self.run_again(inputs, args[len(inputs) :])
+
+    def run_again(self, inputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> Sequence[torch.Tensor | None]:
+        invocation = self.problem.invocation
+        return Tape(self, replace_tensors(invocation.arguments, inputs), invocation.run).backward(*grads)

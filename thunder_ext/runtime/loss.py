@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -28,7 +29,8 @@ def _row_statistics(logits: Tensor) -> tuple[Tensor, Tensor]:
     wide = logits.float()
     # A part of a row may be all minus infinity.
     top = wide.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
-    return top, (wide - top).exp().sum(-1, keepdim=True).log()
+    # The kernel is bound by its instructions, and `exp2` takes fewer than `exp`.
+    return top, ((wide - top) * math.log2(math.e)).exp2().sum(-1, keepdim=True).log()
 
 
 def _parts_of_a_row(logits: Tensor) -> int:
