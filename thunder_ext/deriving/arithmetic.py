@@ -35,6 +35,8 @@ _RENAMED = {
     "minnumf": "fmin",
     **{name: name for name in MATH},
 }
+# In float32 these are not rounded correctly. Libdevice's functions and `div_rn` are other instructions.
+_QUICK = {"divf": "quick_div", "exp": "quick_exp"}
 _UNSIGNED = {"divui": "quotient", "remui": "remainder", "shrui": "shr", "maxui": "maximum", "minui": "minimum"}
 _CASTS = ("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "fp_to_fp")
 _SPOKEN = {"elementwise_inline_asm": "inline assembly", "mulhiui": "`umulhi`, as random numbers do"}
@@ -88,9 +90,15 @@ def result_of(instruction: Instruction, operands: Sequence[Term]) -> Term:
         return _from_libdevice(instruction.attribute("symbol") or "", dtype, operands)
     if name in _UNSIGNED and dtype is not torch.bool:
         return apply("cast", dtype, apply(_UNSIGNED[name], torch.int64, *(_unsigned(x, dtype) for x in operands)))
+    if name in _QUICK and dtype is torch.float32 and not (name == "divf" and _has_plain_quotient(*operands)):
+        return apply(_QUICK[name], dtype, *operands)
     if name in _RENAMED and (dtype is not torch.bool or name in ("andi", "ori", "xori")):
         return apply(_RENAMED[name], dtype, *operands)
     raise unsupported(instruction)
+
+
+def _has_plain_quotient(dividend: Term, divisor: Term) -> bool:
+    return number_of(dividend) is not None or number_of(divisor) is not None
 
 
 def _literal(text: str, dtype: torch.dtype) -> Term:
@@ -128,8 +136,7 @@ def _converted(term: Term, source: torch.dtype, dtype: torch.dtype) -> Term:
     if dtype.is_floating_point and dtype.itemsize == 1:
         # Triton saturates. Torch gives NaN or infinity.
         wide, limit = torch.promote_types(source, torch.float32), torch.finfo(dtype).max
-        raised = apply("maximum", wide, apply("cast", wide, term), constant(-limit, wide))
-        term = apply("minimum", wide, raised, constant(limit, wide))
+        term = apply("saturate", wide, apply("cast", wide, term), constant(limit, wide))
     return apply("cast", dtype, term)
 
 

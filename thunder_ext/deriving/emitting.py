@@ -21,6 +21,7 @@ from .pointwise import COMPARISONS, POINTWISE
 from .program import DEVICE, Builder
 from .proofs import within_its_row
 from .refusal import Refused
+from .shortcuts import POSITIONS
 from .terms import (
     Affine,
     Apply,
@@ -33,6 +34,7 @@ from .terms import (
     Term,
     Typed,
     Unknown,
+    arguments_of,
     find,
     number_of,
 )
@@ -136,6 +138,7 @@ class Emitter:
             arguments[1] = skipping_nan(top)  # Where that differs, the difference is NaN anyway.
         if op in COMPARISONS:
             dtype = functools.reduce(torch.promote_types, (x.dtype for x in arguments if number_of(x) is None))
+        op, arguments = self._cheapest(op, arguments)
         dtype = torch.int32 if (is_narrow := dtype in _NARROW) else dtype
         places = POINTWISE[op].numbers if dtype is not torch.bool else ()
         plain = next((place for place in reversed(places) if number_of(arguments[place]) is not None), None)
@@ -153,6 +156,24 @@ class Emitter:
         if is_narrow and op not in COMPARISONS:
             result = self._builder.cast(result, dtype, term.dtype)
         return Spread(result, axes)
+
+    def _cheapest(self, op: str, arguments: list[Term]) -> tuple[str, list[Term]]:
+        if op == "quick_exp" and (pair := arguments_of(arguments[0], "sub")) and number_of(pair[0]) == 0:
+            # Triton's `-x`. Unlike `0 - x`, it costs no instruction.
+            return op, [apply("neg", pair[1].dtype, pair[1])]
+        if op == "quick_div" and not self._is_by_rows(*arguments):
+            return "div", arguments
+        for position, index in (arguments, arguments[::-1]) if op == "eq" else ():
+            if _is_position(position) and index.dtype is torch.int64 and self._is_by_rows(position, index):
+                return "is_at", [position, index]
+        return op, arguments
+
+    def _is_by_rows(self, elements: Term, shared: Term) -> bool:
+        """Whether neighbouring elements have one value of `shared`, so that it pays to prepare that."""
+        if number_of(elements) is not None or number_of(shared) is not None:
+            return False
+        axes = self.arrangement.ordered({*self(elements).axes, *self(shared).axes})
+        return bool(axes) and axes[-1] not in self(shared).axes
 
     def _loaded(self, load: Load) -> Spread:
         """The lanes that count are proven to be inside the tensor, so the others may hold anything."""
@@ -299,11 +320,20 @@ def _times(term: Term, count: int, dtype: torch.dtype) -> Term:
 
 def _picked(row: Load, position: Affine, index: Term) -> Term:
     """As a sum over the row, which shares a kernel with other reductions of it. A gather would not."""
-    dtype = row.dtype
-    chosen = apply("select", dtype, test("eq", position, index), row, constant(0, dtype))
+    # nvFuser would convert a narrow float back and forth.
+    dtype = torch.float32 if row.dtype in (torch.float16, torch.bfloat16) else row.dtype
+    chosen = apply("select", dtype, test("eq", position, index), apply("cast", dtype, row), constant(0, dtype))
     total = reduced("add", dtype, position.axes, chosen)
+    if not dtype.is_floating_point:
+        return total
     is_inside = both(test("ge", index, affine(0)), test("le", index, affine(bounds(position)[1])))
-    return apply("select", dtype, is_inside, total, constant(math.nan, dtype)) if dtype.is_floating_point else total
+    return apply("cast", row.dtype, apply("select", dtype, is_inside, total, constant(math.nan, dtype)))
+
+
+def _is_position(term: Term) -> bool:
+    if not isinstance(term, Affine) or any(map(is_data, term.operands)):
+        return False
+    return bounds(term)[0] >= 0 and bounds(term)[1] < POSITIONS
 
 
 def _is_magnitude(term: Term) -> bool:

@@ -218,10 +218,14 @@ def _increment(op: str, old: Term, new: Term) -> Term | None:
 
 def _decay(term: Term, top: Term) -> tuple[tuple[str, float], Term] | None:
     """For `exp((x - top) * scale)`: the function with its scale, and x."""
-    if not isinstance(term, Apply) or term.op not in ("exp", "exp2"):
+    if not isinstance(term, Apply) or term.op not in ("exp", "quick_exp", "exp2"):
         return None
     exponent, scale = term.arguments[0], 1.0
     if (factors := arguments_of(exponent, "mul")) and (number := number_of(factors[1])) is not None:
         exponent, scale = factors[0], number
     difference = arguments_of(exponent, "sub")
-    return ((term.op, scale), difference[0]) if difference and difference[1] is top and scale > 0 else None
+    return (
+        ((term.op.removeprefix("quick_"), scale), difference[0])
+        if difference and difference[1] is top and scale > 0
+        else None
+    )

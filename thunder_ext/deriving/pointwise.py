@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from .shortcuts import DIVISION, EXPONENTIAL, LOOKUP, SATURATION
+
 # `call(function, *arguments)` computes with tensors, or adds a step to a program.
 Call = Callable[..., Any]
 
@@ -71,6 +73,10 @@ POINTWISE: dict[str, Pointwise] = {
     **{name: _plain(getattr(torch, name)) for name in _UNARY},
     **{name: _plain(getattr(operator, name), 0, 1) for name in ("add", "sub", "mul", *COMPARISONS)},
     "div": _plain(operator.truediv, 1),
+    "quick_div": _plain(DIVISION),
+    "quick_exp": _plain(EXPONENTIAL),
+    "is_at": _plain(LOOKUP),
+    "saturate": Pointwise(lambda call, x, limit: call(SATURATION, x, -limit, limit), (1,)),
     "reciprocal": _plain(torch.reciprocal),
     "neg": _plain(operator.neg),
     "rint": _plain(torch.round),

@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from .program import DEVICE, Program, Step, Tensor, leaves_of, tensors_in
+from .shortcuts import Shortcut
 
 _INFIX = {
     operator.add: "+",
@@ -32,6 +33,10 @@ _PREFIX = {operator.neg: "-", operator.invert: "~"}
 _LONGEST_INLINE = 50
 
 
+def _function_of(step: Step) -> Callable[..., object]:
+    return step.function.plain if isinstance(step.function, Shortcut) else step.function
+
+
 class Printer:
     """`spellings` has the expression for each input, and `device` that for the device."""
 
@@ -51,7 +56,7 @@ class Printer:
         text = self._expression(step)
         if isinstance(step.result, Tensor) and self._uses[step.result] == 1 and len(text) <= _LONGEST_INLINE:
             self._texts[step.result] = text
-            self._compound |= {step.result} if step.function in _INFIX or step.function in _PREFIX else set()
+            self._compound |= {step.result} if _function_of(step) in {*_INFIX, *_PREFIX} else set()
             return
         self._texts |= {tensor: self._new_name() for tensor in tensors_in(step.result)}
         names = [self._texts[leaf] if isinstance(leaf, Tensor) else "_" for leaf in leaves_of(step.result)]
@@ -63,7 +68,7 @@ class Printer:
         return self._new_name() if f"t{self._count}" in self._taken else f"t{self._count}"
 
     def _expression(self, step: Step) -> str:
-        function, args = step.function, step.args
+        function, args = _function_of(step), step.args
         if function in _INFIX:
             return f" {_INFIX[function]} ".join(map(self.operand, args))
         if function in _PREFIX:

@@ -176,10 +176,11 @@ def largest_magnitude(value: NvValue, fd: FusionDefinition) -> float:
 
     It follows from what the region has done before the op, such as `30 * tanh(x)`, and holds to within a rounding.
     """
-    return _bound(fd.ops.value_of(value), 16) if isinstance(fd.ops, Recorder) else math.inf
+    return bound_on(fd.ops.value_of(value)) if isinstance(fd.ops, Recorder) else math.inf
 
 
-def _bound(value: object, depth: int) -> float:
+def bound_on(value: object, depth: int = 16) -> float:
+    """`largest_magnitude` of a recorded value."""
     if not isinstance(value, Value):
         return abs(value) if isinstance(value, (int, float)) else math.inf
     node = value.node
@@ -188,8 +189,8 @@ def _bound(value: object, depth: int) -> float:
     if node.op in ("tanh", "sigmoid", "erf", "sin", "cos"):
         return 1.0
     if node.op in VIEWS | {"cast", "neg", "define_scalar"}:
-        return _bound(node.args[0], depth - 1)
-    bounds = [_bound(operand, depth - 1) for operand in node.args] if node.op == "mul" and not node.kwargs else []
+        return bound_on(node.args[0], depth - 1)
+    bounds = [bound_on(operand, depth - 1) for operand in node.args] if node.op == "mul" and not node.kwargs else []
     return math.prod(bounds) if bounds and all(map(math.isfinite, bounds)) else math.inf
 
 

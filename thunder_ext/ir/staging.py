@@ -17,8 +17,10 @@ from .passes.choosing import with_choices, with_choices_of_slices
 from .passes.column_sums import in_stages
 from .passes.components import components_of
 from .passes.hoisting import hoist
+from .passes.maxima import in_one_pass, without_idle_nan_checks
 from .passes.ordering import in_one_order
 from .passes.separating import in_kernels
+from .passes.simplifying import simplified
 from .passes.squeezing import squeezed
 from .passes.tying import tied
 from .passes.unrolling import Unrolled, unrolled
@@ -43,7 +45,7 @@ def define(body: Body, args: Sequence[TensorOrNumber], may_unroll: bool = False)
 
     With `may_unroll` a stage may write slices of its outputs, and then has to be scheduled whole.
     """
-    plain = as_written(body, args)
+    plain = _with_cheaper_reductions(as_written(body, args), args)
     program = plain.stages[0].program
     unrolls = may_unroll and program.is_large
     try:
@@ -55,6 +57,30 @@ def define(body: Body, args: Sequence[TensorOrNumber], may_unroll: bool = False)
 def _can_rearrange(graph: Graph) -> bool:
     is_plain = all(0 < value.numel < math.inf and (value.node or value in graph.inputs) for value in graph.values())
     return is_plain and not graph.uses(RANDOM | MATRIX_PRODUCTS)
+
+
+def _with_cheaper_reductions(plain: Definition, args: Sequence[TensorOrNumber]) -> Definition:
+    """With the same arguments and results. It stays as it is unless a reduction is saved or gets cheaper."""
+    program = plain.stages[0].program
+    if sum(node.op in REDUCTIONS for node in program.graph.needed()) < 2 or not _can_rearrange(program.graph):
+        return plain
+    original = terms.from_graph(program.graph, args)
+    simple = after([simplified], original)
+    outputs = after([without_idle_nan_checks, in_one_pass], simple)
+    if outputs == simple and _count_reductions(simple) == _count_reductions(original):
+        return plain
+    outputs = after([simplified], outputs)
+    with nvfuser.defining() as fd:
+        recorder = Recorder(fd)
+        defined = define_inputs(fd, recorder, program.inputs)
+        inputs = {term: defined[term.position] for term in terms.in_order(outputs) if isinstance(term, Argument)}
+        for result in terms.emit(outputs, fd, inputs):
+            fd.add_output(result)
+    return Definition.of(Program(fd, recorder.graph, program.inputs))
+
+
+def _count_reductions(outputs: Sequence[Term]) -> int:
+    return sum(isinstance(term, Reduce) for term in terms.in_order(outputs))
 
 
 def _in_components(body: Body, args: Sequence[TensorOrNumber], program: Program, unrolls: bool) -> Definition | None:
@@ -116,7 +142,7 @@ def _rearranged(body: Body, args: Sequence[TensorOrNumber], program: Program, un
 
 def define_for_any_size(body: Body, args: Sequence[TensorOrNumber]) -> Definition:
     """With stages that do not depend on how large the tensors are, and that are one kernel each where possible."""
-    plain = as_written(body, args)
+    plain = _with_cheaper_reductions(as_written(body, args), args)
     program = plain.stages[0].program
     if not _can_rearrange(program.graph):
         return plain

@@ -17,6 +17,7 @@ from ..deriving.program import Program
 from ..deriving.reference import spell
 from ..deriving.refusal import Refused, StateChanged
 from ..deriving.scanning import Scan, scan, watching
+from ..deriving.shortcuts import with_shortcuts
 from ..errors import brief
 from ..ops.context import Context
 from ..ops.invocation import Invocation, replace_tensors
@@ -72,6 +73,7 @@ def lowered_program(
     """`pick(inputs, result)` makes what the op returns of what the program does."""
     if program.drawbacks:
         return Reason(f"its derived form would be slower than its kernel: it {program.drawbacks[0]}", BY_HAND)
+    program = with_shortcuts(program)
 
     def derived(*values: object) -> object:
         given = tensors(values)

@@ -1,0 +1,108 @@
+"""A fused kernel takes Triton's own shortcuts, and gives what the Triton kernel gives at the extremes."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tests.deriving.oracle import real_kernels
+from tests.support import DEVICE, ON_GPU, compiled, randn
+from thunder_ext import derive, explain
+
+pytestmark = pytest.mark.nvfuser
+INF, NAN = math.inf, math.nan
+MAGNITUDES = [0.0, 1e-45, 1e-42, 2e-39, 1.2e-38, 1e-20, 1.0, 41.0, 1e20, 8e37, 9e37, 3.4e38, INF]
+EXTREMES = [*MAGNITUDES, *(-x for x in MAGNITUDES), NAN]
+
+
+@triton.jit
+def kernel(X, D, Y, n, WHICH: tl.constexpr):
+    row, c = tl.program_id(0), tl.arange(0, 32)
+    at, live = row * n + c, c < n
+    x = tl.load(X + at, live)
+    if WHICH == "by rows":
+        y = x / tl.load(D + row)
+    elif WHICH == "by columns":
+        y = x / tl.load(D + c, live)
+    elif WHICH == "rounded":
+        y = tl.div_rn(x, tl.load(D + row))
+    elif WHICH == "exp":
+        y = tl.exp(x) + tl.sigmoid(x)
+    elif WHICH == "at an index":
+        y = tl.where(c == tl.load(D + row), x, 0.0)
+    else:
+        y = x
+    tl.store(Y + at, y, live)
+
+
+def launch(x, other, which, dtype=None):
+    y = torch.empty_like(x, dtype=dtype)
+    kernel[(len(x),)](x, other, y, x.shape[1], which)
+    return y
+
+
+def fused(x, other, which, dtype=None):
+    """The result, and the region's definition. The first call is the one that is compared with the kernel."""
+    fn = compiled(lambda x, other: launch(x, other, which, dtype), strict=True)
+    # The interpreter does not round to fp8 as a GPU does.
+    with real_kernels() if dtype is None else contextlib.nullcontext():
+        fn(torch.ones_like(x), torch.ones_like(other))
+    result, report = fn(x, other), explain(fn)
+    assert [call.fused for call in report.calls] == [True], report
+    return result, report.regions[0].definition
+
+
+def all_pairs(dtype=torch.float32):
+    values = torch.tensor(EXTREMES, dtype=dtype, device=DEVICE)
+    return values.repeat(len(values), 1), values
+
+
+def test_a_rows_divisor_becomes_a_reciprocal_that_is_right_at_the_extremes():
+    x, divisors = all_pairs()
+    got, definition = fused(x, divisors, "by rows")
+    assert "ops.reciprocal" in definition and "ops.div" not in definition
+    with real_kernels():
+        for expected in (x / divisors[:, None], launch(x, divisors, "by rows")):
+            torch.testing.assert_close(got, expected, rtol=2**-21, atol=3e-45, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("which", "dtype"), [("rounded", torch.float32), ("by columns", torch.float32), ("by rows", torch.float64)]
+)
+def test_other_divisions_stay_true(which, dtype):
+    x, divisors = all_pairs(dtype)
+    expected = x / (divisors if which == "by columns" else divisors[:, None])
+    torch.testing.assert_close(fused(x, divisors, which)[0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_exp_is_a_power_of_two():
+    x = torch.tensor([[*EXTREMES, 88.7, 88.8, -87.0, -100.0, -104.0]], device=DEVICE).repeat(2, 1)
+    got, definition = fused(x, x, "exp")
+    assert "ops.exp2(" in definition and "ops.exp(" not in definition
+    torch.testing.assert_close(got, x.exp() + x.sigmoid(), rtol=1e-5, atol=1e-43, equal_nan=True)
+
+
+def test_an_index_is_compared_in_all_its_bits():
+    index = torch.tensor([0, 3, 6, 7, -1, 2**31 - 1, 2**31, 2**32 + 3, 3 - 2**32, -(2**63)], device=DEVICE)
+    x = randn(len(index), 7)
+    expected = torch.where(torch.arange(7, device=DEVICE) == index[:, None], x, 0.0)
+    assert torch.equal(fused(x, index, "at an index")[0], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_cast_to_fp8_saturates_with_no_clamp(dtype):
+    x, limit = all_pairs()[0], torch.finfo(dtype).max
+    got, definition = fused(x, x, "copy", dtype)
+    assert "ops.where" not in definition
+    # The interpreter does not saturate.
+    for expected in [x.clamp(-limit, limit).to(dtype), *([launch(x, x, "copy", dtype)] if ON_GPU else [])]:
+        torch.testing.assert_close(got.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_source_has_the_plain_steps():
+    x, divisors = all_pairs()
+    assert "x / other[:, None]" in derive(launch).source(x, divisors, "by rows")
+    assert "torch.exp(x)" in derive(launch).source(x, divisors, "exp")
