@@ -89,23 +89,36 @@ def _capped(logits: Value, softcap: float | None) -> Value:
     return wide(logits) if softcap is None else _squashed(logits, softcap) * softcap
 
 
+def _is_target(z: Value, target: Value) -> Value:
+    """A gather beside the reductions would split the kernel."""
+    if isinstance(z, Expr):
+        classes: Value = iota(z, -1)
+    else:
+        classes = torch.arange(z.shape[-1], device=z.device)[(None,) * (z.ndim - 1)]
+    return classes.to(torch.int32) == target.to(torch.int32).unsqueeze(-1)
+
+
+def _statistics(z: Value, hit: Value, logits: Value) -> tuple[Value, Value, Value]:
+    """Each row's maximum, its target's logit less that, and the sum of the other classes' weights."""
+    choose: Callable[..., Value] = where if isinstance(z, Expr) else torch.where
+    top = z.amax(-1)
+    return top, choose(hit, z, 0.0).sum(-1) - top, choose(hit, 0.0, _exp(z - top.unsqueeze(-1), logits)).sum(-1)
+
+
 def cross_entropy_formula(
     logits: Value, target: Value, ignore_index: int, reduction: str, softcap: float | None
 ) -> Value:
     z = _capped(logits, softcap)
     choose: Callable[..., Value] = where if isinstance(z, Expr) else torch.where
-    classes: Value = iota(z, -1) if isinstance(z, Expr) else torch.arange(z.shape[-1], device=z.device)
-    # A gather beside these reductions would split the kernel.
-    hit = classes.to(torch.int32) == target.to(torch.int32).unsqueeze(-1)
+    hit = _is_target(z, target)
     # The other classes are summed apart from the target, beside which a small loss would be rounded away.
     if isinstance(z, Expr) and 2 * largest_magnitude(z.value, z.fd) + math.log(z.shape[-1]) < _LARGEST_EXPONENT:
         # Capped logits cannot overflow, so one pass will do.
         weights = _exp(z, logits)
         losses = (choose(hit, 0.0, weights).sum(-1) / choose(hit, weights, 0.0).sum(-1)).log1p()
     else:
-        top = z.amax(-1)
-        below = choose(hit, z, 0.0).sum(-1) - top
-        losses = (choose(hit, 0.0, _exp(z - top.unsqueeze(-1), logits)).sum(-1) + below.expm1()).log1p() - below
+        _, below, rest = _statistics(z, hit, logits)
+        losses = (rest + below.expm1()).log1p() - below
     counts = target != ignore_index
     losses = choose(counts, losses, 0.0)
     if reduction == "none":
@@ -147,12 +160,12 @@ def _check_cross_entropy(
 def logit_gradients(logits: Tensor, target: Tensor, softcap: float | None, grad: Tensor) -> Tensor:
     """For every row, ignored or not. `grad` is that of the rows' losses."""
     z = _capped(logits, softcap)
-    hit = torch.arange(z.shape[-1], device=z.device) == target.unsqueeze(-1)
-    weights = _exp(z - z.amax(-1, keepdim=True), logits)
-    # A target that leads its row has the weight 1. Without that, the one sum keeps what `softmax - 1` would cancel.
-    weights = torch.where(hit, weights - 1.0, weights)
-    rest = weights.sum(-1, keepdim=True)
-    for_z = torch.where(hit, weights - rest, weights) * (grad.unsqueeze(-1) / (rest + 1.0))
+    hit = _is_target(z, target)
+    # As the forward has them, so that it finds them once for both.
+    top, below, rest = _statistics(z, hit, logits)
+    # The target's gradient comes from the other classes' sum, which keeps what `softmax - 1` would cancel.
+    weights = torch.where(hit, (-rest).unsqueeze(-1), _exp(z - top.unsqueeze(-1), logits))
+    for_z = weights * (grad / (rest + below.exp())).unsqueeze(-1)
     return for_z if softcap is None else for_z * (1.0 - _squashed(logits, softcap).square())
 
 

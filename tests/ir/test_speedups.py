@@ -53,7 +53,10 @@ def definitions(monkeypatch):
 @pytest.mark.mostly_slow
 def test_a_chain_saves_only_its_inputs_and_outputs(name):
     saved, trace = saved_by(trained(name))
-    assert saved <= {proxy.name for proxy in (*trace.args, *trace.output[0]["flat_output"])}
+    others = saved - {proxy.name for proxy in (*trace.args, *trace.output[0]["flat_output"])}
+    # And a cross-entropy a few numbers for each row.
+    rows = [(SMALL.tokens // 4,)] * 3 if name == "softcap_xent" else []
+    assert [tuple(proxy.shape) for proxy in trace.output[1][0] if proxy.name in others] == rows
 
 
 def test_a_sum_of_two_whole_tensors_is_saved_and_not_its_terms():

@@ -11,8 +11,9 @@ import torch
 from ..errors import ThunderExtError
 from ..ops.invocation import Invocation
 from ..ops.layout import Layout
-from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, tensors, with_torch_sizes
+from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, tensors, varies, with_torch_sizes
 from ..upstream.steps import BoundSymbol, Step, get_grad, helper_symbol, put_grad
+from .statistics import Halves
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Problem:
     def specs(self) -> list[TensorSpec]:
         return [*self.invocation.inputs, *tensors(self.invocation.outputs)]
 
+    @property
+    def varies(self) -> bool:
+        return varies([self.invocation.arguments, self.invocation.outputs])
+
     def label(self, number: int) -> str:
         return f"The backward of {self.invocation.op.full_name}, for `{self.invocation.input_names[number]}`,"
 
@@ -50,9 +55,15 @@ class Gradient:
     has_original = True
     # If it is fused: its lines, their inputs (the numbered tensors, then the cotangents) and the wanted gradients.
     lines: tuple[Sequence[BoundSymbol], Sequence[TensorProxy], Sequence[TensorProxy]] | None = None
+    # If it is fused, and the forward does its reductions.
+    halves: Halves | None = None
 
     def __init__(self, problem: Problem, differentiable: Sequence[int]) -> None:
         self.problem, self.differentiable = problem, tuple(differentiable)
+
+    def trace_beside(self, inputs: Sequence[TensorProxy], lines: list[BoundSymbol]) -> list[TensorProxy]:
+        """While `lines` are being recorded: trace what goes ahead of the call, and return the `extras` for `emit`."""
+        return [] if self.halves is None else self.halves.forward(inputs)
 
     def forward_line(self, numbered: Sequence[TensorProxy]) -> BoundSymbol | None:
         """A line that has to run in the forward, at some point after the numbered proxies exist."""
@@ -64,7 +75,11 @@ class Gradient:
     def emit(self, numbered: Sequence[TensorProxy], extras: Sequence[Proxy]) -> None:
         """Trace the backward. `extras` are the proxies that this gradient added to the call's line."""
         grads = [get_grad(numbered[number]) for number in self.differentiable]
-        for number, grad in zip(self.problem.wanted, self.backward(numbered, extras, grads)):
+        if self.halves is None:
+            found = self.backward(numbered, extras, grads)
+        else:
+            found = self.halves.backward([*numbered, *grads], extras)
+        for number, grad in zip(self.problem.wanted, found):
             if grad is not None:
                 put_grad(numbered[number], grad)
 

@@ -10,15 +10,16 @@ import torch
 
 from ..errors import TranslationError, brief
 from ..lowering.lowering import on_cuda
-from ..lowering.mirror import Blocked, Mirror
+from ..lowering.mirror import Blocked, Mirror, as_translator
 from ..ops.invocation import replace_tensors
 from ..ops.schema import Fitted, source_of
-from ..upstream import traces
+from ..upstream import nvfuser, traces
 from ..upstream.library import Formula
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, leaves, set_recomputed, tensors, with_torch_sizes
 from ..upstream.steps import BoundSymbol, get_grad, put_grad
 from .base import Gradient, Problem, fit_to
 from .formula import PythonBackward
+from .statistics import halves_of
 
 
 def _fusible(fn: Callable[[Any], object], arguments: object, *, differentiated: bool = False) -> tuple[Mirror, Mirror]:
@@ -53,7 +54,7 @@ class Traced(Gradient):
             ]
 
         arguments = [specs, [specs[number] for number in self.differentiable]]
-        self._mirror, _ = _fusible(gradients, arguments)
+        self._mirror, as_cuda = _fusible(gradients, arguments)
 
         def trace() -> tuple[list[TensorProxy], list[TensorProxy]]:
             inputs = [spec.proxy() for spec in tensors(arguments)]
@@ -61,6 +62,10 @@ class Traced(Gradient):
 
         (inputs, grads), lines = traces.scratch(trace)
         self.lines = lines, inputs, grads
+        if not problem.varies and not all(map(nvfuser.is_cheap, lines)):
+            self.halves = halves_of(
+                problem.name, as_translator(as_cuda), tensors(arguments), len(problem.invocation.inputs)
+            )
 
     @classmethod
     def from_backward(cls, problem: Problem, differentiable: Sequence[int], backward: Callable[..., object]) -> Traced:
@@ -142,7 +147,7 @@ class Derived(Gradient):
             raise Blocked(f"cannot be differentiated ({brief(error)})") from None
 
     def trace_beside(self, inputs: Sequence[TensorProxy], lines: list[BoundSymbol]) -> list[TensorProxy]:
-        """While `lines` are being recorded: trace the reference, and return the proxies that take the gradients."""
+        """Trace the reference, and return the proxies that take the gradients."""
         start = len(lines)
         results = [traces.prims.shallow_copy(result) for result in self._mirror.replay(inputs)]
         for line in lines[start:]:

@@ -28,6 +28,7 @@ from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, tensors, varies, with_torch_sizes
 from .base import Gradient, Problem, fit_to
 from .formula import PythonBackward
+from .statistics import halves_of
 
 _REMEMBERED = 256
 
@@ -90,6 +91,12 @@ class Launched(Gradient):
 
         (inputs, grads), lines = traces.scratch(trace)
         self.lines = lines, inputs, grads
+        if not problem.varies and self.now().lowered.is_costly:
+            self.halves = halves_of(problem.name, self._add_to, self._specs, len(problem.invocation.inputs))
+
+    def _add_to(self, fd: FusionDefinition, operands: Sequence[NvValue]) -> list[NvValue | None]:
+        results = self.now().lowered.add_to(fd, [operands[number] for number in self._plan.reads])
+        return [None if place is None else results[place] for place in self._plan.gradients]
 
     def now(self) -> _Sized:
         """For the sizes that are bound. Raises Blocked."""

@@ -11,6 +11,7 @@ import torch
 
 from ..ops.layout import Layout
 from ..pass_log import run_passes
+from ..upstream import nvfuser
 from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import leaves, map_leaves
 from .graph import ELEMENTWISE, Graph, Node, TensorOrNumber, Value
@@ -167,6 +168,16 @@ class Result(Term):
 def spelling_of(node: Node) -> str:
     """Its op and constants, without its operands."""
     return repr(map_leaves(lambda x: None if isinstance(x, Value) else x, (node.op, node.args, [*node.kwargs.items()])))
+
+
+def constant_in(term: Term) -> Term | float:
+    """The number, if the term is one in the type that Python gives it."""
+    if not isinstance(term, Result) or (node := term.call.node).op != "define_scalar" or not node.args:
+        return term
+    number, *types = *node.args, *node.kwargs.values()
+    if not isinstance(number, (int, float)):
+        return term
+    return number if types in ([], [nvfuser.lcdtype_to_nvdtype(type(number))]) else term
 
 
 def align(operand: Term, dims: Sequence[int | None], shape: Sequence[int] | None = None) -> Term:

@@ -7,7 +7,6 @@ from typing import Any
 
 from ..gradients.base import Problem, Refused
 from ..gradients.choose import choose
-from ..gradients.fused import Derived
 from ..upstream import proxies, steps, traces
 from ..upstream.passes import Executor
 from ..upstream.steps import BoundSymbol
@@ -88,6 +87,6 @@ def _attach(
         return line, None
     if gradient.records:
         line = line.from_bsym(output=pack([*proxies.leaves(line.output), proxies.opaque_value()]))
-    elif isinstance(gradient, Derived):
-        line = line.from_bsym(args=(*line.args, *gradient.trace_beside(inputs, result)))
+    elif extras := gradient.trace_beside(inputs, result):
+        line = line.from_bsym(args=(*line.args, *extras))
     return line, gradient.forward_line([*inputs, *outputs])

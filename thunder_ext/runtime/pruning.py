@@ -64,7 +64,8 @@ class Backward:
             if any(are_zero) and not any(proxy.name in live for proxy in line.flat_proxy_args):
                 is_linear = line.sym.name in _LINEAR and (line.sym.name != "div" or are_zero[0])
                 is_sum = line.sym.name in ("add", "sub", "cat") and len(tensors(line.flat_args)) == sum(are_zero) > 1
-                if id(line) not in in_regions or is_linear or is_sum:
+                # A step is an op's whole backward, which eager would not run.
+                if id(line) not in in_regions or steps.step_of(line) or is_linear or is_sum:
                     zero.update((proxy.name, proxy) for proxy in tensors(line.flat_outs))
         return zero
 

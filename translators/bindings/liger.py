@@ -301,7 +301,7 @@ def _cross_entropy_backward(
     grad = grad / _counted(target, ignore_index, grad.dtype) if reduction == "mean" else grad
     # Liger never reads an ignored row, so unlike torch it gives zeros whatever that holds.
     ignored = (target == ignore_index).unsqueeze(-1)
-    return {"logits": torch.where(ignored, 0.0, logit_gradients(logits, target, softcap, grad))}
+    return {"logits": torch.where(ignored, 0.0, logit_gradients(wide(logits), target, softcap, grad))}
 
 
 def _cross_entropy_samples(dtype: torch.dtype, device: torch.device) -> Samples:

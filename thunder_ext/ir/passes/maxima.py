@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..graph import bound_on
-from ..terms import Align, Elementwise, Reduce, Result, Term, in_order, rebuilt
+from ..terms import Align, Elementwise, Reduce, Term, constant_in, in_order, rebuilt
 from .choosing import elementwise
 
 # The logarithm of float32's largest number, less a margin for rounding.
@@ -79,13 +79,7 @@ def _arguments(term: Term | float, *ops: str) -> list[Term | float]:
     if not isinstance(term, Elementwise) or term.node.op not in ops or term.node.kwargs:
         return []
     operands = iter(term.operands)
-    return [arg if isinstance(arg, (int, float)) else _number(next(operands, term)) for arg in term.node.args]
-
-
-def _number(term: Term) -> Term | float:
-    node = term.call.node if isinstance(term, Result) else None
-    is_constant = node is not None and node.op == "define_scalar" and node.args
-    return node.args[0] if node and is_constant and isinstance(node.args[0], (int, float)) else term
+    return [arg if isinstance(arg, (int, float)) else constant_in(next(operands, term)) for arg in term.node.args]
 
 
 def _unchecked(term: Term) -> Term | None:

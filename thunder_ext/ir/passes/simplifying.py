@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..terms import Align, Call, Elementwise, Reduce, Term, align, rebuilt, spelling_of
+from ...upstream.proxies import leaves, map_leaves
+from ..graph import Value
+from ..terms import Align, Call, Elementwise, Reduce, Term, align, constant_in, rebuilt
 
 
 def simplified(outputs: Sequence[Term]) -> list[Term]:
@@ -13,7 +15,7 @@ def simplified(outputs: Sequence[Term]) -> list[Term]:
 
     def once(term: Term) -> Term:
         if isinstance(term, (Elementwise, Call)):
-            return made.setdefault((type(term), term.shape, term.dtype, term.operands, spelling_of(term.node)), term)
+            return made.setdefault((type(term), term.shape, term.dtype, _step_of(term)), term)
         return made.setdefault(term.structure, term)
 
     def aligned(operand: Term, dims: Sequence[int | None], shape: Sequence[int]) -> Term:
@@ -51,6 +53,18 @@ def simplified(outputs: Sequence[Term]) -> list[Term]:
         type(new) is type(old) or isinstance(new, (Elementwise, Reduce)) for new, old in zip(simple, outputs)
     )
     return simple if is_apart else [*outputs]
+
+
+def _step_of(term: Elementwise | Call) -> tuple[object, ...]:
+    """Thunder's translators define a constant first, where others pass the number."""
+    node, operands = term.node, iter(term.operands)
+
+    def spelled(leaf: object) -> object:
+        found = constant_in(next(operands)) if isinstance(leaf, Value) else leaf
+        return found if isinstance(found, Term) else repr(found)
+
+    arguments = node.args, [*node.kwargs.items()]
+    return node.op, repr(map_leaves(lambda leaf: None, arguments)), *map(spelled, leaves(arguments))
 
 
 def _widens(term: Term) -> bool:
