@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from tests.support import compiled, randn
-from thunder_ext import explain
+import thunder_ext
+from tests.support import compiled, define, randn
+from thunder_ext import explain, translators
 from thunder_ext.ir.graph import REDUCTIONS
 from thunder_ext.kernels import making
 
@@ -94,3 +95,10 @@ def test_a_row_with_one_weight_that_counts_sums_to_one():
     x[:, 3] = randn(64).abs()
     fn = compiled(lambda x: total_of(z := x.tanh() * 30, z.amax(-1, keepdim=True)), strict=True)
     assert fn(x).eq(1).all()
+
+
+def test_equal_results_keep_their_own_memory():
+    op = define("(Tensor x) -> Tensor", lambda x: x.softmax(-1))
+    thunder_ext.register(op, translators.softmax)
+    first, second = compiled(lambda x: (op(x), op(x)[None]), strict=True)(randn(4, 8))
+    assert first.data_ptr() != second.data_ptr()

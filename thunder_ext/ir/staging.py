@@ -12,7 +12,17 @@ from ..upstream import nvfuser
 from ..upstream.proxies import TensorSpec
 from . import terms
 from .definition import Body, Definition, Stage, as_written
-from .graph import MATRIX_PRODUCTS, RANDOM, REDUCTIONS, Graph, NotWritable, Recorder, TensorOrNumber, add_write
+from .graph import (
+    MATRIX_PRODUCTS,
+    RANDOM,
+    REDUCTIONS,
+    Graph,
+    NotWritable,
+    Recorder,
+    TensorOrNumber,
+    add_write,
+    view_source,
+)
 from .passes.choosing import with_choices, with_choices_of_slices
 from .passes.column_sums import in_stages
 from .passes.components import components_of
@@ -73,10 +83,12 @@ def _with_cheaper_reductions(plain: Definition, args: Sequence[TensorOrNumber]) 
     with nvfuser.defining() as fd:
         recorder = Recorder(fd)
         defined = define_inputs(fd, recorder, program.inputs)
-        inputs = {term: defined[term.position] for term in terms.in_order(outputs) if isinstance(term, Argument)}
-        for result in terms.emit(outputs, fd, inputs):
+        leaves = [term for term in terms.in_order(outputs) if isinstance(term, Argument)]
+        for result in terms.emit(outputs, fd, {leaf: defined[leaf.position] for leaf in leaves}):
             fd.add_output(result)
-    return Definition.of(Program(fd, recorder.graph, program.inputs))
+    # A result must not become a view of an equal one.
+    new, old = ({*map(view_source, graph.outputs)} - {*graph.inputs} for graph in (recorder.graph, program.graph))
+    return Definition.of(Program(fd, recorder.graph, program.inputs)) if len(new) >= len(old) else plain
 
 
 def _count_reductions(outputs: Sequence[Term]) -> int:

@@ -104,7 +104,7 @@ def _weights(term: Term, dims: tuple[int, ...]) -> tuple[Term, Term, list[Term]]
         return None
     steps, exponent = [term], term.operands[0]
     match _arguments(exponent, "mul"):
-        case [Term() as scaled, float(rate)] if term.node.op == "exp2" and 0 < rate <= math.log2(math.e):
+        case [Term() as scaled, float(rate)] if _arguments(term, "exp2") and 0 < rate <= math.log2(math.e):
             steps, exponent = [exponent, term], scaled
     match _arguments(exponent, "sub"):
         case [Term() as x, Align(operands=(Reduce(op="max") as top,)) as spread] if top.dims == dims:
