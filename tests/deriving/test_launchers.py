@@ -41,14 +41,15 @@ def test_partial_sums_become_one_sum():
 @pytest.mark.parametrize("dims", [0, (0, 2), None, 1])
 def test_partial_sums_that_leave_gaps(dims):
     source = assert_derived(launchers.moments, randn(14, 19), 0, dims)
-    assert ("pad" in source) == (dims == 1)
+    # Only a sum that keeps the programs apart has to tell the longer sums from the shorter ones.
+    assert "pad" not in source and (source.count(".sum(") > 2) == (dims == 1)
     assert_derived(launchers.moments, randn(14, 19), 2.5, dims)
 
 
 @pytest.mark.parametrize(("first", "count"), [(0, 4), (0, 3), (1, 3)])
 def test_partial_sums_that_a_second_kernel_adds_up(first, count):
     source = assert_derived(launchers.moments_in_two_launches, randn(14, 19), first, count)
-    assert ("pad" in source) == (count < 4)
+    assert "pad" not in source and (source.count(".sum(") == 2) == (count == 4)
 
 
 def _with_a_placeholder(x, has_bias):

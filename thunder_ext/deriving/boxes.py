@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .algebra import renaming
+from .algebra import Substitution, renaming
 from .integers import affine, bound_counter, counters, digits, flat_index, is_data
 from .terms import Affine, Axis, Role, Term
 
@@ -94,6 +94,12 @@ class Placement:
         values = digits(flat_index(local, [len(covered) for _, covered in inside]), [axis.extent for axis in axes])
         back = renaming(local, [affine(-covered.start, (coordinate, 1)) for coordinate, covered in inside])
         return dict(zip(axes, map(back.integer, values)))
+
+    def on_the_overlap(self) -> Substitution:
+        """Makes a constant of each coordinate that has one value in all that the boxes share."""
+        shared = (range(max(x.start for x in each), min(x.stop for x in each)) for each in zip(*self.boxes))
+        pairs = zip(counters(Role.ELEMENT, self.shape), shared)
+        return Substitution({axis: affine(kept.start) for x, kept in pairs if len(kept) == 1 for axis in x.axes})
 
 
 def place(dims: Dims, offsets: Sequence[Affine]) -> Placement | None:

@@ -19,7 +19,7 @@ from .memory import Contents
 from .pieces import Piece, pieces
 from .pointwise import COMPARISONS, POINTWISE
 from .program import DEVICE, Builder
-from .proofs import within_its_row
+from .proofs import MOST_PAIRS, within_its_row
 from .refusal import Refused
 from .terms import (
     Affine,
@@ -248,7 +248,7 @@ class Emitter:
             affine(0, (load.offset, 1), (axis, -stride)),
         )
         outer, start, inner = digits(first, shape)
-        if axis in first.axes or number_of(start) != 0 or not builder.has_drawback(contents.whole(builder)):
+        if axis in first.axes or number_of(start) != 0 or not contents.is_ragged:
             return None
         # The stores need not follow this shape, and the plain sum is right in any case.
         with contextlib.suppress(Refused):
@@ -276,6 +276,9 @@ class Emitter:
         body = Substitution({term.over: needed})(term.body)
         if not needed.parts or not last.parts:
             return self(reduced("add", term.dtype, needed.axes, body))
+        if math.prod(axis.extent for axis in term.axes | needed.axes) <= MOST_PAIRS:
+            earlier = apply("select", term.dtype, test("le", needed, last), body, constant(0, term.dtype))
+            return self(reduced("add", term.dtype, needed.axes, earlier))
         (axis, step), *more = last.parts
         if more or step != 1 or not isinstance(axis, Axis) or axis in body.axes:
             raise Refused("rearranges the result of a scan")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -21,7 +22,7 @@ from .emitting import Emitter
 from .execution import Execution
 from .integers import affine, bounds, digits, flat_index
 from .memory import Contents, Patch, patched
-from .pieces import Piece, pieces
+from .pieces import Piece, peeled, pieces
 from .program import Builder, Tensor
 from .proofs import prove
 from .refusal import Refused, at_line, spend
@@ -116,13 +117,15 @@ class _Writer:
         self._emit = Emitter(builder, dims, self._seen_by, swept, assumptions)
         self._after = functools.cache(self._contents_after)
         self._pieces = functools.cache(_pieces_of)
+        self._ragged: set[str] = set()
 
     def results(self) -> dict[str, Contents]:
         results = {}
         for name, writes in self._proof.writes.items():
             results[name] = self._after(name, len(writes))
             if self._has_partial_sums(name):
-                results[name] = dataclasses.replace(results[name], total=functools.partial(self._total, name))
+                total = functools.partial(self._total, name)
+                results[name] = dataclasses.replace(results[name], total=total, is_ragged=name in self._ragged)
         return results
 
     def _seen_by(self, load: Load) -> Contents:
@@ -140,7 +143,7 @@ class _Writer:
             if any(later.terms[0] is piece.terms[0] and later.mask is opposite(piece.mask) for later in others):
                 piece = dataclasses.replace(piece, mask=TRUE) if self._is_unread(access) else piece
             with at_line(access.line):
-                patches.append(self._patch(name, self._buffers[name], piece, is_added=access.kind == "add"))
+                patches += self._patches(name, self._buffers[name], piece, is_added=access.kind == "add")
         with at_line(writes[-1].line if writes else None):
             return patched(self._builder, self._buffers[name], patches)
 
@@ -159,6 +162,20 @@ class _Writer:
         """Whether nothing builds on what the write leaves in the buffer."""
         is_seen = any(name == access.buffer for name, _ in self._proof.visible)
         return not is_seen and all(each.kind == "store" for each in self._proof.writes[access.buffer])
+
+    def _patches(self, name: str, contents: Contents, piece: Piece, *, is_added: bool) -> list[Patch]:
+        """One, unless that needs a pad and a few need none. It is made in any case, since that finds some races."""
+        patch = functools.partial(self._patch, name, contents, is_added=is_added)
+        whole = patch(piece)
+        if not self._builder.has_drawback(whole.value):
+            return [whole]
+        self._ragged.add(name)
+        with contextlib.suppress(Refused):
+            parts = [*map(patch, peeled(piece) or [piece])]
+            is_placed = place(contents.dims, [part.offset for part in parts]) is not None
+            if is_placed and not any(self._builder.has_drawback(part.value) for part in parts):
+                return parts
+        return [whole]
 
     def _patch(self, name: str, contents: Contents, piece: Piece, *, is_added: bool) -> Patch:
         (address, value), mask = piece.terms, piece.mask
@@ -208,9 +225,8 @@ class _Writer:
             address, value = store.terms
             coordinates = digits(affine(0, (address, 1)), shape)
             target = flat_index([coordinates[dim] for dim in kept], sizes)
-            patches += [
-                self._patch(name, total, part, is_added=True) for part in pieces(Piece(address.axes, (target, value)))
-            ]
+            for part in pieces(Piece(address.axes, (target, value))):
+                patches += self._patches(name, total, part, is_added=True)
         return patched(self._builder, total, patches).whole(self._builder)
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from .boxes import Box, Dims, overlap, place, size_of
+from .boxes import Box, Dim, Dims, is_dense, overlap, place, size_of
+from .integers import affine, bounds
 from .program import Builder, Tensor
 from .refusal import Refused, spend
 from .terms import Affine
@@ -23,6 +24,8 @@ class Contents:
     tensor: Tensor | None
     # Where the elements are partial sums: from a shape for them, their total over some of its dimensions.
     total: Callable[[Sequence[int], Sequence[int]], Tensor] | None = None
+    # Whether some of those sums are shorter than others, so that their total is cheaper than they are.
+    is_ragged: bool = False
 
     def whole(self, builder: Builder) -> Tensor:
         return self.tensor or builder.full((size_of(self.dims),), 0, self.dtype)
@@ -30,8 +33,23 @@ class Contents:
     def read(self, builder: Builder, offset: Affine) -> Tensor | None:
         """The elements at these addresses in their order, in any shape. None if they are no slice."""
         if (placement := place(self.dims, [offset])) is None:
-            return None
+            return self._read_from_whole_rows(builder, offset)
         return builder.slice(builder.reshape(self.whole(builder), placement.shape), placement.boxes[0])
+
+    def _read_from_whole_rows(self, builder: Builder, offset: Affine) -> Tensor | None:
+        """For a stride that does not divide the buffer: a stretch of it that the stride does divide comes first."""
+        period, size = max((stride for _, stride in offset.parts), default=0), size_of(self.dims)
+        if period <= 0 or not is_dense(self.dims):
+            return None
+        low, high = bounds(offset)
+        start, stop = low // period * period, (high // period + 1) * period
+        placement = (
+            place((Dim(1, stop - start),), [affine(-start, (offset, 1))]) if start >= 0 and stop <= size else None
+        )
+        if placement is None:
+            return None
+        stretch = builder.slice(builder.reshape(self.whole(builder), [size]), [range(start, stop)])
+        return builder.slice(builder.reshape(stretch, placement.shape), placement.boxes[0])
 
 
 @dataclass(frozen=True)

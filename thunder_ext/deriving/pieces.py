@@ -7,9 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from .algebra import Substitution
-from .integers import affine, axes_of, counter, digits, minus
-from .terms import FALSE, TRUE, Affine, Axis, Load, Negative, Quotient, Term, arguments_of, find, walk
+from .algebra import Substitution, apply, reduced
+from .integers import affine, axes_of, bounds, counter, digits, minus
+from .terms import FALSE, TRUE, Affine, Axis, Load, Negative, Quotient, Reduce, Term, arguments_of, find, walk
+
+# A ragged end takes two cuts for each of its digits.
+_MOST_CUTS = 8
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,10 @@ class Piece:
     def with_counter(self, old: Sequence[Axis], value: Affine) -> Piece:
         """The old axes, outermost first, as the digits of `value`."""
         change = Substitution(dict(zip(old, digits(value, [axis.extent for axis in old]))))
-        terms, passengers = tuple(map(change, self.terms)), tuple(map(change, self.passengers))
-        return Piece(self.axes - {*old} | value.axes, terms, change(self.mask), passengers)
+        return self.changed(change, self.axes - {*old} | value.axes)
+
+    def changed(self, change: Substitution, axes: frozenset[Axis]) -> Piece:
+        return Piece(axes, tuple(map(change, self.terms)), change(self.mask), tuple(map(change, self.passengers)))
 
 
 def pieces(whole: Piece) -> Iterator[Piece]:
@@ -43,6 +48,21 @@ def pieces(whole: Piece) -> Iterator[Piece]:
     else:
         for part in parts:
             yield from pieces(part)
+
+
+def peeled(whole: Piece) -> list[Piece] | None:
+    """A finer partition, in which no reduction's length depends on other axes. None if a few cuts do not give one.
+
+    In `sum(x[pid * ROWS + i] if pid * ROWS + i < n)`, the programs before the last have all their rows.
+    """
+    done, waiting, cuts = [], [whole], 0
+    while waiting and cuts <= _MOST_CUTS:
+        if (parts := _peel(piece := waiting.pop(0))) is None:
+            done.append(piece)
+        else:
+            waiting[:0] = [each for part in parts for each in pieces(part)]
+            cuts += 1
+    return done if cuts and not waiting else None
 
 
 @dataclass(frozen=True)
@@ -70,6 +90,11 @@ class _Count:
     def part(self, number: int, extent: int) -> Affine:
         return counter((*self.axes[-1].name, number), extent)
 
+    def halves(self, piece: Piece, first: int) -> list[Piece]:
+        """Where c is below `first`, and the rest."""
+        values = self.part(0, first), affine(first, (self.part(1, self.size - first), 1))
+        return [piece.with_counter(self.axes, value) for value in values]
+
 
 def _conditions(piece: Piece) -> Iterator[Affine]:
     for term in walk(piece.deciding):
@@ -85,8 +110,37 @@ def _cut(piece: Piece) -> list[Piece] | None:
         if (count := _Count.of(value, piece.axes)) is not None:
             first = -(count.start // count.step) if count.step > 0 else count.start // -count.step + 1
             if 0 < first < count.size:
-                values = count.part(0, first), affine(first, (count.part(1, count.size - first), 1))
-                return [piece.with_counter(count.axes, value) for value in values]
+                return count.halves(piece, first)
+    return None
+
+
+def _peel(piece: Piece) -> list[Piece] | None:
+    """Cut the leading axis of a condition that `_cut` cannot decide, be it the piece's own or a reduction's."""
+    reductions = find(piece.deciding, Reduce)
+    for value in _conditions(piece):
+        if (edge := _edge(value)) is None or any(_Count.of(value, each.over) for each in reductions):
+            continue
+        axis, first = edge
+        count = _Count([axis], 0, 1)
+        if axis in piece.axes:
+            return count.halves(piece, first)
+        in_two: dict[Term, Term] = {}
+        for old in (each for each in reductions if axis in each.over):
+            parts = count.halves(Piece(old.over, (old.body,)), first)
+            in_two[old] = apply(old.op, old.dtype, *(reduced(old.op, old.dtype, x.axes, x.terms[0]) for x in parts))
+        if in_two:
+            return [piece.changed(Substitution(in_two), piece.axes)]
+    return None
+
+
+def _edge(value: Affine) -> tuple[Axis, int] | None:
+    """An axis that decides the sign at all of its values but one, and a place beside that one."""
+    for axis, step in value.parts:
+        if isinstance(axis, Axis):
+            low, high = bounds(affine(0, (value, 1), (axis, -step)))
+            places = sorted(-(end // step) if step > 0 else end // -step + 1 for end in (low, high))
+            if high - low < abs(step) and (inside := [place for place in places if 0 < place < axis.extent]):
+                return axis, inside[0]
     return None
 
 

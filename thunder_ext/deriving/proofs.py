@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,10 @@ from .integers import affine, axes_of, bounds
 from .pieces import Piece, pieces
 from .refusal import Refused, spend
 from .terms import Affine, Load, Role, Term, find, flattened
+
+# A scan, or a sum into bins, is a masked sum over all pairs of a source and a target.
+# This many should take about as long as a launch.
+MOST_PAIRS = 2**22
 
 
 @dataclass(frozen=True)
@@ -82,13 +87,21 @@ def _as_rows(access: Access, dims: Dims, proof: Proof) -> Access:
     if not find([access.offset], Load):
         return access
     row = indexed(dims, access.offset)
-    # Otherwise two lanes could choose one element.
-    if row is None or (access.kind != "load" and not row.index.axes <= row.offset.axes):
+    # Two lanes may then choose one element, which is a race unless they add to it.
+    may_collide = row is not None and not row.index.axes <= row.offset.axes
+    if row is None or (may_collide and access.kind == "store"):
         verb = "reads and writes" if access.kind == "load" else "writes"
         raise Refused(f"{verb} `{access.buffer}` at addresses that depend on the data", access.line)
     proof.assumptions.add(within_its_row(access.buffer))
     mask = both(access.mask, test("eq", row.position, row.index))
-    return dataclasses.replace(access, offset=row.offset, mask=mask, axes=access.axes | row.position.axes)
+    access = dataclasses.replace(access, offset=row.offset, mask=mask, axes=access.axes | row.position.axes)
+    if may_collide and access.kind == "add" and _lane_count(access) > MOST_PAIRS:
+        raise Refused(f"adds to `{access.buffer}` at too many addresses that depend on the data", access.line)
+    return access
+
+
+def _lane_count(access: Access) -> int:
+    return sum(math.prod(axis.extent for axis in part.axes) for part in pieces(Piece(access.axes, (), access.mask)))
 
 
 def _slices(access: Access, dims: Dims) -> list[_Footprint]:
@@ -112,8 +125,9 @@ def _conflict(earlier: _Footprint, later: _Footprint, dims: Dims) -> bool:
         return False
     if placement is not None and first is not second:
         shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], zip(first.owner, second.owner)))
+        where_both_are = placement.on_the_overlap()
         owners = [
-            [*map(Substitution(placement.axes_by_element(part.offset, box)), part.owner[:shared])]
+            [*map(where_both_are, map(Substitution(placement.axes_by_element(part.offset, box)), part.owner[:shared]))]
             for part, box in zip((earlier, later), placement.boxes)
         ]
         if owners[0] == owners[1] and all(axis.name[0] == Role.ELEMENT for axis in axes_of(owners[0])):

@@ -1,0 +1,136 @@
+"""Partial sums of uneven length, sums into bins and running sums."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tests.deriving.oracle import assert_derived, real_kernels
+from tests.support import DEVICE, assert_like_eager, compiled, randn
+from thunder_ext import DerivationError, derive, explain
+from thunder_ext.deriving import emitting
+
+
+@triton.jit
+def partial_kernel(X, Out, rows, n, each, ORDER: tl.constexpr, IS_MAX: tl.constexpr, B: tl.constexpr):
+    program, programs, c = tl.program_id(0), tl.num_programs(0), tl.arange(0, B)[None, :]
+    TILE: tl.constexpr = 4 if ORDER == "tiles" else 1
+    total = tl.zeros([TILE, B], tl.float32)
+    for trip in range(each):
+        tile = program * each + trip if ORDER == "stretches" else trip * programs + program
+        row = tile * TILE + tl.arange(0, TILE)[:, None]
+        # A row past the end counts too, as `other`.
+        x = tl.load(X + row * n + c, (row < rows) & (c < n), other=0.25)
+        total = tl.maximum(total, x) if IS_MAX else total + x * tl.sum(x, 1)[:, None]
+    tl.store(Out + program * n + c, (tl.max(total, 0) if IS_MAX else tl.sum(total, 0))[None, :], c < n)
+
+
+def partials(x, order, is_max=False, programs=6):
+    out, each = x.new_empty(programs, x.shape[1]), triton.cdiv(x.shape[0], programs * (4 if order == "tiles" else 1))
+    partial_kernel[(programs,)](x, out, *x.shape, each, order, is_max, 8)
+    return out
+
+
+ORDERS = ["stretches", "strided", "tiles"]
+
+
+@pytest.mark.parametrize("is_max", [False, True])
+@pytest.mark.parametrize("order", ORDERS)
+def test_partial_results_of_uneven_length_need_no_pad(order, is_max):
+    for rows in (1, 5, 7, 13, 24, 25, 29, 47, 59):
+        source = assert_derived(partials, randn(rows, 5), order, is_max)
+        assert "pad" not in source and "index_select" not in source, rows
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("order", ORDERS)
+def test_partial_sums_fuse_at_each_length(order):
+    def model(x):
+        return partials(x * 0.5, order, False, 6).sin()
+
+    fn = compiled(model, dynamic=False)
+    with real_kernels():
+        for rows in (59, 24):
+            assert_like_eager(fn, model, randn(rows, 5))
+            assert [call.fused for call in explain(fn).calls] == [True]
+
+
+@triton.jit
+def bins_kernel(X, Bin, Out, n, bins, WHICH: tl.constexpr, B: tl.constexpr):
+    program, lane = tl.program_id(0), tl.arange(0, B)
+    at = program * B + lane
+    x, index = tl.load(X + at, at < n), tl.load(Bin + at, at < n, other=-1)
+    if WHICH == "shared":
+        tl.atomic_add(Out + index, x, (at < n) & (x > -1))
+    elif WHICH == "stored":
+        tl.store(Out + index, x, at < n)
+    else:
+        tl.store(Out + lane * tl.num_programs(0) + program, 1.0, lane < bins)
+        tl.debug_barrier()
+        column = program if WHICH == "own" else tl.num_programs(0) - 1
+        tl.atomic_add(Out + index * tl.num_programs(0) + column, x, at < n)
+
+
+def binned(x, index, bins, which):
+    programs = triton.cdiv(x.shape[0], 8)
+    out = x.new_ones(bins, 1 if which in ("shared", "stored") else programs)
+    bins_kernel[(programs,)](x, index, out, x.shape[0], bins, which, 8)
+    return out
+
+
+def _values_and_bins(n, bins):
+    return randn(n), torch.randint(bins, (n,), device=DEVICE), bins
+
+
+@pytest.mark.parametrize("which", ["shared", "own"])
+def test_lanes_may_add_to_one_bin(which):
+    for n in (3, 8, 11, 21):
+        assert_derived(binned, *_values_and_bins(n, 5), which)
+
+
+@pytest.mark.parametrize(
+    ("which", "n", "bins", "reason"),
+    [
+        ("stored", 21, 5, "writes `Out` at addresses that depend on the data"),
+        ("another's", 21, 5, "may touch one element of `Out` from two programs"),
+        ("shared", 3000, 3000, "adds to `Out` at too many addresses that depend on the data"),
+    ],
+)
+def test_bins_that_are_refused(which, n, bins, reason):
+    with pytest.raises(DerivationError, match=reason):
+        derive(binned)(*_values_and_bins(n, bins), which)
+
+
+@triton.jit
+def running_kernel(X, Y, n, B: tl.constexpr):
+    c = tl.arange(0, B)
+    at = tl.program_id(0) * n + c
+    x = tl.load(X + at, c < n, other=0)
+    tl.store(Y + at, tl.cumsum(x, 0) - x, c < n)
+
+
+def running(x):
+    running_kernel[(x.shape[0],)](x, y := torch.empty_like(x), x.shape[1], triton.next_power_of_2(x.shape[1]))
+    return y
+
+
+@pytest.mark.parametrize("is_short", [True, False])
+def test_a_short_running_sum_is_a_masked_sum(is_short, monkeypatch):
+    if not is_short:
+        monkeypatch.setattr(emitting, "MOST_PAIRS", 10)
+    x = randn(3, 11)
+    x[0, 7], x[1, 4] = torch.nan, torch.inf
+    for values in (x, torch.randint(-(2**30), 2**30, (3, 11), dtype=torch.int32, device=DEVICE)):
+        assert ("cumsum" in assert_derived(running, values)) != is_short
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("n", [11, 3001])
+def test_only_a_short_running_sum_fuses(n):
+    def model(x):
+        return running(x + 1) * 2
+
+    with real_kernels():
+        assert_like_eager(fn := compiled(model), model, torch.randint(9, (2, n), device=DEVICE))
+    (call,) = explain(fn).calls
+    assert call.fused if n == 11 else "has a scan" in call.reason
