@@ -44,13 +44,15 @@ def test_partial_results_of_uneven_length_need_no_pad(order, is_max):
 
 @pytest.mark.nvfuser
 @pytest.mark.parametrize("order", ORDERS)
-def test_partial_sums_fuse_at_each_length(order):
+@pytest.mark.parametrize("dynamic", [False, None])
+@pytest.mark.mostly_slow
+def test_partial_sums_fuse_at_each_length(order, dynamic):
     def model(x):
         return partials(x * 0.5, order, False, 6).sin()
 
-    fn = compiled(model, dynamic=False)
+    fn = compiled(model, dynamic=dynamic)
     with real_kernels():
-        for rows in (59, 24):
+        for rows in (59, 24, 25, 31):
             assert_like_eager(fn, model, randn(rows, 5))
             assert [call.fused for call in explain(fn).calls] == [True]
 
@@ -86,6 +88,17 @@ def _values_and_bins(n, bins):
 def test_lanes_may_add_to_one_bin(which):
     for n in (3, 8, 11, 21):
         assert_derived(binned, *_values_and_bins(n, 5), which)
+
+
+@pytest.mark.nvfuser
+def test_counts_in_bins_fuse_with_their_total():
+    def model(x, index):
+        return binned(x + 1, index, 5, "own").sum(1, dtype=torch.int32) + 1
+
+    x, index, _ = _values_and_bins(21, 5)
+    with real_kernels():
+        assert_like_eager(fn := compiled(model), model, (x * 9).int(), index)
+    assert [call.fused for call in explain(fn).calls] == [True]
 
 
 @pytest.mark.parametrize(

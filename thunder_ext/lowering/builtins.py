@@ -166,6 +166,13 @@ def _mean(
     return ltorch.to(total / _as_tensor(count, TensorSpec.of(x).device), dtype)
 
 
+def _sum(x: TensorProxy, /, *args: object, dtype: torch.dtype | None = None, **options: object) -> TensorProxy:
+    """nvFuser gives any sum of integers 64 bits, and Thunder takes it to have the type that was asked for."""
+    if dtype is None or dtype.is_floating_point or dtype.is_complex:
+        return ltorch.sum(x, *args, dtype=dtype, **options)
+    return ltorch.to(ltorch.sum(ltorch.to(x, dtype), *args, **options), dtype)
+
+
 def _listed(dims: int | Sequence[int]) -> Sequence[int]:
     return [dims] if isinstance(dims, int) else dims
 
@@ -191,6 +198,7 @@ _REPAIRED: dict[str, Callable[..., TensorProxy]] = {
     "log_softmax": _log_softmax,
     "pow": _pow,
     "pow_": lambda x, exponent: ltorch.copy_(x, _pow(x, exponent)),
+    "sum": _sum,
     "mean": _mean,
     "cat": _cat,
     "concat": _cat,
