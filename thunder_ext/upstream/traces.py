@@ -106,6 +106,10 @@ def swap_inputs(bsym: BoundSymbol, replacements: dict[str, Proxy]) -> BoundSymbo
     return bsym.from_bsym_swap_proxies(swaps, skip_output=True)
 
 
+def with_output(bsym: BoundSymbol, old: Proxy, new: Proxy) -> BoundSymbol:
+    return bsym.from_bsym_swap_proxies({variableify(old): new})
+
+
 def tensor_inputs(bsym: BoundSymbol) -> list[TensorProxy]:
     return [p for p in bsym.flat_proxy_args if isinstance(p, TensorProxy)]
 
@@ -230,6 +234,11 @@ def with_tensor_first(bsym: BoundSymbol) -> BoundSymbol:
     """Thunder would run `0 > x` as `torch.gt(0, x)`, which torch refuses."""
     is_refused = bsym.sym is torchex.gt and not isinstance(bsym.args[0], TensorProxy)
     return bsym.from_bsym(sym=torchex.lt, args=bsym.args[::-1]) if is_refused else bsym
+
+
+def is_torchs_linear(line: BoundSymbol) -> bool:
+    """For a line of a trace whose executors have been chosen."""
+    return line.sym is torchex.linear
 
 
 def callable_of(trace: TraceCtx) -> Callable[..., Any]:
