@@ -214,7 +214,7 @@ def test_a_change_is_followed(name, monkeypatch):
         assert call.fused or "cannot be guarded" in call.reason
 
 
-@pytest.mark.parametrize("name", ["method", "environ", "thread-local"])
+@pytest.mark.parametrize("name", ["method", "environ", "array"])
 def test_a_function_follows_it_too(name, monkeypatch):
     fn = compiled(model := model_with(as_function(LAUNCHERS[name])))
     for scale in (1.0, 3.0, 1.0):

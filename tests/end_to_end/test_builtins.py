@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from tests.support import DEVICE, assert_like_eager, compiled, randn, tensors_in
+from tests.support import DEVICE, assert_like_eager, compiled, randn, regions, tensors_in
 from thunder_ext.frontends.dynamo import traceable
 
 with warnings.catch_warnings():
@@ -133,3 +133,14 @@ def test_special_values_after_an_ordinary_first_call(fn):
     runner = compiled(whole := lambda x: fn(x * 2) + 1)
     runner(randn(4).abs())
     assert_like_eager(runner, whole, torch.tensor([-torch.inf, torch.inf, 0.0, 2.0], device=DEVICE))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("eps", [None, 1e-5])
+def test_torchs_rms_norm_fuses_with_its_neighbours(dtype, eps):
+    fn = lambda x, weight: functional.rms_norm(x * 2**-10, (16,), weight, eps) + 1
+    assert_like_eager(
+        runner := compiled(fn), fn, randn(3, 16, dtype=dtype, grad=True), randn(16, dtype=dtype, grad=True)
+    )
+    assert len(regions(runner)) == 1
+    assert "rsqrt" in regions(runner)[0]

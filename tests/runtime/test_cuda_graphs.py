@@ -505,7 +505,7 @@ def test_writes_to_a_cache_overlap_unless_they_could_race(distance, branchings):
 @pytest.mark.gpu
 def test_the_independent_stages_of_a_small_region_overlap(branchings):
     def fn(q, k):
-        return [torch.nn.functional.rms_norm(product(x, x), x.shape[-1:]) for x in (q, k)]
+        return [product(x, x).softmax(-1) for x in (q, k)]
 
     jitted = graphed(fn)
     for _ in range(5):

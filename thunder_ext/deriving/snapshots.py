@@ -8,6 +8,7 @@ import functools
 import gc
 import inspect
 import numbers
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -19,12 +20,14 @@ from ..upstream import triton
 from .refusal import Refused
 
 Read = Callable[[], object]
+Contents = list[tuple[object, list[object]]]
 
 MISSING = object()
 _MOST_PLACES = 1000
 _FOREIGN = frozenset({*sys.stdlib_module_names, "torch", "triton", "numpy", "packaging", "thunder", "thunder_ext"})
 # The abstract class comes last: it is slow to check, and guards check at each call.
 _PLAIN = (str, int, float, type(None), bytes, range, torch.dtype, torch.device, torch.Size, numbers.Number)
+_PLAIN_CONTAINERS = (dict, list, tuple, set, frozenset)
 _CHANGEABLE = (dict, list, set, collections.deque)
 _CONTAINERS = (*_CHANGEABLE, tuple, frozenset, types.MappingProxyType)
 # Libraries whose objects hold nothing that a launcher's result could follow.
@@ -43,10 +46,8 @@ def is_foreign(module: object) -> bool:
 
 def is_plain(value: Any) -> bool:
     """Whether its `repr` says all about it."""
-    if type(value) is dict:
-        return all(map(is_plain, value.items()))
-    if type(value) in (list, tuple, set, frozenset):
-        return all(map(is_plain, value))
+    if type(value) in _PLAIN_CONTAINERS:
+        return all(map(is_plain, _members(value)))
     return issubclass(type(value), _PLAIN)
 
 
@@ -61,10 +62,31 @@ def _summary(value: Any) -> str | None:
     return repr(value) if is_plain(value) else None
 
 
+def _members(container: Any) -> list[object]:
+    return [*container, *container.values()] if type(container) is dict else [*container]
+
+
+def _contents(plain: object) -> Iterator[tuple[object, list[object]]]:
+    """Each container in it that can be changed, with its members."""
+    if type(plain) in _PLAIN_CONTAINERS:
+        members = _members(plain)
+        if is_changeable(plain):
+            yield plain, members
+        for member in members:
+            yield from _contents(member)
+
+
+def _are_unchanged(contents: Contents) -> bool:
+    for container, members in contents:
+        if len(now := _members(container)) != len(members) or not all(map(operator.is_, now, members)):
+            return False
+    return True
+
+
 class Snapshot:
     def __init__(self) -> None:
-        # By place: how to read it, an object that need not be looked at if it is still there, and its summary.
-        self._places: dict[object, tuple[Read, object, str | None]] = {}
+        # By place: how to read it, an object that needs no summary while it is there with these contents, and that.
+        self._places: dict[object, tuple[Read, object, Contents, str | None]] = {}
         self._entered: dict[int, object] = {}
         # Of the attributes that hold a container which can be changed.
         self.container_names: set[str] = set()
@@ -73,16 +95,18 @@ class Snapshot:
         self.caches: list[Any] = []
 
     def holds(self) -> bool:
-        for read, value, summary in [*self._places.values()]:
-            if (now := read()) is not value and (summary is None or _summary(now) != summary):
+        for read, value, contents, summary in [*self._places.values()]:
+            if (now := read()) is value and (not contents or _are_unchanged(contents)):
+                continue
+            if summary is None or _summary(now) != summary:
                 return False
         return True
 
     def note(self, key: object, read: Read) -> Any:
         """Returns what it reads."""
         summary = _summary(value := read())
-        is_kept = summary is None or issubclass(type(value), _PLAIN)
-        self._places[key] = read, value if is_kept else object(), summary
+        kept = object() if issubclass(type(value), torch.Tensor) else value
+        self._places[key] = read, kept, [] if summary is None else [*_contents(kept)], summary
         return value
 
     def note_all_in(self, root: object) -> list[object]:

@@ -13,6 +13,7 @@ import torch
 from ..deriving.derivation import Derivation
 from ..deriving.program import Program, Tensor, leaves_of, tensors_in
 from ..deriving.refusal import Refused
+from ..deriving.snapshots import Snapshot
 from ..errors import UnsupportedCallError
 from ..lowering.derived import DerivedLowering, backward_of, device_of, fills_its_context, givens, lowered_program
 from ..lowering.lowering import Lowered
@@ -137,6 +138,18 @@ class Launched(Gradient):
             None if grad is None else fit_to(TensorSpec.of(numbered[number]), grad, problem.label(number))
             for number, grad in zip(problem.wanted, found)
         ]
+
+    @staticmethod
+    def premises_of(gradients: Sequence[Launched]) -> list[Callable[[], None]]:
+        """For `check_state` of each. The calls of one op read the same state, which is looked at once."""
+
+        def check(snapshot: Snapshot) -> None:
+            if not snapshot.holds():
+                for gradient in gradients:
+                    gradient.check_state()
+
+        snapshots = dict.fromkeys(gradient._lowering.backward_scan.snapshot for gradient in gradients)
+        return [functools.partial(check, snapshot) for snapshot in snapshots]
 
     def check_state(self) -> None:
         """Before a backward. The guards have seen the state only as it was at the forward."""

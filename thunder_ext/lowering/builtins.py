@@ -200,6 +200,8 @@ _REPAIRED: dict[str, Callable[..., TensorProxy]] = {
     "pow_": lambda x, exponent: ltorch.copy_(x, _pow(x, exponent)),
     "sum": _sum,
     "mean": _mean,
+    # Dynamo gives `torch.rms_norm`, and Thunder knows only the one in `functional`.
+    "rms_norm": ltorch.rms_norm,
     "cat": _cat,
     "concat": _cat,
     "clamp": _clamp,

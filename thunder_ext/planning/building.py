@@ -51,7 +51,7 @@ def build(
         constant,
         results_that_feed_others(planned.trace, constant) if backwards else {},
         orders=[None] * len(results),
-        premises=[call.gradient.check_state for call in calls if isinstance(call.gradient, Launched)],
+        premises=Launched.premises_of([call.gradient for call in calls if isinstance(call.gradient, Launched)]),
     )
 
 

@@ -197,7 +197,7 @@ class _Graph:
         return self._pending() is not None
 
     def moved(self, tensors: Sequence[torch.Tensor]) -> Sequence[int]:
-        addresses = [tensors[position].data_ptr() for position in self._in_place]
+        addresses = [*map(torch.Tensor.data_ptr, map(tensors.__getitem__, self._in_place))]
         if addresses == self._addresses:
             return ()
         return [position for position, old, new in zip(self._in_place, self._addresses, addresses) if old != new]
