@@ -11,6 +11,8 @@ import triton.language as tl
 from tests.deriving.oracle import real_kernels
 from tests.support import DEVICE, ON_GPU, compiled, randn
 from thunder_ext import derive, explain
+from thunder_ext.kernels import making
+from thunder_ext.planning import launches
 
 pytestmark = pytest.mark.nvfuser
 INF, NAN = math.inf, math.nan
@@ -45,14 +47,20 @@ def launch(x, other, which, dtype=None):
 
 
 def fused(x, other, which, dtype=None):
-    """The result, and the region's definition. The first call is the one that is compared with the kernel."""
-    fn = compiled(lambda x, other: launch(x, other, which, dtype), strict=True)
-    # The interpreter does not round to fp8 as a GPU does.
-    with real_kernels() if dtype is None else contextlib.nullcontext():
-        fn(torch.ones_like(x), torch.ones_like(other))
-    result, report = fn(x, other), explain(fn)
+    """The result, and the ops in its kernel. The first call is the one that is compared with the Triton kernel."""
+    # A launch fuses only beside a neighbour. This one changes no value, since it gets `-x`.
+    fn = compiled(lambda negated, other: launch(-negated, other, which, dtype), strict=True)
+    made, define = [], making.define
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(making, "define", lambda *args: made.append(define(*args)) or made[-1])
+        # So that a simulation asks for the neighbour too.
+        patch.setattr(launches, "device_of", lambda invocation: torch.device("cuda"))
+        # The interpreter does not round to fp8 as a GPU does.
+        with real_kernels() if dtype is None else contextlib.nullcontext():
+            fn(-torch.ones_like(x), torch.ones_like(other))
+    result, report = fn(-x, other), explain(fn)
     assert [call.fused for call in report.calls] == [True], report
-    return result, report.regions[0].definition
+    return result, {node.op for stage in made[-1].stages for node in stage.program.graph.needed()}
 
 
 def all_pairs(dtype=torch.float32):
@@ -62,8 +70,8 @@ def all_pairs(dtype=torch.float32):
 
 def test_a_rows_divisor_becomes_a_reciprocal_that_is_right_at_the_extremes():
     x, divisors = all_pairs()
-    got, definition = fused(x, divisors, "by rows")
-    assert "ops.reciprocal" in definition and "ops.div" not in definition
+    got, ops = fused(x, divisors, "by rows")
+    assert "reciprocal" in ops and "div" not in ops
     with real_kernels():
         for expected in (x / divisors[:, None], launch(x, divisors, "by rows")):
             torch.testing.assert_close(got, expected, rtol=2**-21, atol=3e-45, equal_nan=True)
@@ -80,8 +88,8 @@ def test_other_divisions_stay_true(which, dtype):
 
 def test_exp_is_a_power_of_two():
     x = torch.tensor([[*EXTREMES, 88.7, 88.8, -87.0, -100.0, -104.0]], device=DEVICE).repeat(2, 1)
-    got, definition = fused(x, x, "exp")
-    assert "ops.exp2(" in definition and "ops.exp(" not in definition
+    got, ops = fused(x, x, "exp")
+    assert "exp2" in ops and "exp" not in ops
     torch.testing.assert_close(got, x.exp() + x.sigmoid(), rtol=1e-5, atol=1e-43, equal_nan=True)
 
 
@@ -95,8 +103,8 @@ def test_an_index_is_compared_in_all_its_bits():
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_a_cast_to_fp8_saturates_with_no_clamp(dtype):
     x, limit = all_pairs()[0], torch.finfo(dtype).max
-    got, definition = fused(x, x, "copy", dtype)
-    assert "ops.where" not in definition
+    got, ops = fused(x, x, "copy", dtype)
+    assert "where" not in ops
     # The interpreter does not saturate.
     for expected in [x.clamp(-limit, limit).to(dtype), *([launch(x, x, "copy", dtype)] if ON_GPU else [])]:
         torch.testing.assert_close(got.float(), expected.float(), rtol=0, atol=0, equal_nan=True)

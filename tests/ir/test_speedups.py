@@ -166,13 +166,31 @@ def test_the_bytes_that_a_row_keeps_over_a_reduction(name, mode, kept, definitio
         ("adaln", 4096, 1, (2, 255)),
         ("adaln", 1024, 1, (3, 255)),
         ("mask_softmax", 1024, 1, (2, 255)),
-        ("mask_softmax", 768, 1, None),
+        ("mask_softmax", 768, 1, (3, 255)),
+        ("mask_softmax", 896, 1, None),
         ("mask_softmax", 2048, 1, None),
     ],
 )
 @pytest.mark.mostly_slow
 def test_the_batches_and_registers_that_replace_nvfusers(name, hidden, given, expected, definitions):
     assert untried_for(program_of(name, definitions, hidden=hidden), given) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "given", "size", "expected"),
+    [
+        ("mask_softmax", 1280, 1, 2**23, (5, 255)),
+        ("add_rms_quant", 640, 1, 2**23, None),
+        ("add_rms", 4096, 2, 2**21, (1, 32)),
+        ("add_rms", 4096, 2, 2**22, None),
+        ("add_rms_quant", 4096, 2, 2**21, None),
+    ],
+)
+@pytest.mark.mostly_slow
+def test_the_knobs_for_an_uneven_softmax_and_for_few_rows(name, hidden, given, size, expected, definitions):
+    found = program_of(name, definitions, hidden=hidden)
+    as_large = SimpleNamespace(graph=found.graph, reductions=found.reductions, in_full=found.in_full, size=size)
+    assert untried_for(as_large, given) == expected
 
 
 @pytest.mark.parametrize(("vectors", "expected"), [(2, (2, 32)), (3, None)])

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from ..ir.program import Program
+from ..ir.program import LARGE, Program
 from ..upstream.nvfuser_types import Heuristics
 from ..upstream.scheduling import parallel_type
 from .keeping import kept_bytes
@@ -15,6 +15,7 @@ Knobs = Mapping[str, int]
 
 WARP, MAX_THREADS, REGISTERS_PER_SM = 32, 1024, 65536
 _THREADS_PER_SM, _VECTOR_BYTES = 2048, 16
+_FEW_REGISTERS = REGISTERS_PER_SM // _THREADS_PER_SM
 # At 255 the compiler takes what it likes.
 _REGISTERS = (255, 32, 40, 48, 64)
 _MAX_BATCHES = 8
@@ -22,6 +23,8 @@ _MAX_BATCHES = 8
 _LONGEST_KEPT = 8192
 # With fewer elements a kernel is over before it has filled the GPU many times, and more work per thread is no gain.
 _MANY_WAVES = 2**23
+# An H100 holds this many threads at once.
+_ONE_WAVE = 2**18
 
 
 def _ceil(a: int, b: int) -> int:
@@ -103,7 +106,23 @@ class Rows(Schedule):
             return None
         batches = p.batches_per_block_inner_reduction
         changes = self._more_threads(batches) if batches > 2 else self._fewer_threads(batches)
+        changes = changes or self._in_half_vectors(batches) or self._in_one_wave(batches)
         return None if changes is None else {**self.start(), **changes}
+
+    def _in_half_vectors(self, batches: int) -> Knobs | None:
+        """A softmax's short row goes to one warp, if it leaves no thread of that idle with narrower loads."""
+        graph, vector = self.program.graph, self.parameters.unroll_factor_inner_reduction
+        is_softmax = graph.uses(["max"]) and graph.uses(["exp", "exp2"]) and len(self.program.reductions()) == 2
+        halves, rest = divmod(2 * self._length, vector * WARP)
+        gains = is_softmax and (batches, vector) == (1, 8) and not rest and halves in (3, 5)
+        return {"vector": vector // 2, "batches": halves, "block": 2 * WARP} if gains else None
+
+    def _in_one_wave(self, batches: int) -> Knobs | None:
+        """A norm of few rows mostly waits for its loads. With twice the threads, all are on their way at once."""
+        most = _ONE_WAVE * self.parameters.unroll_factor_inner_reduction
+        is_few = LARGE <= self.program.size <= most and len(self.program.reductions()) == 1
+        fits = 8 * WARP <= self._threads(1) <= MAX_THREADS // 2 and self._needs_few_registers()
+        return {"batches": 1, "registers": _FEW_REGISTERS} if batches == 2 and is_few and fits else None
 
     def _fewer_threads(self, batches: int) -> Knobs | None:
         """Each thread pays for each reduction. Where that outweighs moving its bytes, it is given more of them."""
@@ -127,20 +146,26 @@ class Rows(Schedule):
 
         All of them fit if each takes few registers, and that is enough where a batch keeps just one vector.
         """
-        graph, fewest = self.program.graph, max(2, _ceil(self._threads(1), MAX_THREADS))
+        fewest = max(2, _ceil(self._threads(1), MAX_THREADS))
+        if self._needs_few_registers() and fewest < batches and fewest <= 4 and self._threads(fewest) >= 4 * WARP:
+            return {"batches": fewest, "registers": _FEW_REGISTERS}
+        return None
+
+    def _needs_few_registers(self) -> bool:
+        graph = self.program.graph
         keeps_a_vector = kept_bytes(graph) * self.parameters.unroll_factor_inner_reduction == _VECTOR_BYTES
         rows = {*self.program.in_full(), *(value for value in graph.inputs if self._length in value.shape)}
         # More of those, or wider arithmetic, would not fit in the remaining registers.
         has_room = len(rows) <= 5 and all(value.dtype != torch.float64 for value in graph.values())
-        if keeps_a_vector and has_room and fewest < batches and fewest <= 4 and self._threads(fewest) >= 4 * WARP:
-            return {"batches": fewest, "registers": REGISTERS_PER_SM // _THREADS_PER_SM}
-        return None
+        return keeps_a_vector and has_room
 
     def _threads(self, batches: int) -> int:
         return _ceil(self._length, self.parameters.unroll_factor_inner_reduction * batches)
 
     def turn(self, knobs: Knobs) -> None:
         p = self.parameters
+        if "vector" in knobs:
+            p.unroll_factor_inner_reduction = knobs["vector"]
         threads = self._threads(knobs["batches"])
         p.pad_inner_reduction_to_warp = threads > WARP // 2
         threads = _ceil(threads, WARP) * WARP if p.pad_inner_reduction_to_warp else threads
