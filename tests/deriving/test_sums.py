@@ -9,6 +9,13 @@ from tests.deriving.oracle import assert_derived, real_kernels
 from tests.support import DEVICE, assert_like_eager, compiled, randn
 from thunder_ext import DerivationError, derive, explain
 from thunder_ext.deriving import emitting
+from thunder_ext.planning import launches
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(monkeypatch):
+    """There a kernel with no neighbour runs as it is."""
+    monkeypatch.setattr(launches, "device_of", lambda invocation: torch.device("cuda"))
 
 
 @triton.jit
