@@ -31,7 +31,7 @@ class Plugin(thunder.Plugin):
     `Plugin().thunderfx(model)`. Its keywords are also the `options` of `torch.compile(model, backend="thunder_ext")`.
 
     Args:
-        backward: For ops fused through a binding, "original" or "fused". A registration keeps its own setting.
+        backward: For bound and derived ops, "original" or "fused". A registration keeps its own setting.
         strict: Raise when nvFuser fails on a region, where the default is to run it unfused with a warning.
         require: An op, a list of ops, or True for every custom op. A call of one that does not fuse is a
             `CompilationError`. This turns `strict` on. A packet stands for all its overloads.

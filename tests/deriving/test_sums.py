@@ -154,3 +154,26 @@ def test_only_a_short_running_sum_fuses(n):
         assert_like_eager(fn := compiled(model), model, torch.randint(9, (2, n), device=DEVICE))
     (call,) = explain(fn).calls
     assert call.fused if n == 11 else "has a scan" in call.reason
+
+
+@triton.jit
+def balancing_kernel(X, Y, ROUNDS: tl.constexpr, B: tl.constexpr):
+    cells = tl.program_id(0) * B * B + tl.arange(0, B)[:, None] * B + tl.arange(0, B)
+    x = tl.load(X + cells)
+    for _ in tl.static_range(ROUNDS):
+        x /= tl.sum(x, 1)[:, None]
+        x /= tl.sum(x, 0)[None, :]
+    tl.store(Y + cells, x)
+
+
+@pytest.mark.nvfuser
+@pytest.mark.parametrize(("rounds", "require", "fuses"), [(1, False, True), (2, False, False), (2, True, True)])
+def test_a_form_of_many_kernels_fuses_only_if_that_is_required(rounds, require, fuses):
+    def model(x):
+        balancing_kernel[(len(x),)](x.exp(), y := torch.empty_like(x), rounds, 4)
+        return y * 2
+
+    with real_kernels():
+        assert_like_eager(fn := compiled(model, **{"require": True} if require else {}), model, randn(5, 4, 4))
+    (call,) = explain(fn).calls
+    assert call.fused if fuses else "several kernels" in call.reason

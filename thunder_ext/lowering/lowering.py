@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -234,6 +235,18 @@ class Lowered:
     @property
     def is_costly(self) -> bool:
         return self.graph.uses(graph.REDUCTIONS | graph.MATRIX_PRODUCTS)
+
+    @property
+    def sweeps(self) -> int:
+        """How many runs of alike reductions it has. nvFuser needs a kernel for about each."""
+        reductions = (node for node in self.graph.needed() if node.op in graph.REDUCTIONS)
+        return len(
+            [
+                *itertools.groupby(
+                    reductions, lambda node: (node.operands[0].numel, repr(node.args[1:2]), node.result.numel)
+                )
+            ]
+        )
 
     def add_to(self, fd: FusionDefinition, operands: Sequence[NvValue | None]) -> list[NvValue]:
         """The new values of the mutated arguments, then the outputs. An operand that is not read may be None."""

@@ -19,6 +19,12 @@ from .memory import Memory
 from .products import side_by_side
 
 _ALONE = Reason("it has no neighbour to fuse with, and its own kernel is as fast", "Nothing is lost.")
+_MANY_KERNELS = Reason(
+    "its derived form would be slower than its kernel: it reduces in so many ways that it would be several kernels",
+    "Nothing is lost.",
+)
+# The kernel and a neighbour on each side are three launches.
+_MOST_SWEEPS = 3
 _ALIASED = Reason("it overwrites an argument that shares memory with another", WRITE_TO_A_CLONE)
 
 
@@ -35,20 +41,25 @@ def review(lines: Sequence[BoundSymbol], memory: Memory, nvfuser: Executor | Non
     # Linears will be moved out from between a call and its neighbour.
     lines = side_by_side(lines, is_patient=sizes.being_traced() is None or Settings.current().tune)
     for index, line in enumerate(lines):
-        if (call := call_of(line)) is None or not _may_lose(call):
+        if (call := call_of(line)) is None or call.lowered is None or not (kernels := _kernels_to_beat(call)):
             continue
-        if not (_has_neighbour(lines, index, memory, nvfuser) or _keeps_its_trace_whole(lines, index, call)):
+        if call.lowered.sweeps > _MOST_SWEEPS * kernels:
+            call.decline(_MANY_KERNELS)
+        elif kernels == 1 and not (
+            _has_neighbour(lines, index, memory, nvfuser) or _keeps_its_trace_whole(lines, index, call)
+        ):
             call.decline(_ALONE)
 
 
-def _may_lose(call: Call) -> bool:
+def _kernels_to_beat(call: Call) -> int:
+    """How many its original has. Zero if that is not to run in any case."""
     lowering = call.treatment.lowering
     if call.lowered is None or (derivation := call.lowered.derivation) is None or Settings.current().must_fuse:
-        return False
+        return 0
     assert isinstance(lowering, DerivedLowering)
     # In a simulation the derived form is all that can run.
     has_a_choice = device_of(call.invocation).type == "cuda" or lowering.runs_on_cpu
-    return has_a_choice and len(derivation.launches) + derivation.computations == 1
+    return len(derivation.launches) + derivation.computations if has_a_choice else 0
 
 
 def _keeps_its_trace_whole(lines: Sequence[BoundSymbol], index: int, call: Call) -> bool:
