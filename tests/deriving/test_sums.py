@@ -57,7 +57,7 @@ def test_partial_sums_fuse_at_each_length(order, dynamic):
     def model(x):
         return partials(x * 0.5, order, False, 6).sin()
 
-    fn = compiled(model, dynamic=dynamic)
+    fn = compiled(model, dynamic=dynamic, require=True)
     with real_kernels():
         for rows in (59, 24, 25, 31):
             assert_like_eager(fn, model, randn(rows, 5))
@@ -177,3 +177,12 @@ def test_a_form_of_many_kernels_fuses_only_if_that_is_required(rounds, require, 
         assert_like_eager(fn := compiled(model, **{"require": True} if require else {}), model, randn(5, 4, 4))
     (call,) = explain(fn).calls
     assert call.fused if fuses else "several kernels" in call.reason
+
+
+@pytest.mark.nvfuser
+def test_the_report_has_the_source_for_the_last_size():
+    fn = compiled(lambda x: running(x + 1) * 2)
+    with real_kernels():
+        for n in (9, 11, 13):
+            fn(torch.randint(9, (2, n), device=DEVICE))
+    assert "arange(13" in explain(fn).calls[0].derived

@@ -354,3 +354,20 @@ def test_an_op_that_refuses_some_values_is_compared_on_those_that_it_takes():
     thunder_ext.register(op, reference=lambda x: x * 3)
     with pytest.warns(thunder_ext.FallbackWarning, match="on other values"):
         compiled(lambda x: op(x) + 1)(randn(4, 8).zero_())
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("op_rounds", [False, True])
+def test_a_narrow_cast_in_a_reference_has_to_be_the_ops_own(narrow, op_rounds):
+    def original(x):
+        # In another order than the reference, so that some elements round the other way.
+        y = x * 0.3 * 0.7
+        return y.to(narrow).float() if op_rounds else y
+
+    op = define(UNARY, original)
+    thunder_ext.register(op, reference=lambda x: (x * 0.21).to(narrow))
+    runner, x = compiled(lambda x: op(x + 1) * 2), randn(256, 1024)
+    assert len(warned_by(lambda: runner(x))) == (not op_rounds)
+    assert [call.fused for call in explain(runner).calls] == [op_rounds]
+    if not op_rounds:
+        torch.testing.assert_close(runner(x), op(x + 1) * 2)

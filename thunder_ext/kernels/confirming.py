@@ -37,8 +37,11 @@ def outcome(run: Runner, args: Sequence[Any], written: Sequence[int]) -> Outcome
     return numbered([*run(copies), *(copies[position] for position in written)])
 
 
-def precision_of(graphs: Sequence[Graph], *, fast_math: bool = False) -> torch.dtype:
-    dtypes = [value.dtype for graph in graphs for value in graph.values()]
+def precision_of(
+    graphs: Sequence[Graph], *, fast_math: bool = False, dtypes: Sequence[torch.dtype | None] = ()
+) -> torch.dtype:
+    """By the `dtypes`, if any are given, and otherwise by those of all the values."""
+    dtypes = [*dtypes] or [value.dtype for graph in graphs for value in graph.values()]
     # TF32 has float16's digits, and approximate math about as many.
     if fast_math or any(graph.uses(MATRIX_PRODUCTS) for graph in graphs):
         dtypes.append(torch.float16)

@@ -239,14 +239,8 @@ class Lowered:
     @property
     def sweeps(self) -> int:
         """How many runs of alike reductions it has. nvFuser needs a kernel for about each."""
-        reductions = (node for node in self.graph.needed() if node.op in graph.REDUCTIONS)
-        return len(
-            [
-                *itertools.groupby(
-                    reductions, lambda node: (node.operands[0].numel, repr(node.args[1:2]), node.result.numel)
-                )
-            ]
-        )
+        reductions = [node for node in self.graph.needed() if node.op in graph.REDUCTIONS]
+        return len([*itertools.groupby((node.operands[0].shape, node.args[1:2]) for node in reductions)])
 
     def add_to(self, fd: FusionDefinition, operands: Sequence[NvValue | None]) -> list[NvValue]:
         """The new values of the mutated arguments, then the outputs. An operand that is not read may be None."""

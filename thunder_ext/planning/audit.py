@@ -22,7 +22,7 @@ from .call import Call, pack
 from .sides import ON_LARGE_VALUES, Sides
 
 _NO_BACKWARD = "its results agree, but it has no backward of its own to compare the fused one with"
-_NOT_YET = "it could not be compared, for lack of memory or since its region does not run in torch"
+_NOT_YET = "it has not been compared: it has yet to run, memory was short, or its region does not run in torch"
 
 
 class CallAudit:
@@ -96,7 +96,7 @@ class CallAudit:
         except Exception as error:
             if not isinstance(error, NotImplementedError) and _runs_on_other_values(sides, inputs):
                 raise self._refused(error) from None
-            expected, doubt = sides.by_definition(inputs), f"its original cannot run here ({brief(error)})"
+            expected, doubt = sides.by_definition(inputs), f"its original cannot run here ({_why_not(error)})"
         else:
             self._learn_habits(sides)
             # Only the kernel can compute a definition that torch cannot, and the region compares that.
@@ -197,6 +197,10 @@ def _runs_on_other_values(sides: Sides, inputs: Sequence[torch.Tensor]) -> bool:
             _tried(sides.by_original, [torch.full_like(x, fill if x.is_floating_point() else 0) for x in inputs])
             return True
     return False
+
+
+def _why_not(error: Exception) -> str:
+    return "Triton needs a GPU" if "0 active drivers" in str(error) else brief(error)
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -23,8 +23,8 @@ _MANY_KERNELS = Reason(
     "its derived form would be slower than its kernel: it reduces in so many ways that it would be several kernels",
     "Nothing is lost.",
 )
-# The kernel and a neighbour on each side are three launches.
-_MOST_SWEEPS = 3
+# The kernel and a neighbour on each side are only three launches.
+_MOST_SWEEPS = 2
 _ALIASED = Reason("it overwrites an argument that shares memory with another", WRITE_TO_A_CLONE)
 
 

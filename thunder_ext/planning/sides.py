@@ -35,8 +35,10 @@ class Sides:
         self.results = [f"the new {labels[number]}" for number in invocation.mutated]
         self.results += [f"output {position}" for position in range(len(invocation.outputs))]
         self.gradients = [f"the gradient of {labels[number]}" for number in wanted]
-        self.precision = precision_of([self._graph])
-        self._device = tensors([invocation.inputs, invocation.outputs])[0].device
+        specs = tensors([invocation.inputs, invocation.outputs])
+        # A narrower cast that only the definition makes is an error of its own, and excuses none.
+        self.precision = precision_of([self._graph], dtypes=[spec.dtype for spec in specs])
+        self._device = specs[0].device
         self._differentiable = [n - len(labels) for n in call.gradient.differentiable] if call.gradient else []
         # What the original has shown of itself.
         self.overwritten: set[int] = set()
@@ -109,7 +111,7 @@ class Sides:
         if _differ(others := wide if is_free else perturbed(inputs), inputs):
             yield others, "on other values, "
         if is_free and _differ(wide, inputs):
-            is_half = self.precision is torch.float16
+            is_half = precision_of([self._graph]) is torch.float16
             small = perturbed(inputs, spread=_SMALL_IN_FLOAT16 if is_half else _SMALL, only_noise=True)
             yield small, "on small values, "
             if not is_half:

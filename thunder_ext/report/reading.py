@@ -124,7 +124,9 @@ class Reading:
             if isinstance(leg, UnfusedCall):
                 self._account.calls.append(self._unfused_call(leg))
             for call, node in leg.calls if isinstance(leg, TracedLeg) else ():
-                report = self._calls[leg, call] = self._call(call, places.get((leg, call)), self._op_of(node))  # type: ignore[index, arg-type]
+                assert isinstance(leg, TracedLeg)
+                with contextlib.nullcontext() if leg.binding is None else leg.binding.entered():
+                    report = self._calls[leg, call] = self._call(call, places.get((leg, call)), self._op_of(node))
                 self._account.calls.append(report)
 
     def _unfused_call(self, call: UnfusedCall) -> CallReport:
@@ -139,7 +141,7 @@ class Reading:
             reason = _LEFT_ALONE if place else _UNUSED
         if place is not None and (region := region_of(place.line)) is not None:
             reason = region.failure
-        derivation = None if call.lowered is None else call.lowered.derivation
+        derivation = None if call.lowered is None else call.lowered_now.derivation
         return CallReport(
             op=call.invocation.op.name,
             overload=call.invocation.op.overload,
