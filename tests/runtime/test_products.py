@@ -1,5 +1,7 @@
 """A linear and its gradients, made by cuBLASLt, are torch's."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.nn import functional
@@ -107,3 +109,14 @@ def test_a_product_follows_the_current_stream_into_a_graph(launches):
     graph.replay()
     assert len(launches) == 1
     assert torch.equal(result, (x.double() @ weight.double().T).bfloat16())
+
+
+@pytest.mark.gpu
+def test_a_product_may_be_a_threads_first_launch(launches):
+    linear, x, weight = Linear().run, whole_numbers(256, 136), whole_numbers(264, 136)
+    expected = x @ weight.T
+    # The second thread finds the product set up.
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(linear, x, weight).result(), expected)
+    assert len(launches) == 2

@@ -58,7 +58,7 @@ class Problem:
     accumulates: bool = False
 
 
-class Algorithm(ctypes.Structure):
+class _Algorithm(ctypes.Structure):
     _fields_ = (
         ("choice", c_uint64 * 8),
         ("workspace_bytes", c_size_t),
@@ -95,10 +95,22 @@ def _handle(device: int) -> c_void_p:
     return handle
 
 
+class _Thread(threading.local):
+    has_context = False
+
+    def prepare(self, device: int) -> None:
+        driver.give_this_thread_a_context(device)
+        self.has_context = True
+
+
+_thread = _Thread()
+
+
 class Product:
     """Made and run with the problem's device as the current one. Its sums are all in float32."""
 
     def __init__(self, problem: Problem) -> None:
+        _thread.prepare(problem.device)
         self.problem, self._lock = problem, threading.Lock()
         self._description = _created(self, "MatmulDesc", _COMPUTE_IN_FLOAT32, _FLOAT32)
         # Its matrices are by columns, so it is given the transpose of the whole product.
@@ -109,27 +121,27 @@ class Product:
             _set("MatmulDesc", self._description, _EPILOGUE, c_int32(_ADD_BIAS))
         self._layouts = [*map(self._layout, (right, left, Matrix(left.rows, right.columns, right.columns)))]
         self._addresses = [c_void_p() for _ in range(6)]
-        self.use(self.algorithms(1)[0])
+        self._prepare_calls(self._algorithm())
 
     def _layout(self, matrix: Matrix) -> c_void_p:
         sizes = (matrix.rows, matrix.columns) if matrix.is_by_columns else (matrix.columns, matrix.rows)
         return _created(self, "MatrixLayout", DTYPES[self.problem.dtype], *map(c_uint64, sizes), c_int64(matrix.step))
 
-    def algorithms(self, count: int) -> list[Algorithm]:
-        """Up to so many, and at least one, in the order of cuBLASLt's own estimate."""
-        found, number = (Algorithm * count)(), c_int32()
+    def _algorithm(self) -> _Algorithm:
+        """The best by cuBLASLt's own estimate, which is what torch takes too."""
+        found, number = _Algorithm(), c_int32()
         preference = _created(number, "MatmulPreference")
         _set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
         _set("MatmulPreference", preference, _REDUCTIONS, c_int32(_PARTIAL_SUMS_IN_FLOAT32))
         for attribute in _ALIGNMENTS:
             _set("MatmulPreference", preference, attribute, c_int32(ALIGNMENT))
         given = _handle(self.problem.device), self._description, *self._layouts, self._layouts[-1], preference
-        _call("MatmulAlgoGetHeuristic", *given, count, found, byref(number))
+        _call("MatmulAlgoGetHeuristic", *given, 1, byref(found), byref(number))
         if not number.value:
             raise Unsupported("cuBLASLt has no algorithm for it")
-        return found[: number.value]
+        return found
 
-    def use(self, algorithm: Algorithm) -> None:
+    def _prepare_calls(self, algorithm: _Algorithm) -> None:
         left, right, result, bias, workspace, stream = self._addresses
         of_right, of_left, of_result = self._layouts
         self._workspace_bytes = algorithm.workspace_bytes
@@ -146,6 +158,8 @@ class Product:
 
     def run(self, left: int, right: int, result: int, bias: int = 0) -> None:
         """On the current stream. The arguments are addresses."""
+        if not _thread.has_context:
+            _thread.prepare(self.problem.device)
         to_left, to_right, to_result, to_bias, to_workspace, stream = self._addresses
         with self._lock:
             if self._workspace_bytes:

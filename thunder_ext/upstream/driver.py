@@ -190,6 +190,13 @@ def placed_at(address: int, like: torch.Tensor, size: int) -> torch.Tensor:
     return like.new_empty(0).set_(storage, 0, like.shape, like.stride())
 
 
+def give_this_thread_a_context(device: int) -> None:
+    """It has none until it has launched something through torch, and autograd's may begin with a launch of ours."""
+    cuda = api()
+    if not int(_checked(cuda.cuCtxGetCurrent())):
+        _checked(cuda.cuCtxSetCurrent(_checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(device))))))
+
+
 def current_device() -> int:
     return torch._C._cuda_getDevice()
 
