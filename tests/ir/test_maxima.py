@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import thunder_ext
-from tests.support import compiled, define, randn
+from tests.support import assert_like_eager, compiled, define, randn
 from thunder_ext import explain, translators
 from thunder_ext.ir.graph import REDUCTIONS
 from thunder_ext.kernels import making
@@ -102,3 +102,20 @@ def test_equal_results_keep_their_own_memory():
     thunder_ext.register(op, translators.softmax)
     first, second = compiled(lambda x: (op(x), op(x)[None]), strict=True)(randn(4, 8))
     assert first.data_ptr() != second.data_ptr()
+
+
+def test_a_batch_of_one_in_half_precision_keeps_its_first_way(monkeypatch):
+    """nvFuser fails on a squeeze and a cast that several steps read, and a slower way would hide that."""
+
+    def fn(x, mask):
+        rows = (x * 0.125 + mask).reshape(x.shape[1:]).float()
+        weights = (rows - top_of(rows)).exp()
+        return (weights / weights.sum(-1, keepdim=True)).to(x.dtype).reshape(x.shape)
+
+    made, real = [], making.define
+    monkeypatch.setattr(making, "define", lambda *args: made.append(real(*args)) or made[-1])
+    jitted = compiled(fn, strict=True)
+    assert_like_eager(jitted, fn, randn(1, 64, 64, dtype=torch.bfloat16), randn(64, 64, dtype=torch.bfloat16))
+    assert [region.choice for region in explain(jitted).regions] == [None]
+    nodes = made[0].stages[0].program.graph.needed()
+    assert [node.op for node in nodes if any(x.node and x.node.op == "squeeze" for x in node.operands)] == ["set"]
