@@ -117,5 +117,5 @@ def test_a_batch_of_one_in_half_precision_keeps_its_first_way(monkeypatch):
     jitted = compiled(fn, strict=True)
     assert_like_eager(jitted, fn, randn(1, 64, 64, dtype=torch.bfloat16), randn(64, 64, dtype=torch.bfloat16))
     assert [region.choice for region in explain(jitted).regions] == [None]
-    nodes = made[0].stages[0].program.graph.needed()
-    assert [node.op for node in nodes if any(x.node and x.node.op == "squeeze" for x in node.operands)] == ["set"]
+    # It stays as it is written.
+    assert made[0].stages[0].program.graph.uses(["ne"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -309,23 +308,11 @@ def _is_a_sum(term: Term) -> bool:
 
 def emit(outputs: Sequence[Term], fd: FusionDefinition, inputs: dict[Term, NvValue]) -> list[NvValue]:
     """Add the terms to a definition, given the nvFuser value of each input."""
-    values, order = dict(inputs), in_order(outputs)
-    reads = collections.Counter(operand for term in order for operand in term.operands)
-    for term in order:
+    values = dict(inputs)
+    for term in in_order(outputs):
         if term not in values:
-            operands = [values[operand] for operand in term.operands]
-            if reads[term] > 1 and _widens_a_squeeze(term):
-                # nvFuser copies both steps for each reader, and may fail to join the copies again.
-                operands = [*map(fd.ops.set, operands)]
-            values[term] = _emit(term, operands, fd)
+            values[term] = _emit(term, [values[operand] for operand in term.operands], fd)
     return [values[output] for output in outputs]
-
-
-def _widens_a_squeeze(term: Term) -> bool:
-    match term:
-        case Elementwise(operands=(Align() as source,)) if term.node.op == "cast" and term.dtype and source.dtype:
-            return len(source.shape) < len(source.operands[0].shape) and source.dtype.itemsize < term.dtype.itemsize
-    return False
 
 
 def _emit(term: Term, operands: list[NvValue], fd: FusionDefinition) -> NvValue:
