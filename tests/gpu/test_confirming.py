@@ -97,3 +97,13 @@ def test_simulate_makes_the_gpus_plan():
 
     model_ops.register("fused")
     assert plan("cpu") == plan("cuda")
+
+
+def test_rows_that_are_each_repeated_keep_their_order():
+    """nvFuser moves the repeat past the other steps, and there repeats the whole."""
+
+    def fn(x):
+        rows = x[:, None].expand(-1, 2, -1).flatten(0, 1)
+        return rows * rows.tanh()
+
+    assert_like_eager(compiled(fn), fn, randn(4, 4))
