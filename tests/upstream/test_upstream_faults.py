@@ -310,6 +310,16 @@ def test_nvfuser_leaves_part_of_a_broadcast_tensor_unwritten_after_a_transpose()
 
 
 @pytest.mark.gpu
+def test_nvfuser_repeats_the_whole_in_the_place_of_each_row():
+    """ir/repeats.py"""
+    x = randn(4, 4)
+    with nvfuser.defining() as fd:
+        twice = fd.ops.broadcast_in_dim(fd.from_pytorch(x, static_sizes=True), [4, 2, 4], [0, 2])
+        fd.add_output(fd.ops.sin(fd.ops.reshape(twice, [8, 4])))
+    torch.testing.assert_close(fd.execute([x])[0], x.repeat(2, 1).sin())
+
+
+@pytest.mark.gpu
 def test_a_cuda_graph_loses_a_write_to_an_argument():
     """runtime/cuda_graphs.py, in the place of Thunder's transform"""
     x = randn(4, 4)

@@ -43,6 +43,8 @@ class Value:
     dtype: torch.dtype | None = None
     shape: tuple[Any, ...] = ()
     node: Node | None = None
+    # The dimensions along which nvFuser knows it to be constant.
+    broadcast: tuple[int, ...] = ()
 
     @property
     def numel(self) -> float:
@@ -255,5 +257,6 @@ class Recorder:
         value = Value(node=node)
         if nv_value is not None and nv_value.is_tensor():
             value.dtype, value.shape = nvfuser.torch_dtype(nv_value.dtype()), nvfuser.static_shape(nv_value)
+            value.broadcast = nvfuser.broadcast_dims(nv_value)
         self._known[id(nv_value)] = nv_value, value
         return value

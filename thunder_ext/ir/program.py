@@ -13,6 +13,7 @@ from ..upstream import nvfuser
 from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import TensorSpec, leaves
 from .graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
+from .repeats import reordered_repeats
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,15 @@ class Program:
         )
 
     @contextlib.contextmanager
-    def defined_again(self) -> Iterator[FusionDefinition]:
+    def defined_again(self, *, automatic: bool = False) -> Iterator[FusionDefinition]:
         """A new definition, still open. Scheduling rewrites a definition, and executing takes it away."""
+        # Only nvFuser's automatic path moves a repeat, and never past the end of a kernel.
+        apart = self._apart | reordered_repeats(self.graph) if automatic else self._apart
         with nvfuser.defining() as fd:
             values = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
             for node in self.graph.needed():
                 operands = [values[operand] for operand in node.operands]
-                stands_apart = node in self._apart
+                stands_apart = node in apart
                 # A view of an input costs nothing in a segment of its own.
                 is_free = stands_apart and view_source(node.operands[0]) in self.graph.inputs
                 if stands_apart and node.op == "permute" and not is_free:

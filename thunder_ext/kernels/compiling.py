@@ -63,7 +63,7 @@ class Automatic(Kernel):
     def __init__(self, program: Program, plan: Plan, device: torch.device, keeps_inputs: bool) -> None:
         self.program, self.fd = program, program.fd
         if program.fingerprint is not None:
-            with program.defined_again() as self.fd:
+            with program.defined_again(automatic=True) as self.fd:
                 pass
         self._device, self._plan, self._keeps_inputs = device, plan, keeps_inputs
         self._execute: Runner | None = None

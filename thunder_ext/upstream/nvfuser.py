@@ -9,6 +9,7 @@ import functools
 import importlib
 import os
 import platform
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -238,6 +239,12 @@ def bind_input(proxy: Proxy, value: NvValue, values: ValueMap) -> None:
 def static_shape(value: NvValue) -> tuple[int | None, ...]:
     """A tensor's sizes, with None for one that nvFuser has not reduced to a number."""
     return tuple(int(text) if text.isdigit() else None for text in map(str, value.shape()))
+
+
+def broadcast_dims(value: NvValue) -> tuple[int, ...]:
+    """Those that have size one, or are expanded from it. Only the printed form tells: `[iS3{4}, bS4{1 ex 2}]`."""
+    kinds = [kind for kind in re.findall(r"(\S)S\d+\{", str(value)) if kind != "r"]
+    return tuple(dim for dim, kind in enumerate(kinds) if kind == "b")
 
 
 def launcher(
