@@ -238,9 +238,10 @@ class Lowered:
 
     @property
     def sweeps(self) -> int:
-        """How many runs of alike reductions it has. nvFuser needs a kernel for about each."""
+        """Its runs of alike reductions, and one more if it joins tensors. nvFuser needs a kernel for about each."""
         reductions = [node for node in self.graph.needed() if node.op in graph.REDUCTIONS]
-        return len([*itertools.groupby((node.operands[0].shape, node.args[1:2]) for node in reductions)])
+        runs = itertools.groupby((node.operands[0].shape, node.args[1:2]) for node in reductions)
+        return len([*runs]) + self.graph.uses(["cat"])
 
     def add_to(self, fd: FusionDefinition, operands: Sequence[NvValue | None]) -> list[NvValue]:
         """The new values of the mutated arguments, then the outputs. An operand that is not read may be None."""

@@ -24,7 +24,7 @@ _MANY_KERNELS = Reason(
     "Nothing is lost.",
 )
 # The kernel and a neighbour on each side are only three launches.
-_MOST_SWEEPS = 2
+_MOST_SWEEPS = 3
 _ALIASED = Reason("it overwrites an argument that shares memory with another", WRITE_TO_A_CLONE)
 
 

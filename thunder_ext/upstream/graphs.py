@@ -44,7 +44,12 @@ def value_of(node: Node) -> Any:
 def is_plain(example: torch.Tensor) -> bool:
     is_dense = example.layout is torch.strided and not (example.is_nested or example.is_quantized)
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(example)
-    return type(example) is FakeTensor and is_dense and not is_wrapped and not example.is_meta
+    return type(example) is FakeTensor and is_dense and not is_wrapped and device_of(example).type != "meta"
+
+
+def device_of(example: torch.Tensor) -> torch.device:
+    """A fake tensor's `device` goes through the dispatcher, and a model has thousands."""
+    return example.fake_device if type(example) is FakeTensor else example.device
 
 
 def expression_of(size: int | torch.SymInt) -> int | sympy.Expr:

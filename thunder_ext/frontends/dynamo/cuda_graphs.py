@@ -47,7 +47,7 @@ def _ops_of(stage: Stage) -> Sequence[Op]:
 def _device_of(stage: Stage) -> torch.device | None:
     """The GPU of a stage that can be recorded."""
     ops = _ops_of(stage)
-    devices = {example.device for op in ops for example in examples_in([op.node, *op.reads])}
+    devices = {graphs.device_of(example) for op in ops for example in examples_in([op.node, *op.reads])}
     if not any(device.type == capturing.DEVICE_TYPE for device in devices) or any(map(_needs_python, ops)):
         return None
     if len(devices) > 1:

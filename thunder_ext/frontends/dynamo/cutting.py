@@ -123,7 +123,7 @@ def _misfits(run: Sequence[Op], readers: dict[Value, list[Op | None]], is_alone:
                     "its result is no tensor, and is used elsewhere", "Use the parts of its result where it is called."
                 ),
             )
-    if not is_alone and not any(op.custom for op in run) and sum(map(_computes, run)) < 2:
+    if not is_alone and not any(op.custom for op in run) and len([*itertools.islice(filter(_computes, run), 2)]) < 2:
         yield from ((op, _NO_GAIN) for op in run)
 
 

@@ -135,7 +135,7 @@ def _why_not_builtin(op: Op, executors: Sequence[Executor]) -> Reason | None:
         return Reason("what a bound of NaN does depends on torch's kernel")
     if any(type(leaf) is float and leaf == 0 and math.copysign(1, leaf) < 0 for leaf in op.args):
         return Reason("Thunder takes -0.0 for 0.0")
-    if len({example.device for example in examples_in([op.node, *op.reads]) if example.ndim}) > 1 or _moves(op):
+    if len({graphs.device_of(x) for x in examples_in([op.node, *op.reads]) if x.ndim}) > 1 or _moves(op):
         return Reason("it moves a tensor to another device")
     if op.name in ("var", "var_mean", "std") and not all(
         isinstance(n, int) for n in examples_in(op.reads)[0].shape[-1:]
