@@ -54,7 +54,7 @@ class Maker:
             makers += [self.general_way, functools.partial(self.general_way, may_be_whole=False)]
         makers.append(functools.partial(self.own_way, in_place=in_place))
         if not self.body.simulated:
-            makers += [self._automatic_way, self._second_way, self._separated_way, self._plain_way, self._hoisted_way]
+            makers += [self._automatic_way, self._second_way, self._separated_way, self._plain_way]
         return [functools.partial(self._waiting, make, plain, args) for make in makers]
 
     @staticmethod
@@ -96,12 +96,6 @@ class Maker:
 
     def _plain_way(self, args: Sequence[TensorOrNumber]) -> Way | None:
         return self._finished(self._cautious(as_written(self.body, args), args).untuned(), AUTOMATIC)
-
-    def _hoisted_way(self, args: Sequence[TensorOrNumber]) -> Way | None:
-        """nvFuser takes `a a b b` for `a b a b` when it moves a repeat past other steps. This leaves it no reshape."""
-        if len((definition := define_for_any_size(self.body, args)).stages) != 1:
-            return None
-        return self._finished(self._cautious(definition, args).untuned(), AUTOMATIC)
 
     def _cautious(self, definition: Definition, args: Sequence[TensorOrNumber]) -> ways.Builder:
         """It leaves every choice to nvFuser."""
