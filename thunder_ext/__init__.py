@@ -5,7 +5,7 @@ from types import ModuleType
 
 from . import collector
 
-with collector.collecting_once():
+with collector.collecting_once(leaves_garbage=False):
     # First, so that an unsupported version gets a clear error.
     from . import upstream  # noqa: F401
 

@@ -24,7 +24,7 @@ def paused() -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def collecting_once() -> Iterator[None]:
+def collecting_once(*, leaves_garbage: bool = True) -> Iterator[None]:
     """At the end. If many objects are left, they join the oldest generation at once, with no full collection."""
     with paused() as was_on:
         if was_on:
@@ -33,6 +33,7 @@ def collecting_once() -> Iterator[None]:
         yield
         # Unfreezing would also undo the program's own `gc.freeze()`.
         if was_on and gc.get_count()[0] > _MANY_OBJECTS and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
-            gc.collect(0)
+            if leaves_garbage:
+                gc.collect(0)
             gc.freeze()
             gc.unfreeze()

@@ -22,6 +22,7 @@ from tests.deriving.oracle import real_kernels
 from tests.deriving.test_fusing import as_op, only_call
 from tests.support import assert_like_eager, compiled, jit, randn
 from thunder_ext import Plugin, UnsupportedCallError, derive
+from thunder_ext.deriving.snapshots import Snapshot
 
 pytestmark = pytest.mark.nvfuser
 
@@ -341,3 +342,22 @@ def test_a_change_that_the_backward_does_not_follow_is_no_error():
     fn, x = compiled(model := reading_in_backward(config := Config())), randn(5, 7, grad=True)
     for step in range(3):
         torch.testing.assert_close(gradient(fn, x, config, steps=step), gradient(model, x, config))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: state["a"].append(state["b"].pop(0)),
+        lambda state: state["b"].__setitem__(0, True),
+        lambda state: state["c"][0].add(2),
+        lambda state: state.update(d=state.pop("c")),
+    ],
+)
+def test_a_change_deep_inside_plain_containers_shows(change):
+    state, snapshot = {"a": [0], "b": [1], "c": ({1},)}, Snapshot()
+    snapshot.note("state", lambda: state)
+    state["a"] = [0]
+    assert snapshot.holds()
+    snapshot.note("state", lambda: state)
+    change(state)
+    assert not snapshot.holds()

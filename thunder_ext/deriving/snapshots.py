@@ -7,11 +7,12 @@ import enum
 import functools
 import gc
 import inspect
+import itertools
 import numbers
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -20,7 +21,6 @@ from ..upstream import triton
 from .refusal import Refused
 
 Read = Callable[[], object]
-Contents = list[tuple[object, list[object]]]
 
 MISSING = object()
 _MOST_PLACES = 1000
@@ -66,27 +66,34 @@ def _members(container: Any) -> list[object]:
     return [*container, *container.values()] if type(container) is dict else [*container]
 
 
-def _contents(plain: object) -> Iterator[tuple[object, list[object]]]:
-    """Each container in it that can be changed, with its members."""
+def _views_of(plain: Any) -> Iterator[Collection[object]]:
+    """What follows each container in it that can be changed."""
     if type(plain) in _PLAIN_CONTAINERS:
-        members = _members(plain)
         if is_changeable(plain):
-            yield plain, members
-        for member in members:
-            yield from _contents(member)
+            yield from (plain, plain.values()) if type(plain) is dict else (plain,)
+        for member in _members(plain):
+            yield from _views_of(member)
 
 
-def _are_unchanged(contents: Contents) -> bool:
-    for container, members in contents:
-        if len(now := _members(container)) != len(members) or not all(map(operator.is_, now, members)):
-            return False
-    return True
+def _are_the_same(now: list[object], before: list[object]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _watch_over(plain: object) -> Callable[[], bool] | None:
+    """Tells that it holds the very same objects, much sooner than a summary would. None if it always does."""
+    views = [*_views_of(plain)]
+    lengths, members = [*map(len, views)], [*itertools.chain(*views)]
+
+    def is_untouched() -> bool:
+        return [*map(len, views)] == lengths and _are_the_same([*itertools.chain(*views)], members)
+
+    return is_untouched if views else None
 
 
 class Snapshot:
     def __init__(self) -> None:
-        # By place: how to read it, an object that needs no summary while it is there with these contents, and that.
-        self._places: dict[object, tuple[Read, object, Contents, str | None]] = {}
+        # By place: how to read it, an object that needs no summary while it is there and untouched, and that.
+        self._places: dict[object, tuple[Read, object, Callable[[], bool] | None, str | None]] = {}
         self._entered: dict[int, object] = {}
         # Of the attributes that hold a container which can be changed.
         self.container_names: set[str] = set()
@@ -95,8 +102,8 @@ class Snapshot:
         self.caches: list[Any] = []
 
     def holds(self) -> bool:
-        for read, value, contents, summary in [*self._places.values()]:
-            if (now := read()) is value and (not contents or _are_unchanged(contents)):
+        for read, value, is_untouched, summary in [*self._places.values()]:
+            if (now := read()) is value and (is_untouched is None or is_untouched()):
                 continue
             if summary is None or _summary(now) != summary:
                 return False
@@ -106,7 +113,7 @@ class Snapshot:
         """Returns what it reads."""
         summary = _summary(value := read())
         kept = object() if issubclass(type(value), torch.Tensor) else value
-        self._places[key] = read, kept, [] if summary is None else [*_contents(kept)], summary
+        self._places[key] = read, kept, None if summary is None else _watch_over(kept), summary
         return value
 
     def note_all_in(self, root: object) -> list[object]:
@@ -129,7 +136,7 @@ class Snapshot:
         """After a run, which may have made them. Raises Refused."""
         for cached in self.caches:
             results = _results_of(cached)
-            self.note((id(cached), "results"), functools.partial(_still_has, cached, results))
+            self.note((id(cached), "results"), functools.partial(_still_has, cached, results, _inside(cached)))
             try:
                 for number in results:
                     self.note_all_in(self.note((number, "result"), functools.partial(results.get, number)))
@@ -195,8 +202,14 @@ def _results_of(cached: Any) -> dict[int, object]:
     return {id(part): part for part in parts if id(part) in left} if links else {}
 
 
-def _still_has(cached: Any, results: dict[int, object]) -> bool:
-    return not results or results.keys() <= _results_of(cached).keys()
+def _inside(cached: Any) -> list[object]:
+    """Its results, among other things."""
+    parts = gc.get_referents(cached)
+    return [*parts, *(value for part in parts if type(part) is dict for value in part.values())]
+
+
+def _still_has(cached: Any, results: dict[int, object], inside: list[object]) -> bool:
+    return not results or _are_the_same(_inside(cached), inside) or results.keys() <= _results_of(cached).keys()
 
 
 def _item(container: Any, position: int) -> object:

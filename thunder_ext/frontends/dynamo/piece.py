@@ -44,7 +44,9 @@ def structure_of(stretch: Stretch, find: Finder) -> Hashable:
     def kind(value: Value) -> object:
         if isinstance(value, Amount):
             return size(value.expression)
-        return [(x.dtype, graphs.device_of(x), [size(graphs.expression_of(n)) for n in x.shape]) for x in examples_in(value)]
+        return [
+            (x.dtype, graphs.device_of(x), [size(graphs.expression_of(n)) for n in x.shape]) for x in examples_in(value)
+        ]
 
     def spelled(leaf: object) -> object:
         return f"%{numbers[leaf]}" if isinstance(leaf, (Node, Amount)) else (type(leaf), leaf)
