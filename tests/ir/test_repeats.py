@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import assert_like_eager, compiled, jit, randn
-from thunder_ext import explain
+from thunder_ext import Plugin, explain
 from thunder_ext.kernels import making
 
 pytestmark = pytest.mark.nvfuser
@@ -37,7 +37,12 @@ LEFT = {
 }
 
 
-@pytest.mark.parametrize("runner", [compiled, jit])
+def under_plugin(fn):
+    """With no registered op and no Plugin, the function would be Thunder's own."""
+    return jit(fn, executors=Plugin().executors())
+
+
+@pytest.mark.parametrize("runner", [compiled, under_plugin])
 @pytest.mark.parametrize("name", MOVED | LEFT)
 def test_a_repeat_ends_the_kernel_only_where_nvfuser_would_reorder_it(name, runner, monkeypatch):
     made, real = [], making.define
