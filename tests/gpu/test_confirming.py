@@ -106,4 +106,5 @@ def test_rows_that_are_each_repeated_keep_their_order():
         rows = x[:, None].expand(-1, 2, -1).flatten(0, 1)
         return rows * rows.tanh()
 
-    assert_like_eager(compiled(fn), fn, randn(4, 4))
+    assert_like_eager(runner := compiled(fn), fn, randn(4, 4))
+    assert [region.failure for region in explain(runner).regions] == [None]

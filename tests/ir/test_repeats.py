@@ -63,3 +63,4 @@ def test_the_order_is_kept_after_a_first_call_that_could_not_show_it():
     jitted = compiled(fn)
     jitted(torch.zeros_like(x), y)
     assert_like_eager(jitted, fn, x, y)
+    assert [region.failure for region in explain(jitted).regions] == [None]

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import thunder_ext
-from tests.support import assert_like_eager, compiled, define, randn
+from tests.support import assert_like_eager, compiled, define, randn, regions
 from thunder_ext import translators
 from thunder_ext.partition import rematerializing
 
@@ -64,3 +64,4 @@ def test_random_numbers_are_not_drawn_again():
     (result := runner(*others, last)).sum().backward()
     # The result is linear in the last weight.
     torch.testing.assert_close((last.grad * last).sum(), result.sum())
+    assert regions(runner)

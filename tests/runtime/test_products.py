@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.support import DEVICE, assert_like_eager, compiled
+from tests.support import DEVICE, ON_GPU, assert_like_eager, compiled
 from thunder_ext.runtime.products import InputGradient, Linear, WeightGradient, matrix_of
 from thunder_ext.upstream import cublas
 from thunder_ext.upstream.cublas import Matrix
@@ -58,7 +58,7 @@ def test_what_is_no_matrix(shape):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("outer", [(2, 8), (1, 1), (3, 7)], ids=str)
-def test_each_product_in_each_layout(dtype, outer):
+def test_each_product_in_each_layout(dtype, outer, launches):
     x, grad = (whole_numbers(*outer, width, dtype=dtype) for width in (24, 40))
     weight, bias = whole_numbers(40, 24, dtype=dtype), whole_numbers(40, dtype=dtype)
     kinds = Linear, Linear, InputGradient, InputGradient, WeightGradient
@@ -71,6 +71,7 @@ def test_each_product_in_each_layout(dtype, outer):
             assert torch.equal(for_weight(g, a), g.flatten(0, 1).T @ a.flatten(0, 1))
             assert torch.equal(for_input(g, one(weight)), g @ one(weight))
             assert torch.equal(adding(g, one(weight), x.clone()), g @ one(weight) + x)
+    assert bool(launches) == ON_GPU
 
 
 def layer(x, first, second, bias):
@@ -92,12 +93,13 @@ def test_a_compiled_layer_makes_its_products_directly(launches):
 
 
 @pytest.mark.gpu
-def test_a_mode_still_sees_the_products():
+def test_a_mode_still_sees_the_products(launches):
     linear, x, weight = Linear().run, whole_numbers(16, 24), whole_numbers(40, 24)
     linear(x, weight)
     with FlopCounterMode(display=False) as counter:
         linear(x, weight)
     assert counter.get_total_flops() == 2 * 16 * 24 * 40
+    assert len(launches) == 1
 
 
 @pytest.mark.gpu

@@ -80,7 +80,7 @@ class Launched(Gradient):
         self._specs = [*problem.specs, *(problem.specs[number] for number in self.differentiable)]
         self._at = functools.lru_cache(_REMEMBERED)(lambda key: self._derive())
         symbols = sizes.being_traced()
-        if symbols is not None and varies([problem.invocation.arguments, problem.invocation.outputs]):
+        if symbols is not None and problem.varies:
             self._plan = symbols.hints.run(self.now).plan
             symbols.also_check(self._still_holds)
         else:

@@ -72,7 +72,7 @@ def _with_operand_made_again(lines: Sequence[BoundSymbol], reader: BoundSymbol) 
     if maker is None or traces.is_backward(maker) or len(readers) != 1 or byte_count([operand]) < 2 * LARGE:
         return None
     recipe, sources = _recipe(maker, operand)
-    if not recipe or not all(map(_is_pointwise, recipe)):
+    if not recipe or not all(map(_can_be_repeated, recipe)) or any(map(_is_a_costly_op, recipe)):
         return None
     for index, line in enumerate(lines[place + 1 :], place + 1):
         read = _names(line.flat_proxy_args)
@@ -90,10 +90,15 @@ def _names(proxies: Sequence[Proxy]) -> set[str]:
     return {proxy.name for proxy in proxies}
 
 
-def _is_pointwise(line: BoundSymbol) -> bool:
+def _can_be_repeated(line: BoundSymbol) -> bool:
     if (lowered := getattr(steps.step_of(line), "lowered", None)) is None:
         return nvfuser.is_cheap(line)
-    return not (lowered.is_costly or lowered.graph.uses(RANDOM | MATRIX_PRODUCTS))
+    return not lowered.graph.uses(RANDOM | MATRIX_PRODUCTS)
+
+
+def _is_a_costly_op(line: BoundSymbol) -> bool:
+    lowered = getattr(steps.step_of(line), "lowered", None)
+    return lowered is not None and lowered.is_costly
 
 
 def _recipe(region: BoundSymbol, tensor: Proxy) -> tuple[list[BoundSymbol], list[Proxy]]:
@@ -116,16 +121,10 @@ def _free(lines: Sequence[BoundSymbol], read: Sequence[Proxy]) -> list[Proxy]:
 def _is_worthwhile(
     tensor: Proxy, recipe: Sequence[BoundSymbol], sources: Sequence[Proxy], unsaved: Sequence[Proxy]
 ) -> bool:
-    size, allowed = byte_count([tensor]), 1 + _SLACK
-    for line in recipe:
-        if (lowered := getattr(steps.step_of(line), "lowered", None)) is None:
-            if not nvfuser.is_cheap(line):
-                return False
-        elif lowered.graph.uses(RANDOM | MATRIX_PRODUCTS):
-            return False
-        elif lowered.is_costly:
-            # A reduction is only done again if that saves the memory as well.
-            allowed = _SLACK
+    if not all(map(_can_be_repeated, recipe)):
+        return False
+    # A reduction is only done again if that saves the memory as well.
+    size, allowed = byte_count([tensor]), _SLACK if any(map(_is_a_costly_op, recipe)) else 1 + _SLACK
     # Saving costs a write and a read.
     return bool(recipe) and byte_count(unsaved) <= allowed * size and byte_count(sources) < 2 * size
 

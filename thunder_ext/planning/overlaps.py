@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from ..ir.program import LARGE
 from ..runtime.overlapping import Job, Overlap
 from ..runtime.region import region_of
 from ..upstream import steps, traces
-from ..upstream.proxies import TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque
 from ..upstream.traces import TraceCtx
-from .products import DIRECT_LINEAR
+from .products import DIRECT_LINEAR, is_small
 
 
 def with_overlaps(trace: TraceCtx) -> TraceCtx:
@@ -37,10 +34,7 @@ def _can_join(line: BoundSymbol, group: Sequence[BoundSymbol]) -> bool:
 
 def _is_a_small_launch(line: BoundSymbol) -> bool:
     """A large one fills the GPU by itself."""
-    if region_of(line) is None and line.sym is not steps.helper_symbol(DIRECT_LINEAR):
-        return False
-    shapes = [TensorSpec.of(proxy).shape for proxy in traces.tensor_outputs(line)]
-    return all(all(type(size) is int for size in shape) and math.prod(shape) < LARGE for shape in shapes)
+    return (region_of(line) is not None or line.sym is steps.helper_symbol(DIRECT_LINEAR)) and is_small(line)
 
 
 def _as_one_line(group: Sequence[BoundSymbol]) -> BoundSymbol:

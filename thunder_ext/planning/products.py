@@ -26,7 +26,7 @@ def side_by_side(lines: Sequence[BoundSymbol], *, is_patient: bool) -> list[Boun
     result: list[BoundSymbol] = []
     for line in lines:
         if line.sym is ltorch.linear:
-            result.insert(_place_of(line, result, is_patient or _is_small(line)), line)
+            result.insert(_place_of(line, result, is_patient or is_small(line)), line)
         else:
             result.append(line)
     return result
@@ -41,9 +41,9 @@ def forwards_side_by_side(trace: TraceCtx) -> TraceCtx:
     return traces.with_lines(trace, lines, "Linears of one input put side by side") if is_changed else trace
 
 
-def _is_small(linear: BoundSymbol) -> bool:
-    shape = TensorSpec.of(linear.output).shape
-    return all(type(size) is int for size in shape) and math.prod(shape) < LARGE
+def is_small(line: BoundSymbol) -> bool:
+    shapes = [TensorSpec.of(proxy).shape for proxy in traces.tensor_outputs(line)]
+    return all(all(type(size) is int for size in shape) and math.prod(shape) < LARGE for shape in shapes)
 
 
 def _reduces(line: BoundSymbol) -> bool:

@@ -128,7 +128,7 @@ class Product:
         return _created(self, "MatrixLayout", DTYPES[self.problem.dtype], *map(c_uint64, sizes), c_int64(matrix.step))
 
     def _algorithm(self) -> _Algorithm:
-        """The best by cuBLASLt's own estimate, which is what torch takes too."""
+        """The best by cuBLASLt's own estimate."""
         found, number = _Algorithm(), c_int32()
         preference = _created(number, "MatmulPreference")
         _set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
