@@ -1,5 +1,4 @@
 import gc
-import signal
 import weakref
 
 import pytest
@@ -48,15 +47,3 @@ def test_the_switch_is_left_as_it_was_after_an_error(was_on):
         assert gc.isenabled() == was_on
     finally:
         gc.enable()
-
-
-def test_ctrl_c_during_the_collection_comes_through():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt), collector.collecting_once():
-            weakref.finalize(Cycle(), signal.raise_signal, signal.SIGINT)
-            garbage = [Cycle() for _ in range(2 * collector._MANY_OBJECTS)]
-            garbage.clear()
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from . import collector
+from . import collector, interrupts
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -52,15 +52,16 @@ def _begin() -> None:
 def compiling(doing: str) -> Iterator[None]:
     """Around one step of a compilation. Steps may be nested, and the innermost is shown."""
     global _ended
-    with _lock:
-        _steps.append(doing)
-        if len(_steps) == 1:
-            _begin()
-    try:
-        yield
-    finally:
-        with _lock:
-            _steps.remove(doing)
-            if not _steps:
-                _cleanup.close()
-                _ended = time.monotonic()
+    with interrupts.never_dropped():
+        try:
+            with _lock:
+                _steps.append(doing)
+                if len(_steps) == 1:
+                    _begin()
+            yield
+        finally:
+            with _lock:
+                _steps.remove(doing)
+                if not _steps:
+                    _cleanup.close()
+                    _ended = time.monotonic()

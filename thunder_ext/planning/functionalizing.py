@@ -115,7 +115,9 @@ class Rewriter:
             self._flush()
             for parent in parents:
                 self._in_memory(parent)
-        shapes = _shape_arguments(line, self._memory) if parents and call_of(line) is None else []
+        # As `y` in `x.expand_as(y)`.
+        only_views = len(parents) == len(traces.tensor_outputs(line))
+        shapes = [tensor for tensor in traces.tensor_inputs(line) if only_views and not _among(tensor, parents)]
         touches_real = bool(real_outputs) or any(map(self._is_real, traces.tensor_inputs(line)))
         line = self._reading(line, fusible=not parents and self._nvfuser is not None and self._nvfuser.can_fuse(line))
         if (call := call_of(line)) is not None:
@@ -287,14 +289,6 @@ class Rewriter:
                 proxies.mark_written(storage.inputs[0])
                 self._store(self._read(storage.inputs[0]), storage.inputs[0], storage.inputs[0])
         self.lines.append(traces.returning(line, values))
-
-
-def _shape_arguments(line: BoundSymbol, memory: Memory) -> list[Proxy]:
-    """The tensors that a view takes beside the one it views, as `y` in `x.expand_as(y)`."""
-    viewed = [parent for tensor in traces.tensor_outputs(line) if (parent := memory[tensor].parent) is not None]
-    if len(viewed) < len(traces.tensor_outputs(line)):
-        return []
-    return [tensor for tensor in traces.tensor_inputs(line) if not _among(tensor, viewed)]
 
 
 def _among(tensor: Proxy, others: Sequence[Proxy]) -> bool:

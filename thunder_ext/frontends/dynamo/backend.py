@@ -10,7 +10,7 @@ from types import CodeType
 
 import torch
 
-from ... import collector, progress, treatments
+from ... import collector, interrupts, progress, treatments
 from ...deriving.refusal import Refused
 from ...errors import FallbackWarning, brief
 from ...lowering.derived import BY_HAND, DerivedLowering
@@ -73,7 +73,7 @@ class Backend(dynamo.Backend):
         if function not in self._eager and self._counts[function] >= limit:
             self._give_up(frame, limit)
         if function not in self._eager:
-            with collector.collecting_once(), progress.compiling(f"Dynamo reads {frame}"):
+            with interrupts.never_dropped(), collector.collecting_once(), progress.compiling(f"Dynamo reads {frame}"):
                 stack.with_room(convert)()
             self._after_conversion(frame, variables)
         if function in self._eager and (call := log.current.call) is not None:
