@@ -33,6 +33,12 @@ def kernel(X, D, Y, n, WHICH: tl.constexpr):
         y = tl.div_rn(x, tl.load(D + row))
     elif WHICH == "exp":
         y = tl.exp(x) + tl.sigmoid(x)
+    elif WHICH == "sigmoid":
+        y = tl.sigmoid(x)
+    elif WHICH == "silu":
+        y = x / (1 + tl.exp(-x))
+    elif WHICH == "rounded silu":
+        y = tl.div_rn(x, 1 + tl.exp(-x))
     elif WHICH == "at an index":
         y = tl.where(c == tl.load(D + row), x, 0.0)
     else:
@@ -93,6 +99,23 @@ def test_exp_is_a_power_of_two():
     torch.testing.assert_close(got, x.exp() + x.sigmoid(), rtol=1e-5, atol=1e-43, equal_nan=True)
 
 
+@pytest.mark.parametrize("which", ["sigmoid", "silu", "rounded silu"])
+def test_a_sigmoid_has_no_division_unless_it_is_to_be_rounded_correctly(which):
+    x = torch.cat([torch.tensor(EXTREMES), torch.linspace(-87, 87, 64 * 27)]).view(-1, 27).to(DEVICE)
+    got, ops = fused(x, x, which)
+    assert ops.isdisjoint({"div", "reciprocal"}) == (which != "rounded silu")
+    with real_kernels():
+        expected = launch(x, x, which)
+    torch.testing.assert_close(got, expected, rtol=1e-5, atol=3e-45, equal_nan=True)
+    near_zero = x.abs() < 2
+    torch.testing.assert_close(got[near_zero], expected[near_zero], rtol=2**-21, atol=3e-45)
+
+
+def test_a_sigmoid_is_exact_in_the_middle_and_at_the_ends():
+    x = torch.tensor([[-INF, -200.0, 0.0, 20.0, INF]] * 2, device=DEVICE)
+    assert fused(x, x, "sigmoid")[0].tolist() == [[0.0, 0.0, 0.5, 1.0, 1.0]] * 2
+
+
 def test_an_index_is_compared_in_all_its_bits():
     index = torch.tensor([0, 3, 6, 7, -1, 2**31 - 1, 2**31, 2**32 + 3, 3 - 2**32, -(2**63)], device=DEVICE)
     x = randn(len(index), 7)
@@ -113,4 +136,5 @@ def test_a_cast_to_fp8_saturates_with_no_clamp(dtype):
 def test_the_source_has_the_plain_steps():
     x, divisors = all_pairs()
     assert "x / other[:, None]" in derive(launch).source(x, divisors, "by rows")
+    assert "x / (torch.exp(-x) + 1.0)" in derive(launch).source(x, divisors, "silu")
     assert "torch.exp(x)" in derive(launch).source(x, divisors, "exp")

@@ -90,11 +90,19 @@ def result_of(instruction: Instruction, operands: Sequence[Term]) -> Term:
         return _from_libdevice(instruction.attribute("symbol") or "", dtype, operands)
     if name in _UNSIGNED and dtype is not torch.bool:
         return apply("cast", dtype, apply(_UNSIGNED[name], torch.int64, *(_unsigned(x, dtype) for x in operands)))
+    if name == "divf" and (power := _power_in(operands[1])) is not None:
+        return apply("over_one_plus", dtype, operands[0], power)
     if name in _QUICK and dtype is torch.float32 and not (name == "divf" and _has_plain_quotient(*operands)):
         return apply(_QUICK[name], dtype, *operands)
     if name in _RENAMED and (dtype is not torch.bool or name in ("andi", "ori", "xori")):
         return apply(_RENAMED[name], dtype, *operands)
     raise unsupported(instruction)
+
+
+def _power_in(divisor: Term) -> Term | None:
+    """The `exp(x)` of `1 + exp(x)`."""
+    summands = arguments_of(divisor, "add")
+    return summands[0] if summands and number_of(summands[1]) == 1 and arguments_of(summands[0], "quick_exp") else None
 
 
 def _has_plain_quotient(dividend: Term, divisor: Term) -> bool:

@@ -15,6 +15,8 @@ from .program import Program
 
 _Result = TypeVar("_Result")
 _SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
+# A divisor from 1 to 2¹²⁷, scaled by this, has a square that is a normal number.
+_SQUARABLE = 2.0**-63
 POSITIONS = torch.iinfo(torch.int32).max
 
 
@@ -45,6 +47,12 @@ def _by_reciprocal(x: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
     return x * scale * (divisor * scale).reciprocal()
 
 
+def _by_root(x: torch.Tensor | float, scaled: torch.Tensor) -> torch.Tensor:
+    """A division would put a branch after each element. This is exact for 1 and 2, and zero from 2¹²⁷ on."""
+    reciprocal = scaled.square().rsqrt() * _SQUARABLE
+    return reciprocal if isinstance(x, (int, float)) and x == 1 else reciprocal * x
+
+
 def _is_at(position: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return position.to(torch.int32) == index.clamp(-1, POSITIONS).to(torch.int32)
 
@@ -52,6 +60,9 @@ def _is_at(position: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 # Triton's `/` and `exp` in float32.
 DIVISION = Shortcut(operator.truediv, _by_reciprocal)
 EXPONENTIAL = Shortcut(torch.exp, lambda x: torch.exp2(x * math.log2(math.e)))
+# The sum and the quotient in `x / (1 + exp(y))`. They go together, since the fused divisor is scaled.
+SIGMOID_DIVISOR = Shortcut(operator.add, lambda power, one: power * _SQUARABLE + _SQUARABLE)
+SIGMOID_DIVISION = Shortcut(operator.truediv, _by_root)
 # For a position in `range(POSITIONS)` and an index in int64, which takes two instructions to compare.
 LOOKUP = Shortcut(operator.eq, _is_at)
 # Before a cast to fp8, which saturates by itself in nvFuser.
