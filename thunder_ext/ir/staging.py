@@ -10,7 +10,7 @@ from ..ops.layout import Layout
 from ..pass_log import listed
 from ..upstream import nvfuser
 from ..upstream.proxies import TensorSpec
-from . import terms
+from . import converting, terms
 from .definition import Body, Definition, Stage, as_written
 from .graph import (
     MATRIX_PRODUCTS,
@@ -74,7 +74,7 @@ def _with_cheaper_reductions(plain: Definition, args: Sequence[TensorOrNumber]) 
     program = plain.stages[0].program
     if sum(node.op in REDUCTIONS for node in program.graph.needed()) < 2 or not _can_rearrange(program.graph):
         return plain
-    original = terms.from_graph(program.graph, args)
+    original = converting.from_graph(program.graph, args)
     simple = after([simplified], original)
     outputs = after([without_idle_nan_checks, in_one_pass], simple)
     if outputs == simple and _count_reductions(simple) == _count_reductions(original):
@@ -85,7 +85,7 @@ def _with_cheaper_reductions(plain: Definition, args: Sequence[TensorOrNumber]) 
         recorder = Recorder(fd)
         defined = define_inputs(fd, recorder, program.inputs)
         leaves = [term for term in terms.in_order(outputs) if isinstance(term, Argument)]
-        for result in terms.emit(outputs, fd, {leaf: defined[leaf.position] for leaf in leaves}):
+        for result in converting.emit(outputs, fd, {leaf: defined[leaf.position] for leaf in leaves}):
             fd.add_output(result)
     # A result must not become a view of an equal one.
     new, old = ({*map(view_source, graph.outputs)} - {*graph.inputs} for graph in (recorder.graph, program.graph))
@@ -109,7 +109,7 @@ def _in_components(body: Body, args: Sequence[TensorOrNumber], program: Program,
     graph = program.graph
     if not (len(graph.outputs) > 1 or graph.uses(["slice", "sum"])) or not _can_rearrange(graph):
         return None
-    results = Results(terms.from_graph(graph, args))
+    results = Results(converting.from_graph(graph, args))
     components = components_of(results.computed)
     may_be_a_rope = graph.uses(["slice"]) and graph.uses(["cat", "pad", "permute"])
     reduces_views = graph.uses(["sum"]) and (
@@ -150,7 +150,7 @@ def _rearranged(body: Body, args: Sequence[TensorOrNumber], program: Program, un
     hoists = _hoists(body, graph)
     if not (hoists or graph.uses(["sum"])) or not _can_rearrange(graph):
         return None
-    original = terms.from_graph(graph, args)
+    original = converting.from_graph(graph, args)
     passes: list[Pass] = [in_one_order] if graph.uses(["permute"]) and graph.uses(REDUCTIONS) else []
     outputs = after([*passes, hoist] if hoists else passes, original)
     parts, places = in_stages(outputs, len(args))
@@ -167,7 +167,7 @@ def define_for_any_size(body: Body, args: Sequence[TensorOrNumber]) -> Definitio
     program = plain.stages[0].program
     if not _can_rearrange(program.graph):
         return plain
-    results = Results(terms.from_graph(program.graph, args))
+    results = Results(converting.from_graph(program.graph, args))
     computed = given = results.computed
     if program.graph.uses(["permute", "slice"]):
         given = results.in_eagers_order(computed, after([with_choices, hoist], computed))
@@ -220,7 +220,7 @@ def _stage(outputs: Sequence[Unrolled], specs: Sequence[TensorSpec], known: Sequ
     with nvfuser.defining() as fd:
         recorder = Recorder(fd)
         defined = define_inputs(fd, recorder, inputs)
-        results = terms.emit([*returned, *written], fd, dict(zip(leaves, defined)))
+        results = converting.emit([*returned, *written], fd, dict(zip(leaves, defined)))
         for result in results[: len(returned)]:
             fd.add_output(fd.ops.set(result) if result in defined else result)
         for result, destination in zip(results[len(returned) :], defined[len(leaves) :]):
