@@ -624,7 +624,7 @@ def test_a_view_of_a_written_tensor_gets_no_gradient_from_the_tensor_that_gives_
     viewed, shaped = runner(x, y, weight)
     assert (viewed.requires_grad, shaped.requires_grad) == (trained, True)
     torch.testing.assert_close(viewed, x.cos())
-    assert "write_in_place" in regions(runner)[0]
+    assert "reciprocal" in regions(runner)[0]
     if trained:
         viewed.sum().backward()
         assert weight.grad is None
