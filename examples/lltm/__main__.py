@@ -42,6 +42,10 @@ def under_thunder(backward, *, jit=thunder.jit, graphs=False):
     return prepare
 
 
+def fused_and_graphed(model, sequence):
+    return graphed(under_thunder("fused")(model, sequence), sequence)
+
+
 def ways(on_gpu):
     """Each name, with the gates that the model calls and what is done to the model."""
     op = torch.ops.lltm.gates
@@ -50,8 +54,9 @@ def ways(on_gpu):
     if on_gpu:
         yield "fused, own backward", op, under_thunder("original")
         yield "fused, fused backward", op, under_thunder("fused")
-        yield "extension, CUDA graphs", op, graphed
-        yield "fused, fused backward, CUDA graphs", op, under_thunder("fused", graphs=True)
+        yield "extension, make_graphed_callables", op, graphed
+        yield "fused, make_graphed_callables", op, fused_and_graphed
+        yield "fused, CUDAGraphTransform", op, under_thunder("fused", graphs=True)
     else:
         yield "thunder.jit, C++ kernel", op, under_thunder("original")
         yield "simulated fusion, own backward", op, under_thunder("original", jit=simulate)

@@ -89,7 +89,7 @@ def test_the_example_trains_in_every_way():
     finished = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     rows = re.findall(r"^(.*?) +([\d.]+) -> ([\d.]+)", finished.stdout, re.MULTILINE)
-    assert len(rows) == (6 if DEVICE.type == "cuda" else 5)
+    assert len(rows) == (7 if DEVICE.type == "cuda" else 5)
     assert all(float(last) < float(first) for _, first, last in rows)
 
 

@@ -73,11 +73,11 @@ def _as_tensor(size: Size, device: torch.device) -> TensorProxy:
 
 def _relu(x: TensorProxy, inplace: bool = False) -> TensorProxy:
     """Thunder's own turns NaN into zero."""
-    result = _RELU(x) if torch_dtype(x).is_floating_point else ltorch.relu(x)
+    result = RELU(x) if torch_dtype(x).is_floating_point else ltorch.relu(x)
     return ltorch.copy_(x, result) if inplace else result
 
 
-_RELU = steps.composite(
+RELU = steps.composite(
     "relu", lambda x: ltorch.where(ltorch.gt(0.0, x), 0.0, x), lambda grad, y, x: ltorch.where(y <= 0, 0.0, grad)
 )
 

@@ -15,7 +15,7 @@ from ..upstream.traces import TraceCtx, ltorch
 from .call import call_of
 
 _INPUT_GRADIENT, _WEIGHT_GRADIENT = "linear_input_gradient", "linear_weight_gradient"
-DIRECT_LINEAR = "direct_linear"
+DIRECT_LINEAR, ACTIVATED_LINEAR = "direct_linear", "linear_with_activation"
 
 
 def side_by_side(lines: Sequence[BoundSymbol], *, is_patient: bool) -> list[BoundSymbol]:
@@ -88,14 +88,14 @@ def is_weight_gradient(line: BoundSymbol) -> bool:
 
 
 def is_direct(line: BoundSymbol) -> bool:
-    return line.sym in map(steps.helper_symbol, (DIRECT_LINEAR, _INPUT_GRADIENT, _WEIGHT_GRADIENT))
+    return line.sym in map(steps.helper_symbol, (DIRECT_LINEAR, ACTIVATED_LINEAR, _INPUT_GRADIENT, _WEIGHT_GRADIENT))
 
 
 def with_direct_linears(trace: TraceCtx) -> TraceCtx:
     """A finished trace as it is to run. Its readers are shown torch's own linear."""
 
     def direct(line: BoundSymbol) -> BoundSymbol:
-        if not traces.is_torchs_linear(line) or line.kwargs or not _is_of_matrices(*line.args):
+        if not traces.is_torchs_linear(line) or line.kwargs or not is_of_matrices(*line.args):
             return line
         step = Opaque(DIRECT_LINEAR, Linear().run, line.output)
         return step.bind(*(arg for arg in line.args if arg is not None), output=line.output)
@@ -114,8 +114,8 @@ def _differentiate(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None
     return result
 
 
-def _is_of_matrices(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None = None) -> bool:
+def is_of_matrices(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None = None) -> bool:
     return x.ndim >= 2 and weight.ndim == 2 and (bias is None or tuple(bias.shape) == tuple(weight.shape[:1]))
 
 
-LINEAR_GRADIENTS = passes.GradientRule("thunder_ext.linear", ltorch.linear, _is_of_matrices, _differentiate)
+LINEAR_GRADIENTS = passes.GradientRule("thunder_ext.linear", ltorch.linear, is_of_matrices, _differentiate)

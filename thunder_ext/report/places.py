@@ -27,8 +27,10 @@ def places_of(trace_lines: Sequence[BoundSymbol], names: Mapping[str, str]) -> I
             yield from places_of(line.subsymbols, names)
         elif not lines.is_plumbing(line):
             # Our own lines run the original op, or a write, through torch.
-            name = "torch" if steps.step_of(line) is not None else lines.executor_name(line)
-            yield Place(name, line, False, line.subsymbols if line.sym.is_fusion else [line])
+            if (step := steps.step_of(line)) is not None:
+                yield Place("torch", line, False, step.stands_for or [line])
+            else:
+                yield Place(lines.executor_name(line), line, False, line.subsymbols if line.sym.is_fusion else [line])
 
 
 def _is_wrapper(line: BoundSymbol) -> bool:

@@ -246,28 +246,33 @@ class _Graph:
             places = [*map(twin, grads)]
             try:
                 replay, found = self._record(lambda: differentiate(places))
-                self._backwards[key] = _Backward(_Copier(dict(enumerate(places))), replay, found)
+                self._backwards[key] = _Backward(_Copier(dict(enumerate(places))), replay, _copying(found))
             except Obstacle as obstacle:
                 warnings.warn(f"A backward runs without a CUDA graph: {obstacle}", FallbackWarning, 2)
                 self._backwards[key] = _NOT_RECORDED
         if (recorded := self._backwards[key]) is None or recorded is _NOT_RECORDED:
-            found = self._recorder.run(lambda: differentiate(grads))
-        else:
-            recorded.copy_in(grads)
-            recorded.replay()
-            found = recorded.grads
-        return _copies(found)
+            return _copying(self._recorder.run(lambda: differentiate(grads)))()
+        recorded.copy_in(grads)
+        recorded.replay()
+        return recorded.copy_out()
 
 
-def _copies(grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-    """A model has hundreds, and most are too small for a launch of their own."""
-    places = {n: torch.empty_like(grad) for n, grad in enumerate(grads) if grad is not None and _is_batched(grad)}
-    _Copier(places)(grads)  # type: ignore[arg-type]
-    return [places[n] if n in places else None if grad is None else grad.clone() for n, grad in enumerate(grads)]
+def _copying(grads: Sequence[torch.Tensor | None]) -> Callable[[], list[torch.Tensor | None]]:
+    """What makes new copies. A model has hundreds of gradients, and most are too small for a launch of their own."""
+    batches: dict[Hashable, dict[int, torch.Tensor]] = collections.defaultdict(dict)
+    singles: dict[int, torch.Tensor] = {}
+    for position, grad in enumerate(grads):
+        if grad is not None:
+            (batches[grad.dtype] if fakes.is_ordinary(grad) and grad.is_contiguous() else singles)[position] = grad
 
+    def copies() -> list[torch.Tensor | None]:
+        made = {position: grad.clone() for position, grad in singles.items()}
+        for batch in batches.values():
+            library.copy_each(places := [*map(torch.empty_like, batch.values())], [*batch.values()])
+            made.update(zip(batch, places))
+        return [*map(made.get, range(len(grads)))]
 
-def _is_batched(grad: torch.Tensor) -> bool:
-    return fakes.is_ordinary(grad) and grad.is_contiguous()
+    return copies
 
 
 class _Reservation:
@@ -278,10 +283,10 @@ class _Reservation:
 class _Backward:
     copy_in: Callable[[Sequence[torch.Tensor]], None]
     replay: Callable[[], None]
-    grads: Sequence[torch.Tensor | None]
+    copy_out: Callable[[], Sequence[torch.Tensor | None]]
 
 
-_NOT_RECORDED = _Backward(_Copier({}), lambda: None, ())
+_NOT_RECORDED = _Backward(_Copier({}), lambda: None, tuple)
 
 
 class _Context(library.FunctionContext, Protocol):

@@ -18,7 +18,7 @@ from ..kernels.relaunching import Form
 from ..kernels.replaying import replay_of
 from ..ops.layout import Layout
 from ..upstream import cublas, fakes
-from ..upstream.cublas import ALIGNMENT, Matrix, Problem, Product
+from ..upstream.cublas import ALIGNMENT, Activation, Matrix, Problem, Product
 
 _log = logging.getLogger("thunder_ext.launch")
 
@@ -72,6 +72,7 @@ class _Direct:
     by_torch: Callable[..., Tensor]
     # Whether a third tensor is added to. Otherwise it is a bias.
     accumulates = False
+    activation: Activation | None = None
 
     def __init__(self) -> None:
         self.run = fakes.specializing(self._function_for)
@@ -92,7 +93,7 @@ class _Direct:
         if not fits or right.columns * first.itemsize % ALIGNMENT or left.rows * right.columns > _MOST_SIZE:
             return None
         adds = bool(third) and not self.accumulates, bool(third) and self.accumulates
-        return Problem(left, right, first.dtype, first.get_device(), *adds)
+        return Problem(left, right, first.dtype, first.get_device(), *adds, self.activation)
 
     def _function_for(self, *tensors: Tensor) -> Callable[..., Tensor]:
         dtype, device = tensors[0].dtype, tensors[0].device
@@ -111,13 +112,20 @@ class _Direct:
 
 
 class Linear(_Direct):
-    by_torch = staticmethod(functional.linear)
+    by_torch: Callable[..., Tensor] = staticmethod(functional.linear)
 
     def operands(self, x: Matrix, weight: Matrix) -> tuple[Matrix, Matrix]:
         return x, weight.transposed
 
     def shape(self, x: Tensor, weight: Tensor) -> Sequence[int]:
         return (*x.shape[:-1], weight.shape[0])
+
+
+class ActivatedLinear(Linear):
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        after = torch.relu if activation is Activation.RELU else functools.partial(functional.gelu, approximate="tanh")
+        self.activation, self.by_torch = activation, lambda *given: after(functional.linear(*given))
 
 
 class InputGradient(_Direct):

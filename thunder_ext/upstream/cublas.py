@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import functools
 import weakref
 from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
@@ -30,6 +31,13 @@ class Unsupported(RuntimeError):
     """cuBLASLt has refused."""
 
 
+class Activation(enum.IntEnum):
+    """Its bit in an epilogue. Both keep a NaN."""
+
+    RELU = 2
+    GELU = 32
+
+
 @dataclass(frozen=True)
 class Matrix:
     """`step` elements lie between two of its rows in memory, or between two of its columns."""
@@ -54,6 +62,7 @@ class Problem:
     device: int
     has_bias: bool = False
     accumulates: bool = False
+    activation: Activation | None = None
 
 
 class _Algorithm(ctypes.Structure):
@@ -113,8 +122,8 @@ class Product:
         description = _created("MatmulDesc", _COMPUTE_IN_FLOAT32, _FLOAT32)
         for attribute, matrix in ((_TRANSPOSE_A, self.problem.right), (_TRANSPOSE_B, self.problem.left)):
             _set("MatmulDesc", description, attribute, c_int32(matrix.is_by_columns))
-        if self.problem.has_bias:
-            _set("MatmulDesc", description, _EPILOGUE, c_int32(_ADD_BIAS))
+        if epilogue := _ADD_BIAS * self.problem.has_bias | (self.problem.activation or 0):
+            _set("MatmulDesc", description, _EPILOGUE, c_int32(epilogue))
         return description
 
     def _best_algorithm(self) -> _Algorithm:

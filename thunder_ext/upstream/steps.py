@@ -36,6 +36,8 @@ class Step:
     needs_python = False
     # It takes no argument, and returns the same object for as long as the Python state that it reads is the same.
     reads_state = False
+    # The lines of the user's ops that it does in one, if it replaces several.
+    stands_for: Sequence[BoundSymbol] = ()
 
     def __init__(self, symbol: Symbol) -> None:
         self.symbol = symbol

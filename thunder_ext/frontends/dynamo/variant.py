@@ -16,6 +16,7 @@ from ...errors import ThunderExtError, UnsupportedCallError, brief
 from ...ops.layout import Layout
 from ...planning import pipeline
 from ...planning.building import build
+from ...planning.epilogues import with_epilogues
 from ...planning.few_rows import with_sums
 from ...planning.habits import RunsAsItIs
 from ...planning.memory import Place
@@ -128,7 +129,7 @@ def _compiled(stretch: Stretch, pattern: Sequence[object], places: Sequence[Plac
         planned = pipeline.plan(trace, inputs := {proxy.name: place for proxy, place in zip(arguments, places)})
     if not (compiler.has_own_rules or any(map(planned.flow.needs, arguments))):
         with traces.recording(trace, []):
-            planned = dataclasses.replace(planned, trace=with_sums(planned.trace, inputs))
+            planned = dataclasses.replace(planned, trace=with_epilogues(with_sums(planned.trace, inputs)))
     with _blaming(lambda error: _culprits_in(stretch, planned.trace, error)):
         compiled = build(trace, planned, compiler.transforms, for_graphs=compiler.cuda_graphs)
     fixing = getattr(sizes.being_traced(), "fixed_by", ())
