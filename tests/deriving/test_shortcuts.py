@@ -31,6 +31,23 @@ def kernel(X, D, Y, n, WHICH: tl.constexpr):
         y = x / tl.load(D + c, live)
     elif WHICH == "rounded":
         y = tl.div_rn(x, tl.load(D + row))
+    elif WHICH == "by a floor":
+        y = x / (tl.maximum(tl.load(D + row), 1e-12) / 448.0)
+    elif WHICH == "by a tiny floor":
+        y = x / (tl.maximum(tl.load(D + row), 1e-37) / 448.0)
+    elif WHICH == "by a root":
+        y = x / tl.sqrt(tl.load(D + row))
+    elif WHICH == "by a sum with a constant":
+        y = x / (tl.load(D + row) + 1e-20)
+    elif WHICH == "softmax":
+        weights = tl.exp(x - tl.max(tl.where(live, x, float("-inf"))))
+        y = weights / tl.sum(tl.where(live, weights, 0.0))
+    elif WHICH == "softmax that may lack its top":
+        weights = tl.exp(x - tl.max(tl.where(live, x, float("-inf"))))
+        y = weights / tl.sum(tl.where(c < n - 1, weights, 0.0))
+    elif WHICH == "softmax with a top of zero":
+        weights = tl.exp(x - tl.max(tl.where(live, x, 0.0)))
+        y = weights / tl.sum(tl.where(live, weights, 0.0))
     elif WHICH == "exp":
         y = tl.exp(x) + tl.sigmoid(x)
     elif WHICH == "sigmoid":
@@ -81,6 +98,27 @@ def test_a_rows_divisor_becomes_a_reciprocal_that_is_right_at_the_extremes():
     with real_kernels():
         for expected in (x / divisors[:, None], launch(x, divisors, "by rows")):
             torch.testing.assert_close(got, expected, rtol=2**-21, atol=3e-45, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("which", "is_scaled"),
+    [("by a floor", False), ("by a tiny floor", True), ("by a root", False), ("by a sum with a constant", False)],
+)
+def test_a_divisor_that_cannot_be_tiny_is_not_scaled(which, is_scaled):
+    x, divisors = all_pairs()
+    got, ops = fused(x, divisors, which)
+    assert ("abs" in ops) == is_scaled and "div" not in ops
+    expected = derive(launch)(x.cpu(), divisors.cpu(), which)
+    torch.testing.assert_close(got.cpu(), expected, rtol=1e-5 if is_scaled else 2**-21, atol=3e-45, equal_nan=True)
+
+
+@pytest.mark.parametrize("which", ["softmax", "softmax that may lack its top", "softmax with a top of zero"])
+def test_a_sum_of_weights_is_not_scaled_if_one_of_them_is_the_tops(which):
+    x = torch.tensor([[1, 2, 3], [-92, -92, -92], [-92, -92, 0], [-INF] * 3, [INF, 0, 0], [NAN, 0, 0]], device=DEVICE)
+    got, ops = fused(x, x, which)
+    assert ("abs" in ops) == (which != "softmax")
+    expected = derive(launch)(x.cpu(), x.cpu(), which)
+    torch.testing.assert_close(got.cpu(), expected, rtol=1e-4, atol=1e-43, equal_nan=True)
 
 
 @pytest.mark.parametrize(

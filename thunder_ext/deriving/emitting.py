@@ -11,17 +11,17 @@ from dataclasses import dataclass
 
 import torch
 
-from .algebra import PROPAGATING, Substitution, apply, both, constant, identity, reduced, renaming, skipping_nan, test
+from .algebra import PROPAGATING, Substitution, apply, both, constant, identity, reduced, skipping_nan, test
 from .arranging import Arrangement, Spread
 from .boxes import Dim, Dims, axes_in, dims_of, indexed, is_dense, size_of
-from .integers import affine, axes_of, bound_counter, bounds, digits, is_data
+from .facts import has_finite_reciprocal, is_among, is_magnitude, is_position
+from .integers import affine, bound_counter, bounds, digits, is_data
 from .memory import Contents
 from .pieces import Piece, pieces
 from .pointwise import COMPARISONS, POINTWISE
 from .program import DEVICE, Builder
 from .proofs import MOST_PAIRS, within_its_row
 from .refusal import Refused
-from .shortcuts import POSITIONS
 from .terms import (
     Affine,
     Apply,
@@ -134,7 +134,7 @@ class Emitter:
         op, arguments, dtype = term.op, [*term.arguments], term.dtype
         if op == "cast":
             return self.typed(arguments[0], dtype)
-        if op == "sub" and isinstance(top := arguments[1], Reduce) and _is_among(arguments[0], top):
+        if op == "sub" and isinstance(top := arguments[1], Reduce) and is_among(arguments[0], top):
             arguments[1] = skipping_nan(top)  # Where that differs, the difference is NaN anyway.
         if op in COMPARISONS:
             dtype = functools.reduce(torch.promote_types, (x.dtype for x in arguments if number_of(x) is None))
@@ -163,8 +163,10 @@ class Emitter:
             return op, [apply("neg", pair[1].dtype, pair[1])]
         if op == "quick_div" and not self._is_by_rows(*arguments):
             return "div", arguments
+        if op == "quick_div" and has_finite_reciprocal(arguments[1]):
+            return "by_reciprocal", arguments
         for position, index in (arguments, arguments[::-1]) if op == "eq" else ():
-            if _is_position(position) and index.dtype is torch.int64 and self._is_by_rows(position, index):
+            if is_position(position) and index.dtype is torch.int64 and self._is_by_rows(position, index):
                 return "is_at", [position, index]
         return op, arguments
 
@@ -284,7 +286,7 @@ class Emitter:
         numbers = [number_of(piece.terms[0]) for piece in pieces(Piece(term.over, (term.body,)))]
         if any(number is not None and not math.isnan(number) for number in numbers):
             return best
-        if term.op == "fmax" and _is_magnitude(term.body):
+        if term.op == "fmax" and is_magnitude(term.body):
             has_number = test("ge", best, constant(0, dtype))
         else:
             is_number = apply("cast", dtype, test("eq", term.body, term.body))
@@ -331,24 +333,3 @@ def _picked(row: Load, position: Affine, index: Term) -> Term:
         return total
     is_inside = both(test("ge", index, affine(0)), test("le", index, affine(bounds(position)[1])))
     return apply("cast", row.dtype, apply("select", dtype, is_inside, total, constant(math.nan, dtype)))
-
-
-def _is_position(term: Term) -> bool:
-    if not isinstance(term, Affine) or any(map(is_data, term.operands)):
-        return False
-    return bounds(term)[0] >= 0 and bounds(term)[1] < POSITIONS
-
-
-def _is_magnitude(term: Term) -> bool:
-    return isinstance(term, Apply) and (term.op == "abs" or (term.op == "cast" and _is_magnitude(term.arguments[0])))
-
-
-def _is_among(element: Term, extreme: Reduce) -> bool:
-    """Whether the element is one of those that `tl.max` or `tl.min` reduces."""
-    for piece in pieces(Piece(extreme.over, (extreme.body,))) if extreme.op in PROPAGATING else ():
-        for own in piece.axes if len(piece.axes) == 1 else ():
-            for axis in axes_of([element]) - extreme.axes:
-                same = renaming([affine(0, (own, 1))], [affine(0, (axis, 1))])
-                if axis.extent <= own.extent and same(piece.terms[0]) is element:
-                    return True
-    return False

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .shortcuts import DIVISION, EXPONENTIAL, LOOKUP, SATURATION, SIGMOID_DIVISION, SIGMOID_DIVISOR
+from .shortcuts import DIVISION, EXPONENTIAL, LOOKUP, SATURATION, SIGMOID_DIVISION, SIGMOID_DIVISOR, UNSCALED_DIVISION
 
 # `call(function, *arguments)` computes with tensors, or adds a step to a program.
 Call = Callable[..., Any]
@@ -74,6 +74,7 @@ POINTWISE: dict[str, Pointwise] = {
     **{name: _plain(getattr(operator, name), 0, 1) for name in ("add", "sub", "mul", *COMPARISONS)},
     "div": _plain(operator.truediv, 1),
     "quick_div": _plain(DIVISION),
+    "by_reciprocal": _plain(UNSCALED_DIVISION),
     "over_one_plus": Pointwise(
         lambda call, x, power: call(SIGMOID_DIVISION, x, call(SIGMOID_DIVISOR, power, 1.0)), (0,)
     ),

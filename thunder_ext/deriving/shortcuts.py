@@ -60,6 +60,8 @@ def _is_at(position: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 # Triton's `/` and `exp` in float32.
 DIVISION = Shortcut(operator.truediv, _by_reciprocal)
 EXPONENTIAL = Shortcut(torch.exp, lambda x: torch.exp2(x * math.log2(math.e)))
+# For a divisor whose reciprocal cannot overflow.
+UNSCALED_DIVISION = Shortcut(operator.truediv, lambda x, divisor: x * divisor.reciprocal())
 # The sum and the quotient in `x / (1 + exp(y))`. They go together, since the fused divisor is scaled.
 SIGMOID_DIVISOR = Shortcut(operator.add, lambda power, one: power * _SQUARABLE + _SQUARABLE)
 SIGMOID_DIVISION = Shortcut(operator.truediv, _by_root)
