@@ -8,8 +8,8 @@ import pytest
 import thunder
 import torch
 
-from tests.support import randn
-from thunder_ext import Plugin
+from tests.support import compiled, define, randn
+from thunder_ext import Plugin, register
 
 
 class Scale(torch.nn.Module):
@@ -125,6 +125,17 @@ def test_thunders_tools_show_the_trace_of_the_last_call():
         jitted(torch.ones(2, dtype=dtype))
         shown.append(thunder.last_traces(jitted))
     assert shown[0] == shown[2] != shown[1]
+
+
+@pytest.mark.parametrize("front", [thunder.jit, under_plugin, compiled])
+def test_nothing_of_the_first_call_stays_alive(front):
+    op = define("(Tensor x) -> Tensor", torch.neg, backward=lambda ctx, grad: -grad)
+    register(op, reference=lambda x: -x)
+    runner, x = front(lambda x: op(x.sin())), randn(3, 4, grad=True)
+    given = [weakref.ref(x), weakref.ref(runner(x))]
+    del x
+    gc.collect()
+    assert [tensor() for tensor in given] == [None, None]
 
 
 def test_a_jitted_function_keeps_no_argument_and_no_module_alive():

@@ -156,7 +156,9 @@ def _taken_over(data: CompileData, takeover: Takeover) -> types.SimpleNamespace:
     cell_of(lookup, "apply_transforms_and_build_cache_entry").cell_contents = lambda *given: given[4]
     later_calls = cell_of(data.get_computation_and_inputs, "get_computation_and_inputs_fn")
     later_calls.cell_contents = lambda *args, **kwargs: (entry, (args, kwargs), ())
-    this_call = _entry(lambda *args, **kwargs: takeover.result())
+    # Thunder keeps the function until the next call, and with it would stay this call's tensors and autograd graph.
+    pending = [takeover.result]
+    this_call = _entry(lambda *args, **kwargs: pending.pop()())
     return types.SimpleNamespace(
         prologue_trace=None, computation_trace=this_call, epilogue_trace=None, interpreter_log=[]
     )
