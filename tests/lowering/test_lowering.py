@@ -261,3 +261,13 @@ def test_a_division_of_tensors_has_eagers_bits(place, dtype):
     jitted = jit(fn)
     assert torch.equal(jitted(x, w), fn(x, w))
     assert_fused(jitted, op)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)
+@pytest.mark.parametrize("formula", ["1 / x", "2.5 / x", "3 % x", "-3.5 % x", "7 // x", "1 - x", "2.0**x"])
+def test_a_reference_may_have_a_number_on_the_left(formula, dtype):
+    reference = eval(f"lambda x: {formula}")
+    thunder_ext.register(op := define("(Tensor x) -> Tensor", reference), reference=reference)
+    jitted = jit(fn := lambda x: op(-x))
+    assert_like_eager(jitted, fn, torch.tensor([-5, -2, -1, 1, 2, 3, 8], device=DEVICE).to(dtype))
+    assert_fused(jitted, op)

@@ -209,6 +209,9 @@ _REPAIRED: dict[str, Callable[..., TensorProxy]] = {
     "clamp_min": _clamp,
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "detach": traces.detach,
+    # `1 / x` and `1 % x` in a reference, as torch computes them.
+    "__rdiv__": lambda x, other: ltorch.mul(ltorch.reciprocal(x), other),
+    "__rmod__": lambda x, other: ltorch.remainder(other, x),
     **{name: _in_steps(name) for name in ("ceil", "floor", "round", "sign", "trunc")},
 }
 _CASTS = frozenset({"half", "bfloat16", "float", "double", "long", "int", "short", "char", "byte", "bool"})
