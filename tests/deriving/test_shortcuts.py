@@ -48,6 +48,10 @@ def kernel(X, D, Y, n, WHICH: tl.constexpr):
     elif WHICH == "softmax with a top of zero":
         weights = tl.exp(x - tl.max(tl.where(live, x, 0.0)))
         y = weights / tl.sum(tl.where(live, weights, 0.0))
+    elif WHICH == "largest magnitude":
+        y = tl.zeros_like(x) + tl.max(tl.abs(tl.load(X + at, live, other=float("nan"))))
+    elif WHICH == "largest magnitude, or -5":
+        y = tl.zeros_like(x) + tl.maximum(tl.max(tl.abs(tl.load(X + at, live, other=float("nan")))), -5.0)
     elif WHICH == "exp":
         y = tl.exp(x) + tl.sigmoid(x)
     elif WHICH == "sigmoid":
@@ -128,6 +132,15 @@ def test_other_divisions_stay_true(which, dtype):
     x, divisors = all_pairs(dtype)
     expected = x / (divisors if which == "by columns" else divisors[:, None])
     torch.testing.assert_close(fused(x, divisors, which)[0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_largest_magnitude_skips_nan_unless_there_is_nothing_else():
+    x = torch.tensor([[NAN, -3, 2], [NAN, NAN, NAN], [NAN, -0.0, NAN], [-INF, NAN, 1]], device=DEVICE)
+    expected = torch.tensor([3, NAN, 0, INF], device=DEVICE)[:, None].expand(x.shape)
+    got, ops = fused(x, x, "largest magnitude")
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    assert "ne" not in ops
+    assert fused(x, x, "largest magnitude, or -5")[0][:, 0].tolist() == [3, -5, 0, INF]
 
 
 def test_exp_is_a_power_of_two():

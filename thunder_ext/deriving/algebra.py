@@ -131,7 +131,7 @@ def _with_constant(op: str, dtype: torch.dtype, arguments: Sequence[Term]) -> Te
         return arguments[1]
     if op in PROPAGATING and isinstance(first, Reduce) and first.op == op:
         # Beside a number, a row of nothing but NaN loses as an infinite one does.
-        return apply(PROPAGATING[op][0], dtype, skipping_nan(first), arguments[1])
+        return apply(PROPAGATING[op][0], dtype, skipping_nan(first, floor=number), arguments[1])
     return None
 
 
@@ -146,9 +146,21 @@ def _value(op: str, dtype: torch.dtype, arguments: tuple[Term, ...]) -> Term:
     return constant(result.to(dtype).item(), dtype)
 
 
-def skipping_nan(term: Reduce) -> Term:
-    """The reduction by "fmax" or "fmin", except that it is infinite where all of its elements are NaN."""
+def is_magnitude(term: Term) -> bool:
+    """An integer's may have wrapped around."""
+    if not isinstance(term, Apply) or not term.dtype.is_floating_point:
+        return False
+    return term.op == "abs" or (term.op == "cast" and is_magnitude(term.arguments[0]))
+
+
+def skipping_nan(term: Reduce, *, floor: float = 0) -> Term:
+    """The reduction by "fmax" or "fmin", except where all of its elements are NaN.
+
+    There it is infinite. A maximum of magnitudes may be -1, if its reader takes all below `floor` alike.
+    """
     op, cleaning = PROPAGATING[term.op]
+    if term.op == "fmax" and floor >= -1 and is_magnitude(term.body):
+        cleaning = "nan_negative"
     return reduced(op, term.dtype, term.over, apply(cleaning, term.dtype, term.body))
 
 

@@ -11,10 +11,21 @@ from dataclasses import dataclass
 
 import torch
 
-from .algebra import PROPAGATING, Substitution, apply, both, constant, identity, reduced, skipping_nan, test
+from .algebra import (
+    PROPAGATING,
+    Substitution,
+    apply,
+    both,
+    constant,
+    identity,
+    is_magnitude,
+    reduced,
+    skipping_nan,
+    test,
+)
 from .arranging import Arrangement, Spread
 from .boxes import Dim, Dims, axes_in, dims_of, indexed, is_dense, size_of
-from .facts import has_finite_reciprocal, is_among, is_magnitude, is_position
+from .facts import has_finite_reciprocal, is_among, is_position
 from .integers import affine, bound_counter, bounds, digits, is_data
 from .memory import Contents
 from .pieces import Piece, pieces

@@ -22,10 +22,6 @@ def is_position(term: Term) -> bool:
     return bounds(term)[0] >= 0 and bounds(term)[1] < POSITIONS
 
 
-def is_magnitude(term: Term) -> bool:
-    return isinstance(term, Apply) and (term.op == "abs" or (term.op == "cast" and is_magnitude(term.arguments[0])))
-
-
 def is_among(element: Term, extreme: Reduce) -> bool:
     """Whether the element is one of those that `tl.max` or `tl.min` reduces."""
     return extreme.op in PROPAGATING and any(

@@ -100,6 +100,8 @@ POINTWISE: dict[str, Pointwise] = {
     "fmax": _extreme_number(operator.gt),
     "fmin": _extreme_number(operator.lt),
     "nan_lowest": _without_nan(-math.inf),
+    # For a magnitude. This is one instruction, and the others are two.
+    "nan_negative": Pointwise(lambda call, x: call(torch.where, call(operator.gt, x, -1.0), x, -1.0)),
     "nan_highest": _without_nan(math.inf),
     "select": _plain(torch.where, 1, 2),
     # Its type is applied by the caller.
