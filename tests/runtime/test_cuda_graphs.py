@@ -13,7 +13,18 @@ from torch.utils._pytree import tree_map_only
 import thunder_ext
 from tests.deriving.oracle import real_kernels
 from tests.deriving.test_state import Config, gradient, reading_in_backward
-from tests.support import DEVICE, ON_GPU, assert_like_eager, define, jit, launches, randn, save_inputs, tensors_in
+from tests.support import (
+    DEVICE,
+    ON_GPU,
+    assert_like_eager,
+    compiled,
+    define,
+    jit,
+    launches,
+    randn,
+    save_inputs,
+    tensors_in,
+)
 from thunder_ext import FallbackWarning
 from thunder_ext.testing import assert_backward, assert_fused
 from thunder_ext.upstream import capturing
@@ -511,3 +522,22 @@ def test_the_independent_stages_of_a_small_region_overlap(branchings):
     for _ in range(5):
         assert_like_eager(jitted, fn, randn(16, 128), randn(8, 64))
     assert branchings == [2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("front", [thunder.jit, compiled])
+def test_torch_can_record_a_module_that_has_been_called(front):
+    op = define("(Tensor x) -> Tensor", torch.neg, backward=lambda ctx, grad: -grad)
+    thunder_ext.register(op, reference=lambda x: -x, backward="fused")
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return op(super().forward(x).sin())
+
+    runner = front(model := Layer(8, 8, device=DEVICE))
+    runner(randn(4, 8)).sum().backward()
+    assert_fused(runner, op)
+    graphed = torch.cuda.make_graphed_callables(runner, (randn(4, 8),))
+    for x in (randn(4, 8), randn(4, 8)):
+        got, expected = (torch.autograd.grad(each(x).square().sum(), model.weight) for each in (graphed, model))
+        torch.testing.assert_close(got, expected)
