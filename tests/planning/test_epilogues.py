@@ -37,6 +37,23 @@ def test_both_ops_are_one_line_and_the_report_has_both(name, width, has_bias):
     assert_like_eager(runner := compiled(fn), fn, *args)
     assert epilogues(runner) == 1
     assert [(op.name, op.forward) for op in explain(runner).ops[1:3]] == [("linear", ("torch",)), (name, ("torch",))]
+    assert f"as cuBLASLt's epilogue: {name}." in str(explain(runner))
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [torch.relu_, torch.nn.ReLU(inplace=True), lambda y: functional.dropout(y.relu(), 0.5, training=False)],
+    ids=["relu_", "inplace", "dropout"],
+)
+def test_a_copy_of_the_activation_goes_along(activation):
+    assert_like_eager(runner := compiled(fn := mlp(activation)), fn, *arguments())
+    assert epilogues(runner) == 1 and len(explain(runner).regions) == 2
+
+
+def test_a_dropout_that_is_on_keeps_the_activation():
+    runner = compiled(mlp(lambda y: functional.dropout(y.relu(), 0.5)))
+    args = arguments()
+    assert not torch.equal(runner(*args), runner(*args)) and epilogues(runner) == 0
 
 
 def test_any_number_of_rows():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..lowering.builtins import RELU
 from ..runtime.products import ActivatedLinear
@@ -16,7 +16,8 @@ from .products import ACTIVATED_LINEAR, is_of_matrices
 
 def with_epilogues(trace: TraceCtx) -> TraceCtx:
     """While compiling a trace that has no backward."""
-    executor = next(filter(nvfuser.is_nvfuser, compilation.executors()), None)
+    if (executor := next(filter(nvfuser.is_nvfuser, compilation.executors()), None)) is None:
+        return trace
     readers: dict[str, list[BoundSymbol]] = collections.defaultdict(list)
     for line in trace.bound_symbols:
         for proxy in traces.unique(line.flat_proxy_args):
@@ -24,14 +25,11 @@ def with_epilogues(trace: TraceCtx) -> TraceCtx:
     lines: list[BoundSymbol] = []
     taken: set[int] = set()
     for line in trace.bound_symbols:
-        if executor is not None and _is_a_direct_linear(line, executor) and len(readers[line.output.name]) == 1:
-            (after,) = readers[line.output.name]
-            activation = _activation_of(after)
-            if activation and executor.can_fuse(after) and _fuse_with_nothing(readers[after.output.name]):
-                lines.append(_as_one_line(line, after, activation))
-                taken.add(id(after))
-                continue
-        if id(line) not in taken:
+        rest = _epilogue_of(line, readers) if _is_a_direct_linear(line, executor) else []
+        if rest and executor.can_fuse(rest[0]):
+            lines.append(_as_one_line(line, rest))
+            taken.update(map(id, rest))
+        elif id(line) not in taken:
             lines.append(line)
     return traces.with_lines(trace, lines, "Activations made epilogues by thunder_ext") if taken else trace
 
@@ -49,11 +47,25 @@ def _activation_of(line: BoundSymbol) -> cublas.Activation | None:
     return cublas.Activation.RELU if line.sym is RELU else None
 
 
-def _fuse_with_nothing(readers: Sequence[BoundSymbol]) -> bool:
-    return all(line.sym is ltorch.linear or traces.is_return(line) for line in readers)
+def _epilogue_of(linear: BoundSymbol, readers: Mapping[str, Sequence[BoundSymbol]]) -> list[BoundSymbol]:
+    """Its only reader and the copies of that one's result, if these have nothing after them to fuse with."""
+    rest = [*readers[linear.output.name]]
+    if len(rest) != 1 or _activation_of(rest[0]) is None:
+        return []
+    while len(later := readers[rest[-1].output.name]) == 1 and _only_copies(later[0]):
+        rest += later
+    return rest if all(line.sym is ltorch.linear or traces.is_return(line) for line in later) else []
 
 
-def _as_one_line(linear: BoundSymbol, after: BoundSymbol, activation: cublas.Activation) -> BoundSymbol:
-    step = Opaque(ACTIVATED_LINEAR, ActivatedLinear(activation).run, after.output)
-    step.stands_for = linear, after
-    return traces.located_at(linear, step.bind(*(arg for arg in linear.args if arg is not None), output=after.output))
+def _only_copies(line: BoundSymbol) -> bool:
+    """As a dropout that is off does, and what is left of a write in place."""
+    names = [inner.sym.name for inner in traces.primitives(line)]
+    return line.sym in (ltorch.clone, ltorch.dropout) and names in (["clone"], ["shallow_copy"])
+
+
+def _as_one_line(linear: BoundSymbol, rest: Sequence[BoundSymbol]) -> BoundSymbol:
+    activation = _activation_of(rest[0])
+    assert activation is not None
+    step = Opaque(ACTIVATED_LINEAR, ActivatedLinear(activation).run, result := rest[-1].output)
+    step.stands_for = linear, *rest
+    return traces.located_at(linear, step.bind(*(arg for arg in linear.args if arg is not None), output=result))

@@ -13,6 +13,7 @@ from ..lowering.derived import source_of
 from ..partition.costs import byte_count
 from ..planning.call import Call, call_of
 from ..planning.few_rows import is_a_sum
+from ..planning.products import ACTIVATED_LINEAR
 from ..reasons import Reason
 from ..runtime.region import region_of
 from ..upstream import lines, steps, traces
@@ -83,10 +84,15 @@ class Reading:
         self._read_regions(self._forward, account.regions, "forward")
         self._read_regions(self._backward, account.backward_regions, "backward")
         self._read_inputs()
-        account.notes.extend(program.notes)
+        account.notes.extend([*self._notes_on_epilogues(), *program.notes])
 
     def _op_of(self, node: Node | None) -> OpReport | None:
         return None if node is None else self._account.ops[self._ids[node]]
+
+    def _notes_on_epilogues(self) -> list[str]:
+        stops = (stop for stop in self._forward if stop.place and stop.place.line.sym.name == ACTIVATED_LINEAR)
+        names = distinct(node.name for stop in stops if (node := stop.nodes[1]) is not None)
+        return [f"Left to the linear before it, as cuBLASLt's epilogue: {', '.join(names)}."] if names else []
 
     def _read_ops(self) -> None:
         forward, backward = _by_node(self._forward), _by_node(self._backward)
