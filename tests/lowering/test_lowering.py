@@ -271,3 +271,52 @@ def test_a_reference_may_have_a_number_on_the_left(formula, dtype):
     jitted = jit(fn := lambda x: op(-x))
     assert_like_eager(jitted, fn, torch.tensor([-5, -2, -1, 1, 2, 3, 8], device=DEVICE).to(dtype))
     assert_fused(jitted, op)
+
+
+@pytest.mark.parametrize(
+    ("reference", "values"),
+    [
+        (lambda x: 1 / (1 + torch.exp(-x)), [-12.0, -11.5, 1.0]),
+        (lambda x: x * (x * x).mean(-1, keepdim=True).rsqrt(), [1000.0, -300.0, 2.0]),
+        (lambda x: x / (x**2).sum(-1, keepdim=True).sqrt(), [1e-4, -1e-4, 5e-5]),
+    ],
+)
+def test_a_reference_does_not_overflow_between_its_steps_in_float16(reference, values):
+    op = define("(Tensor x) -> Tensor", lambda x: reference(x.float()).to(x.dtype))
+    thunder_ext.register(op, reference=reference)
+    jitted, x = jit(fn := lambda x: op(-x)), -torch.tensor([values], device=DEVICE).half()
+    jitted(randn(1, 3, dtype=torch.float16))
+    torch.testing.assert_close(jitted(x), fn(x), rtol=2e-3, atol=6e-8)
+    assert_fused(jitted, op)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "reference",
+    [
+        pytest.param(lambda x: ((x * 37.3).float() - 100).to(x.dtype), id="a cast up"),
+        pytest.param(lambda x: (x.float() * 37.3).to(x.dtype) - 100, id="a cast down"),
+        pytest.param(lambda x: (x * 37.3).round() - 100, id="round"),
+        pytest.param(lambda x: (x * 37.3 - 100).to(torch.int32), id="an integer result"),
+    ],
+)
+def test_a_reference_keeps_the_rounding_at_its_casts_and_where_it_quantizes(reference, dtype):
+    thunder_ext.register(op := define("(Tensor x) -> Tensor", reference), reference=reference)
+    jitted, x = jit(fn := lambda x: op(-x)), -torch.linspace(2, 4, 999, device=DEVICE).to(dtype)
+    assert torch.equal(jitted(x), fn(x))
+    assert_fused(jitted, op)
+
+
+@pytest.mark.parametrize("place", ["reference", "neighbour"])
+@pytest.mark.parametrize(
+    "extreme",
+    ["s.amax(-1, True)", "s.amin(-1)[:, None]", "s.max()", "s.view(8, 8, 8).amax(-1).view(64, 1)", "s.minimum(x[:1])"],
+)
+@pytest.mark.mostly_slow
+def test_an_extreme_in_16_bits_is_one_of_its_elements(place, extreme):
+    body = eval(f"lambda x: (s := x * 0.37, s - {extreme} == 0)[1] * x")
+    op = define("(Tensor x) -> Tensor", body if place == "reference" else torch.neg)
+    thunder_ext.register(op, reference=body if place == "reference" else torch.neg)
+    jitted = jit(fn := (lambda x: op(-x)) if place == "reference" else (lambda x: body(op(x))))
+    assert torch.equal(jitted(x := randn(64, 8, dtype=torch.bfloat16)), fn(x))
+    assert_fused(jitted, op)

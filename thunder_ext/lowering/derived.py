@@ -67,6 +67,10 @@ def device_of(invocation: Invocation) -> torch.device:
     return next((device for device in devices if device.type == "cuda"), devices[0])
 
 
+class _AsInTheKernel(Lowering):
+    rounds_each_step = True
+
+
 def lowered_program(
     invocation: Invocation, program: Program[object], pick: Callable[[Sequence[torch.Tensor], Any], object]
 ) -> Lowered | Reason:
@@ -80,7 +84,8 @@ def lowered_program(
         return pick(given, program.run(given, given[0].device if given else torch.device("cuda:0")))
 
     try:
-        verdict = Lowering(invocation.op.schema, Translation(reference=derived)).lower(invocation, cpu_as_cuda=True)
+        lowering = _AsInTheKernel(invocation.op.schema, Translation(reference=derived))
+        verdict = lowering.lower(invocation, cpu_as_cuda=True)
     except Exception as error:
         return Reason(f"its derived form does not fit the op ({brief(error)})", BY_HAND)
     if isinstance(verdict, Reason):

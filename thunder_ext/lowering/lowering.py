@@ -32,6 +32,9 @@ Tree = TypeVar("Tree")
 class Lowering:
     """A translation, fitted to its op's schema. A call has to pass `checker` as well as the translation's own."""
 
+    # Whether its reference stands for arithmetic that is known to be in 16 bits.
+    rounds_each_step = False
+
     def __init__(
         self, schema: Schema, translation: Translation, checker: Callable[..., bool | Decline] | None = None
     ) -> None:
@@ -80,7 +83,7 @@ class Lowering:
             if self.translator is None:
                 with blaming(author):
                     mirror = Mirror(author, arguments)
-                add = as_translator(mirror)
+                add = as_translator(mirror, rounds_each_step=self.rounds_each_step)
             else:
                 add = _calling(self.translator, *_as_proxies(arguments))
             lowered = Lowered(invocation, author, add)

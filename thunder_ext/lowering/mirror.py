@@ -21,6 +21,7 @@ from ..upstream.sizes import from_torch
 from ..upstream.steps import BoundSymbol
 from .builtins import name_of, trace_builtin
 from .formulas import formula_for
+from .rounding import without_implicit_rounding
 
 MAX_STEPS = 500
 # Adds a call to a definition, given the value of each tensor argument, and returns what its author does.
@@ -177,7 +178,7 @@ class Mirror:
             return trace_builtin(out_of_place, args, kwargs, result.dtype, device).to(result.dtype)
         return trace_builtin(call.func, args, kwargs, result.dtype, device)
 
-    def fusible_lines(self) -> tuple[list[TensorProxy], list[BoundSymbol], object]:
+    def fusible_lines(self, *, rounds_each_step: bool = True) -> tuple[list[TensorProxy], list[BoundSymbol], object]:
         """Inputs, lines and result of a trace of its own, all of which nvFuser takes. Raises Blocked otherwise."""
         ends: list[tuple[str, int]] = []
 
@@ -188,6 +189,7 @@ class Mirror:
         (inputs, result), lines = traces.scratch(trace)
         steps = [name for (name, end), start in zip(ends, [0, *(end for _, end in ends)]) for _ in range(start, end)]
         pairs = [(step, leaf) for step, line in zip(steps, lines) for leaf in _translatable_parts(line)]
+        pairs = pairs if rounds_each_step else without_implicit_rounding(pairs, tensors(result))
         needed = {proxy.name for proxy in tensors(result)}
         kept = []
         for step, leaf in reversed(pairs):
@@ -218,9 +220,9 @@ def _translatable_parts(line: BoundSymbol) -> Iterator[BoundSymbol]:
             yield from _translatable_parts(sub)
 
 
-def as_translator(mirror: Mirror) -> Adder:
+def as_translator(mirror: Mirror, *, rounds_each_step: bool = True) -> Adder:
     """A function that adds the mirrored lines to `fd`, given the nvFuser value of each tensor argument."""
-    inputs, lines, result = mirror.fusible_lines()
+    inputs, lines, result = mirror.fusible_lines(rounds_each_step=rounds_each_step)
 
     def translate(fd: FusionDefinition, operands: Sequence[NvValue]) -> list[object]:
         values = nvfuser.value_map()

@@ -99,7 +99,7 @@ class Memory:
     def _add(self, line: BoundSymbol) -> None:
         inputs, outputs, call = traces.unique(traces.tensor_inputs(line)), traces.tensor_outputs(line), call_of(line)
         if line.sym.name == "rounded":
-            # It stands for the cast before it, whose result is no view.
+            # It stands for the op before it, whose result is no view.
             self._places[outputs[0].name] = dataclasses.replace(self[inputs[0]], storage=next(self._new_storage))
             return
         keeps_order = call is None and (line.sym.name in _KEEPING_ORDER or _only_casts(line))

@@ -9,6 +9,7 @@ import torch
 
 from ...errors import ThunderExtError, UnsupportedCallError, brief
 from ...lowering.builtins import trace_builtin
+from ...lowering.rounding import EXTREMES, narrows
 from ...ops.invocation import Invocation
 from ...ops.operator import is_function_class
 from ...planning.tracing import trace_call
@@ -17,7 +18,7 @@ from ...treatments import Finder
 from ...upstream import graphs, origins, passes, sizes, steps, traces
 from ...upstream.proxies import TensorProxy, TensorSpec, tensors, torch_dtype
 from .ops import Amount, Op, Value, examples_in, map_arguments
-from .traceable import PRODUCTS, unpacks
+from .traceable import PRODUCTS, is_view, unpacks
 
 # Their result's dtype is what the program says, also under autocast.
 _CASTS = ("to", "type_as", "float", "copy_")
@@ -36,6 +37,7 @@ class Untraceable(Exception):
 def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None:
     """While tracing: add each op's lines, and its result to `values`."""
     memo: dict[Hashable, Invocation] = {}
+    ranked = _read_by_extremes(ops)
     for number, op in enumerate(ops):
         file, line = graphs.source_of(op.node)
         origins.begin(origins.Origin(number, line), file)
@@ -51,7 +53,7 @@ def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None
                 result = trace_call(find(op.custom), args, kwargs, dict(op.modes.autocast), memo)
                 values[op.node] = tuple(tensors(result)) if is_function_class(op.custom) else result
             else:
-                values[op.node] = _builtin(op, args, kwargs)
+                values[op.node] = _builtin(op, args, kwargs, is_ranked=op.node in ranked)
         except UnsupportedCallError as error:
             raise Untraceable(
                 {number: Reason(f"a trace cannot hold it: {error}", "Change the call as that says.")}
@@ -63,6 +65,15 @@ def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None
     origins.end()
 
 
+def _read_by_extremes(ops: Sequence[Op]) -> set[Value]:
+    """Directly, or through views."""
+    found: set[Value] = set()
+    for op in reversed(ops):
+        if op.custom is None and (op.name in EXTREMES or (op.node in found and is_view(op))):
+            found.update(op.reads)
+    return found
+
+
 def _returns_its_argument(op: Op) -> bool:
     """As a cast to its own dtype does: history and all, also under `no_grad`. Layouts are the planner's matter."""
     if op.custom is not None or op.destinations or op.name == "contiguous" or "memory_format" in op.kwargs:
@@ -70,7 +81,7 @@ def _returns_its_argument(op: Op) -> bool:
     return bool(op.args) and isinstance(op.args[0], torch.fx.Node) and op.example is graphs.value_of(op.args[0])
 
 
-def _builtin(op: Op, args: Sequence[object], kwargs: dict[str, object]) -> object:
+def _builtin(op: Op, args: Sequence[object], kwargs: dict[str, object], *, is_ranked: bool) -> object:
     expected = examples_in(op.node) or examples_in(op.destinations)
     dtype, device = expected[0].dtype, expected[0].device
     if device.type in dict(op.modes.autocast) and _is_cast_by_autocast(op, dtype):
@@ -86,6 +97,9 @@ def _builtin(op: Op, args: Sequence[object], kwargs: dict[str, object]) -> objec
         raise NotImplementedError("it would get another shape or dtype than in torch")
     if op.name in _ROUNDINGS and _rounds(torch_dtype(args[0]), dtype):
         return _ROUNDED(result)
+    if is_ranked and isinstance(result, TensorProxy) and not op.destinations:
+        parts = [part for line in steps.lines_since(start) for part in traces.primitives(line)]
+        return _ROUNDED(result) if parts and narrows(parts[-1]) else result
     return result
 
 
