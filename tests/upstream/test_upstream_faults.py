@@ -350,3 +350,15 @@ def test_a_checkpoint_that_dynamo_cannot_trace_runs_eagerly():
     fn = lambda x: checkpoint(inner, x, use_reentrant=False)
     torch.compile(fn, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1, requires_grad=True))
     assert graphs == []
+
+
+@pytest.mark.nvfuser
+def test_a_maximum_is_rounded_and_its_operand_is_not():
+    """`EXTREMES` in lowering/rounding.py"""
+
+    def fn(x):
+        scaled = x * 0.37
+        return scaled - scaled.amax(-1, True)
+
+    x = randn(64, 8, dtype=torch.bfloat16)
+    assert fn(x).amax(-1).eq(0).all() and not jit(fn)(x).amax(-1).eq(0).all()
