@@ -40,7 +40,8 @@ def _draw_models(axes: Axes, rows: Rows) -> None:
         raise ValueError("no model as written was timed under both `compile` and `ours`, in one mode")
     bars = axes.bar(range(len(speeds)), [*speeds.values()], 0.6, color=BARS["fused"][1])
     axes.bar_label(bars, fmt="%.2f", fontsize=8, label_type="center")
-    axes.set_xticks(range(len(speeds)), ["\n".join(case) for case in speeds], fontsize=6)
+    labels = ["\n".join(case).replace("reduce-", "reduce-\n") for case in speeds]
+    axes.set_xticks(range(len(speeds)), labels, fontsize=6)
     axes.set_title("Whole models, against torch.compile in the same mode", loc="left")
     axes.set_ylabel("× as fast as torch.compile")
 
