@@ -32,7 +32,10 @@ def test_the_chart_puts_whole_models_first():
     chains = [ROW, {**ROW, "way": "opaque", "us": 4}]
     first, second = chart.draw(chains, rows).axes
     assert [[bar.get_height() for bar in axes.patches] for axes in (first, second)] == [[2, 0.5], [4]]
-    assert [label.get_text() for label in first.get_xticklabels()] == ["m\ntrain\ndefault", "m\ntrain\nreduce-overhead"]
+    assert [label.get_text() for label in first.get_xticklabels()] == [
+        "m\ntrain\ndefault",
+        "m\ntrain\nreduce-\noverhead",
+    ]
     with pytest.raises(ValueError, match="under both"):
         chart.draw(chains, rows[:1])
 
