@@ -629,3 +629,16 @@ def test_a_view_of_a_written_tensor_gets_no_gradient_from_the_tensor_that_gives_
         viewed.sum().backward()
         assert weight.grad is None
         torch.testing.assert_close(x.grad, -x.detach().sin())
+
+
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
+def test_two_results_that_are_one_tensor_each_pass_on_their_gradient(used):
+    def fn(x, y):
+        result = x.sin() * 2
+        shaped = y[:, :1].expand_as(result)
+        with torch.no_grad():
+            same = result.contiguous()
+        return shaped, *((same, result)[n] for n in used)
+
+    assert_like_eager(runner := compiled(fn), fn, randn(4, 4, grad=True), randn(4, 4))
+    assert regions(runner)

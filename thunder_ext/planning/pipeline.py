@@ -10,6 +10,7 @@ from ..config import Settings
 from ..errors import UnsupportedCallError
 from ..pass_log import listed, run_passes
 from ..upstream import traces
+from ..upstream.proxies import Proxy
 from ..upstream.steps import BoundSymbol
 from ..upstream.traces import TraceCtx
 from . import habits, launches, writes
@@ -97,6 +98,27 @@ def functionalize(draft: Draft) -> Draft:
     return dataclasses.replace(draft, lines=rewriter.lines, has_writes=True)
 
 
+def separate_results(draft: Draft) -> Draft:
+    """Of a tensor that is returned twice, Thunder's backward would take only one of the two gradients."""
+    *lines, end = draft.lines
+    names = [proxy.name for proxy in traces.returned(end)]
+    if not draft.trains or len({*names}) == len(names):
+        return draft
+    flow = Flow(draft.trains)
+    for line in lines:
+        flow.follow(line)
+    latest: dict[str, Proxy] = {}
+
+    def own(proxy: Proxy) -> Proxy:
+        is_repeated = proxy.name in latest and flow.needs(proxy)
+        latest[proxy.name] = traces.prims.shallow_copy(latest[proxy.name]) if is_repeated else proxy
+        return latest[proxy.name]
+
+    with traces.recording(draft.trace, lines):
+        end = traces.returning_each(end, own)
+    return draft.with_lines([*lines, end])
+
+
 def choose_gradients(draft: Draft) -> Draft:
     lines: list[BoundSymbol] = []
     with traces.recording(draft.trace, lines):
@@ -127,6 +149,7 @@ PASSES: tuple[Pass, ...] = listed(
     refuse_visible_overwrites,
     infer_layouts,
     functionalize,
+    separate_results,
     choose_gradients,
     attach_audits,
     "effects:pin_effects",

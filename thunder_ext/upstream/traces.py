@@ -190,7 +190,11 @@ def returned(bsym: BoundSymbol) -> list[Proxy]:
 
 
 def returning(bsym: BoundSymbol, replacements: dict[str, Proxy]) -> BoundSymbol:
-    output = tuple(replacements.get(p.name, p) if isinstance(p, Proxy) else p for p in bsym.args[0]["output"])
+    return returning_each(bsym, lambda proxy: replacements.get(proxy.name, proxy))
+
+
+def returning_each(bsym: BoundSymbol, replace: Callable[[Proxy], Proxy]) -> BoundSymbol:
+    output = tuple(replace(p) if isinstance(p, Proxy) else p for p in bsym.args[0]["output"])
     return bsym.from_bsym(args=({**bsym.args[0], "output": output},))
 
 
