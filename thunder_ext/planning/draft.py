@@ -16,6 +16,11 @@ from .flow import Flow
 from .memory import Memory, Place
 
 
+def fusing_executor() -> nvfuser.FusionExecutor | None:
+    """While compiling: nvFuser's, if anything can fuse."""
+    return next(filter(nvfuser.is_nvfuser, compilation.executors()), None)
+
+
 @dataclass(frozen=True, eq=False)
 class Draft:
     # It names new values. Its own lines are those that planning began with.
@@ -35,7 +40,7 @@ class Draft:
     @classmethod
     def of(cls, trace: TraceCtx, inputs: Mapping[str, Place]) -> Draft:
         """While compiling."""
-        executor = next(filter(nvfuser.is_nvfuser, compilation.executors()), None)
+        executor = fusing_executor()
         trains = compilation.builds_backward() and any(t.requires_grad for t in proxies.tensors(trace.args))
         return cls(trace, trace.bound_symbols, inputs, executor, trains, Flow(trains))
 

@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 
 from ..lowering.builtins import RELU
 from ..runtime.products import ActivatedLinear
-from ..upstream import compilation, cublas, nvfuser, traces
+from ..upstream import cublas, nvfuser, traces
 from ..upstream.proxies import TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque
 from ..upstream.traces import TraceCtx, ltorch
+from .draft import fusing_executor
 from .products import ACTIVATED_LINEAR, is_of_matrices
 
 
 def with_epilogues(trace: TraceCtx) -> TraceCtx:
     """While compiling a trace that has no backward."""
-    if (executor := next(filter(nvfuser.is_nvfuser, compilation.executors()), None)) is None:
+    if (executor := fusing_executor()) is None:
         return trace
     readers: dict[str, list[BoundSymbol]] = collections.defaultdict(list)
     for line in trace.bound_symbols:

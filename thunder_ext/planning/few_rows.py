@@ -11,12 +11,13 @@ from torch.nn import functional
 
 from ..ir.graph import ELEMENTWISE
 from ..partition import barriers
-from ..upstream import compilation, nvfuser, steps, traces
+from ..upstream import nvfuser, steps, traces
 from ..upstream.nvfuser_types import FusionDefinition, NvValue, ValueMap
 from ..upstream.proxies import TensorProxy, TensorSpec
 from ..upstream.steps import BoundSymbol, Opaque, Step
 from ..upstream.traces import TraceCtx, ltorch
 from .call import call_of
+from .draft import fusing_executor
 from .memory import Place
 
 _NAME = "linear_as_a_sum"
@@ -30,7 +31,7 @@ _KEEPING_PLACES = ELEMENTWISE | {"set", "define_scalar", "broadcast_in_dim", "co
 
 def with_sums(trace: TraceCtx, inputs: Mapping[str, Place]) -> TraceCtx:
     """While compiling a trace that has no backward. `inputs` has the place of each of its tensors, by name."""
-    executor = next(filter(nvfuser.is_nvfuser, compilation.executors()), None)
+    executor = fusing_executor()
     rest = [_as_a_sum(line, inputs, executor) or line for line in trace.bound_symbols] if executor else []
     if not any(map(is_a_sum, rest)):
         return trace
