@@ -9,7 +9,7 @@ import thunder
 import torch
 
 from tests.support import compiled, define, randn
-from thunder_ext import Plugin, register
+from thunder_ext import Plugin, explain, register
 
 
 class Scale(torch.nn.Module):
@@ -136,6 +136,7 @@ def test_nothing_of_the_first_call_stays_alive(front):
     del x
     gc.collect()
     assert [tensor() for tensor in given] == [None, None]
+    assert len(explain(runner).calls) == 1
 
 
 def test_a_jitted_function_keeps_no_argument_and_no_module_alive():
