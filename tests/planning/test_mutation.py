@@ -642,3 +642,19 @@ def test_two_results_that_are_one_tensor_each_pass_on_their_gradient(used):
 
     assert_like_eager(runner := compiled(fn), fn, randn(4, 4, grad=True), randn(4, 4))
     assert regions(runner)
+
+
+@pytest.mark.filterwarnings("error::thunder_ext.FallbackWarning")
+def test_a_write_gets_its_value_where_every_layer_computes_an_equal_one():
+    def fn(x, w):
+        first = w.neg()
+        y = (w.sin() + first) @ w
+        second = w.neg()
+        y = (y.sin() * first + second) @ w
+        third = w.neg()
+        y = y.sin() + second + third
+        x.copy_(third)
+        return y
+
+    assert_like_eager(runner := compiled(fn), fn, randn(4, 4), randn(4, 4))
+    assert len(regions(runner)) == 3

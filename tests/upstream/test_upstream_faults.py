@@ -28,6 +28,22 @@ def test_a_read_is_moved_after_a_write():
     torch.testing.assert_close(jit(fn)(r.clone(), x), (r + x).sin() * (r + x))
 
 
+@pytest.mark.nvfuser
+def test_merging_equal_lines_loses_a_value():
+    """upstream/merging.py"""
+
+    def fn(w):
+        first = w.neg()
+        x = (w.sin() + first) @ w
+        second = w.neg()
+        x = (x.sin() * first + second) @ w
+        third = w.neg()
+        return x.sin() + second + third, third
+
+    with pytest.raises((KeyError, UnboundLocalError)):
+        jit(fn)(randn(4, 4))
+
+
 @pytest.mark.gpu
 def test_nvfuser_writes_a_strided_destination_as_if_it_were_contiguous():
     """The contiguity checks in planning/writes.py and runtime/region.py"""

@@ -125,7 +125,7 @@ def test_name_exists(name):
     "name",
     [
         "ex",
-        "nvFuserExecutor",
+        "nvFuserExecutor.cse",
         "register_supported",
         "get_translator",
         "getnv",

@@ -20,7 +20,7 @@ from thunder.executors import passes
 from thunder.extend import OperatorExecutor
 from thunder.transforms.autodiff import grad_transform_on_trace, split_into_forward_and_backward
 
-from . import origins, shortcuts, stack
+from . import merging, origins, shortcuts, stack
 from .proxies import Proxy
 from .traces import callable_of, piece, tensor_outputs, unique
 
@@ -43,7 +43,7 @@ def compiling(executors: Sequence[Executor], options: dict[str, object], fn: Cal
         thunder._get_cache_info().update(
             default_dtype=torch.get_default_dtype(), default_device=torch.get_default_device()
         )
-        listed = (origins.CARRIER, *executors)
+        listed = (origins.CARRIER, *map(merging.with_checked_merging, executors))
         data = CompileData(fn=fn, executors_list=listed, compile_options=options, disable_preprocessing=True)
         with compile_data_and_stats(data, CompileStats()), langctx(Languages.TORCH):
             return fn()
