@@ -279,6 +279,8 @@ def test_a_reference_may_have_a_number_on_the_left(formula, dtype):
         (lambda x: 1 / (1 + torch.exp(-x)), [-12.0, -11.5, 1.0]),
         (lambda x: x * (x * x).mean(-1, keepdim=True).rsqrt(), [1000.0, -300.0, 2.0]),
         (lambda x: x / (x**2).sum(-1, keepdim=True).sqrt(), [1e-4, -1e-4, 5e-5]),
+        (lambda x: x * x / x.abs().amax(-1, True), [1000.0, -300.0, 2.0]),
+        (lambda x: x / (x * x / 64).amax(-1, True), [1000.0, -300.0, 2.0]),
     ],
 )
 def test_a_reference_does_not_overflow_between_its_steps_in_float16(reference, values):
