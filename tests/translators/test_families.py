@@ -32,7 +32,7 @@ def as_tuple(results):
 
 def completed(family, sample):
     defaults = {name: parameter.default for name, parameter in family.parameters.items()}
-    return {**defaults, **sample, **family._fixed}
+    return {**defaults, **sample, **family._mapping.fixed}
 
 
 def calling(op):
@@ -43,7 +43,7 @@ def op_of(family, sample):
     """A custom op of the parameters that are not fixed, and its arguments. Its backward is autograd's."""
     arguments = completed(family, sample)
     signature = inspect.signature(family.reference, eval_str=True)
-    names = [name for name in signature.parameters if name not in family._fixed]
+    names = [name for name in signature.parameters if name not in family._mapping.fixed]
 
     def compute(*args):
         results = as_tuple(family.reference(**completed(family, dict(zip(names, args)))))

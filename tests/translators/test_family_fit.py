@@ -277,6 +277,6 @@ def test_fix_takes_what_the_annotation_allows():
     def reference(x, anything, unknown: "Absent", sizes: list[int], scale: float = None): ...  # noqa: F821, RUF013
 
     given = {"anything": "a", "unknown": 1, "sizes": (1, 2), "scale": None}
-    assert Family("mine", reference, reference).fix(**given)._fixed == given
+    assert Family("mine", reference, reference).fix(**given)._mapping.fixed == given
     given = {"scale": 1, "zero_point": None, "dtype": torch.int8}
-    assert quantize.fix(**given)._fixed == given
+    assert quantize.fix(**given)._mapping.fixed == given

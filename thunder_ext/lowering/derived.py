@@ -67,10 +67,6 @@ def device_of(invocation: Invocation) -> torch.device:
     return next((device for device in devices if device.type == "cuda"), devices[0])
 
 
-class _AsInTheKernel(Lowering):
-    rounds_each_step = True
-
-
 def lowered_program(
     invocation: Invocation, program: Program[object], pick: Callable[[Sequence[torch.Tensor], Any], object]
 ) -> Lowered | Reason:
@@ -84,7 +80,7 @@ def lowered_program(
         return pick(given, program.run(given, given[0].device if given else torch.device("cuda:0")))
 
     try:
-        lowering = _AsInTheKernel(invocation.op.schema, Translation(reference=derived))
+        lowering = Lowering(invocation.op.schema, Translation(reference=derived), rounds_each_step=True)
         verdict = lowering.lower(invocation, cpu_as_cuda=True)
     except Exception as error:
         return Reason(f"its derived form does not fit the op ({brief(error)})", BY_HAND)

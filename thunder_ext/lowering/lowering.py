@@ -32,16 +32,20 @@ Tree = TypeVar("Tree")
 class Lowering:
     """A translation, fitted to its op's schema. A call has to pass `checker` as well as the translation's own."""
 
-    # Whether its reference stands for arithmetic that is known to be in 16 bits.
-    rounds_each_step = False
-
     def __init__(
-        self, schema: Schema, translation: Translation, checker: Callable[..., bool | Decline] | None = None
+        self,
+        schema: Schema,
+        translation: Translation,
+        checker: Callable[..., bool | Decline] | None = None,
+        *,
+        rounds_each_step: bool = False,
     ) -> None:
         def fit(fn: Callable[..., object] | None, role: str, *extras: str) -> Fitted | None:
             return None if fn is None else schema.fit(fn, role, extras)
 
         self.translation = translation
+        # Whether its reference stands for arithmetic that is known to be in 16 bits.
+        self._rounds_each_step = rounds_each_step
         self.translator = fit(translation.translator, "translator", "fd", "lc_to_nv_map")
         self.checkers = [schema.fit(fn, "checker") for fn in (translation.checker, checker) if fn is not None]
         self.reference = fit(translation.reference, "reference")
@@ -83,7 +87,7 @@ class Lowering:
             if self.translator is None:
                 with blaming(author):
                     mirror = Mirror(author, arguments)
-                add = as_translator(mirror, rounds_each_step=self.rounds_each_step)
+                add = as_translator(mirror, rounds_each_step=self._rounds_each_step)
             else:
                 add = _calling(self.translator, *_as_proxies(arguments))
             lowered = Lowered(invocation, author, add)

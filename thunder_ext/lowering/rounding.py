@@ -17,7 +17,7 @@ from ..upstream.steps import BoundSymbol
 Step = tuple[str, BoundSymbol]
 
 _HALVES = (torch.float16, torch.bfloat16)
-_OWN_CASTS = ("to", "type", "type_as", "half", "bfloat16", "float")
+OWN_CASTS = ("to", "type", "type_as", "half", "bfloat16", "float")
 _QUANTIZING = ("round", "floor", "ceil", "trunc")
 # Their result is rounded when it is broadcast. So must their operand be, or `x - x.max()` would nowhere be zero.
 EXTREMES = ("amax", "amin", "max", "min", "maximum", "minimum")
@@ -34,9 +34,9 @@ def without_implicit_rounding(steps: Sequence[Step], results: Sequence[TensorPro
     kept: list[Step] = []
     for name, line in steps:
         line = traces.swap_inputs(line, same)
-        if name not in _OWN_CASTS and narrows(line) and line.output.name not in operands:
+        if name not in OWN_CASTS and narrows(line) and line.output.name not in operands:
             unrounded[line.output.name] = line.args[0]
-        elif name not in _OWN_CASTS and _casts(line, _HALVES, (torch.float32,)) and line.args[0].name in unrounded:
+        elif name not in OWN_CASTS and _casts(line, _HALVES, (torch.float32,)) and line.args[0].name in unrounded:
             same[line.output.name] = unrounded[line.args[0].name]
         kept.append((name, line))
     return kept

@@ -9,7 +9,7 @@ import torch
 
 from ...errors import ThunderExtError, UnsupportedCallError, brief
 from ...lowering.builtins import trace_builtin
-from ...lowering.rounding import EXTREMES, narrows
+from ...lowering.rounding import EXTREMES, OWN_CASTS, narrows
 from ...ops.invocation import Invocation
 from ...ops.operator import is_function_class
 from ...planning.tracing import trace_call
@@ -22,7 +22,6 @@ from .traceable import PRODUCTS, is_view, unpacks
 
 # Their result's dtype is what the program says, also under autocast.
 _CASTS = ("to", "type_as", "float", "copy_")
-_ROUNDINGS = ("to", "type_as", "float", "half", "bfloat16")
 # Thunder would remove a cast together with a later one back, and likewise their gradients.
 _ROUNDED = steps.composite("rounded", traces.prims.shallow_copy, lambda grad, y, x: traces.prims.shallow_copy(grad))
 
@@ -95,7 +94,7 @@ def _builtin(op: Op, args: Sequence[object], kwargs: dict[str, object], *, is_ra
         raise NotImplementedError("it has no formula")
     if examples_in(op.node) and not _is_like(tensors(result), expected):
         raise NotImplementedError("it would get another shape or dtype than in torch")
-    if op.name in _ROUNDINGS and _rounds(torch_dtype(args[0]), dtype):
+    if op.name in OWN_CASTS and _rounds(torch_dtype(args[0]), dtype):
         return _ROUNDED(result)
     if is_ranked and isinstance(result, TensorProxy) and not op.destinations:
         parts = [part for line in steps.lines_since(start) for part in traces.primitives(line)]
