@@ -242,3 +242,9 @@ def test_simulating_an_op_that_is_not_registered_gives_the_remedy():
     op = define("(Tensor x) -> Tensor", torch.neg)
     with pytest.raises(NotImplementedError, match="scratch:: is called, and is not registered. Call thunder_ext"):
         thunder_ext.testing.simulate(lambda x: op(x))(torch.ones(2))
+
+
+@pytest.mark.parametrize("plain", [torch.tanh, lambda x: x.tanh()], ids=["built in", "written"])
+def test_a_reference_in_the_translators_place_is_refused_at_once(plain):
+    with pytest.raises(thunder_ext.RegistrationError, match="pass it as reference="):
+        thunder_ext.register(define("(Tensor x) -> Tensor", torch.tanh), plain)

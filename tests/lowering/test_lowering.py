@@ -279,8 +279,6 @@ def test_a_reference_may_have_a_number_on_the_left(formula, dtype):
         (lambda x: 1 / (1 + torch.exp(-x)), [-12.0, -11.5, 1.0]),
         (lambda x: x * (x * x).mean(-1, keepdim=True).rsqrt(), [1000.0, -300.0, 2.0]),
         (lambda x: x / (x**2).sum(-1, keepdim=True).sqrt(), [1e-4, -1e-4, 5e-5]),
-        (lambda x: x * x / x.abs().amax(-1, True), [1000.0, -300.0, 2.0]),
-        (lambda x: x / (x * x / 64).amax(-1, True), [1000.0, -300.0, 2.0]),
     ],
 )
 def test_a_reference_does_not_overflow_between_its_steps_in_float16(reference, values):
@@ -312,7 +310,11 @@ def test_a_reference_keeps_the_rounding_at_its_casts_and_where_it_quantizes(refe
 @pytest.mark.parametrize("place", ["reference", "neighbour"])
 @pytest.mark.parametrize(
     "extreme",
-    ["s.amax(-1, True)", "s.amin(-1)[:, None]", "s.max()", "s.view(8, 8, 8).amax(-1).view(64, 1)", "s.minimum(x[:1])"],
+    [
+        *("s.amax(-1, True)", "s.amin(-1)[:, None]", "s.max()", "s.view(8, 8, 8).amax(-1).view(64, 1)"),
+        *("s.minimum(x[:1])", "s.abs().amax(-1, True)", "s.float().amax(-1, True).to(x.dtype)"),
+        *("torch.where(x > 0, s, -9.0).amax(-1, True)", "(x * 0.37).amax(-1, True)"),
+    ],
 )
 @pytest.mark.mostly_slow
 def test_an_extreme_in_16_bits_is_one_of_its_elements(place, extreme):

@@ -115,3 +115,10 @@ def test_an_op_between_two_regions_is_listed():
         ("x", ("nvFusion0",)),
         ("y", ("torch",)),
     ]
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+def test_built_ins_on_the_cpu_are_told_why_they_do_not_fuse(simulate):
+    fn = torch.compile(lambda x: x.sin() + 1, backend="thunder_ext", options={"simulate": simulate})
+    fn(torch.ones(4))
+    assert ("Nothing fuses on the CPU" in str(thunder_ext.explain(fn))) != simulate

@@ -19,37 +19,26 @@ Step = tuple[str, BoundSymbol]
 _HALVES = (torch.float16, torch.bfloat16)
 OWN_CASTS = ("to", "type", "type_as", "half", "bfloat16", "float")
 _QUANTIZING = ("round", "floor", "ceil", "trunc")
-# Their result is rounded when it is broadcast. So must their operand be, or `x - x.max()` would nowhere be zero.
+# Their result is rounded when it is broadcast. So must each step beside them be, or `y / y.abs().max()` could pass one.
 EXTREMES = ("amax", "amin", "max", "min", "maximum", "minimum")
 
 
 def without_implicit_rounding(steps: Sequence[Step], results: Sequence[TensorProxy]) -> list[Step]:
     """A quantizer keeps all of it, since there a rounding decides between two codes."""
     has_codes = any(not dtype.is_floating_point or dtype.itemsize == 1 for dtype in map(torch_dtype, results))
-    if has_codes or any(line.sym.name in _QUANTIZING for _, line in steps):
+    if has_codes or any(line.sym.name in _QUANTIZING or name in EXTREMES for name, line in steps):
         return [*steps]
-    operands = _operands_of_extremes(steps)
     unrounded: dict[str, Proxy] = {}
     same: dict[str, Proxy] = {}
     kept: list[Step] = []
     for name, line in steps:
         line = traces.swap_inputs(line, same)
-        if name not in OWN_CASTS and narrows(line) and line.output.name not in operands:
+        if name not in OWN_CASTS and narrows(line):
             unrounded[line.output.name] = line.args[0]
         elif name not in OWN_CASTS and _casts(line, _HALVES, (torch.float32,)) and line.args[0].name in unrounded:
             same[line.output.name] = unrounded[line.args[0].name]
         kept.append((name, line))
     return kept
-
-
-def _operands_of_extremes(steps: Sequence[Step]) -> set[str]:
-    """Their names, and those of what they are made from since the last rounding."""
-    names: set[str] = set()
-    for name, line in reversed(steps):
-        leads_to_one = any(proxy.name in names for proxy in line.flat_proxy_outs) and not narrows(line)
-        if name in EXTREMES or leads_to_one:
-            names.update(proxy.name for proxy in line.flat_proxy_args)
-    return names
 
 
 def narrows(line: BoundSymbol) -> bool:

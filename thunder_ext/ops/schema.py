@@ -66,6 +66,8 @@ class Schema:
             signature = inspect.signature(fn)
         except ValueError:
             signature = inspect.signature(lambda *args, **kwargs: None)  # Built-in functions hide theirs.
+            if extras:
+                raise self._misfit(fn, role, signature, extras, "a built-in function takes no `fd`") from None
         theirs = [p for p in signature.parameters.values() if p.name not in extras]
         slots = [p.name for p in theirs if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         named = {p.name for p in theirs if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}

@@ -26,6 +26,7 @@ from .program import Given, Node, Program, TracedLeg, UnfusedCall, calls_in
 
 _BROKEN = "Dynamo made {} graphs, and what ran between them is not listed."
 _NO_GRAPH = "The call ran eagerly, since Dynamo is turned off, as it is under a dispatch mode."
+_ON_THE_CPU = 'Nothing fuses on the CPU. Move the tensors to a GPU, or use options={"simulate": True}.'
 # The planner adds these lines for its own sake, under the origin of the op that follows.
 _COPIES = ("eager_layout", "eager_copy", "separate_copy")
 
@@ -44,11 +45,18 @@ def program_of_call(fn: Callable[..., object], call: log.Call, frames: Sequence[
     _add_state(program, fn, is_whole)
     for unseen in [*(found for frame in frames for found in at_breaks(frame)), *dict.fromkeys(call.eager)]:
         program.legs += _unseen_calls(unseen)
+    program.notes += [_ON_THE_CPU] if program.nodes and all(map(_is_left_on_the_cpu, call.visits)) else []
     program.notes += [_NO_GRAPH] if call.is_unread else []
     program.notes += [_BROKEN.format(len(call.visits))] if len(call.visits) > 1 else []
     program.notes += [f"Dynamo broke its graph: {text}." for text in breaks]
     program.notes += [*dict.fromkeys(f"{unseen.reason}." for unseen in call.eager if not unseen.ops)]
     return program
+
+
+def _is_left_on_the_cpu(visit: log.Visit) -> bool:
+    values = examples_in((visit.schedule.inputs, visit.schedule.outputs))
+    is_simulated = visit.graph.compiler.fuses_on(torch.device("cpu"))
+    return not is_simulated and all(value.device.type == "cpu" for value in values)
 
 
 def _unseen_calls(unseen: Unseen) -> list[UnfusedCall]:

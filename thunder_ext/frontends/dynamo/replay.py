@@ -18,7 +18,7 @@ from ...treatments import Finder
 from ...upstream import graphs, origins, passes, sizes, steps, traces
 from ...upstream.proxies import TensorProxy, TensorSpec, tensors, torch_dtype
 from .ops import Amount, Op, Value, examples_in, map_arguments
-from .traceable import PRODUCTS, is_view, unpacks
+from .traceable import PRODUCTS, unpacks
 
 # Their result's dtype is what the program says, also under autocast.
 _CASTS = ("to", "type_as", "float", "copy_")
@@ -36,7 +36,7 @@ class Untraceable(Exception):
 def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None:
     """While tracing: add each op's lines, and its result to `values`."""
     memo: dict[Hashable, Invocation] = {}
-    ranked = _read_by_extremes(ops)
+    rounds_each_step = any(map(_is_an_extreme, ops))
     for number, op in enumerate(ops):
         file, line = graphs.source_of(op.node)
         origins.begin(origins.Origin(number, line), file)
@@ -52,7 +52,7 @@ def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None
                 result = trace_call(find(op.custom), args, kwargs, dict(op.modes.autocast), memo)
                 values[op.node] = tuple(tensors(result)) if is_function_class(op.custom) else result
             else:
-                values[op.node] = _builtin(op, args, kwargs, is_ranked=op.node in ranked)
+                values[op.node] = _builtin(op, args, kwargs, is_rounded=rounds_each_step)
         except UnsupportedCallError as error:
             raise Untraceable(
                 {number: Reason(f"a trace cannot hold it: {error}", "Change the call as that says.")}
@@ -64,13 +64,8 @@ def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None
     origins.end()
 
 
-def _read_by_extremes(ops: Sequence[Op]) -> set[Value]:
-    """Directly, or through views."""
-    found: set[Value] = set()
-    for op in reversed(ops):
-        if op.custom is None and (op.name in EXTREMES or (op.node in found and is_view(op))):
-            found.update(op.reads)
-    return found
+def _is_an_extreme(op: Op) -> bool:
+    return op.custom is None and op.name in EXTREMES and any(x.is_floating_point() for x in examples_in(op.node))
 
 
 def _returns_its_argument(op: Op) -> bool:
@@ -80,7 +75,7 @@ def _returns_its_argument(op: Op) -> bool:
     return bool(op.args) and isinstance(op.args[0], torch.fx.Node) and op.example is graphs.value_of(op.args[0])
 
 
-def _builtin(op: Op, args: Sequence[object], kwargs: dict[str, object], *, is_ranked: bool) -> object:
+def _builtin(op: Op, args: Sequence[object], kwargs: dict[str, object], *, is_rounded: bool) -> object:
     expected = examples_in(op.node) or examples_in(op.destinations)
     dtype, device = expected[0].dtype, expected[0].device
     if device.type in dict(op.modes.autocast) and _is_cast_by_autocast(op, dtype):
@@ -96,7 +91,7 @@ def _builtin(op: Op, args: Sequence[object], kwargs: dict[str, object], *, is_ra
         raise NotImplementedError("it would get another shape or dtype than in torch")
     if op.name in OWN_CASTS and _rounds(torch_dtype(args[0]), dtype):
         return _ROUNDED(result)
-    if is_ranked and isinstance(result, TensorProxy) and not op.destinations:
+    if is_rounded and isinstance(result, TensorProxy) and not op.destinations:
         parts = [part for line in steps.lines_since(start) for part in traces.primitives(line)]
         return _ROUNDED(result) if parts and narrows(parts[-1]) else result
     return result
