@@ -658,3 +658,17 @@ def test_a_write_gets_its_value_where_every_layer_computes_an_equal_one():
 
     assert_like_eager(runner := compiled(fn), fn, randn(4, 4), randn(4, 4))
     assert len(regions(runner)) == 3
+
+
+def test_a_view_can_be_written_after_its_base_has_gained_a_history():
+    def fn(x, w):
+        rows = x[:2]
+        x[0] = w.sin()
+        copy = rows.clone()
+        with torch.no_grad():
+            seen = copy.cos() + 1
+        rows.mul_(2)
+        return seen, x
+
+    assert_like_eager(runner := compiled(fn), fn, randn(4, 4), randn(4, grad=True))
+    assert regions(runner)

@@ -29,7 +29,7 @@ from .compiler import Compiler
 from .cutting import VIEW_OUTSIDE, Stretch, Surroundings, cut, with_reasons
 from .first_run import FirstRun
 from .loss import with_large_chunks, with_lean_losses
-from .ops import Amount, Listing, Modes, Op, listing_of, storages_in
+from .ops import Amount, Listing, Modes, Op, examples_in, listing_of, storages_in
 from .piece import Piece, TooManyTraces, structure_of
 from .replay import Untraceable
 from .schedule import Schedule, Stage, values_in
@@ -136,6 +136,8 @@ class Graph:
             for target, node in self.custom_ops_inside(op):
                 file, line = graphs.source_of(node)
                 self.compiler.requirement.refuse(target, f"{file}:{line}", called_inside(op.name))
+        elif op.modes.grad and any(x.requires_grad and fakes.is_view(x) for x in examples_in(op.destinations)):
+            run = _on_current_views(run, [number for number, x in enumerate(args) if x in op.destinations])
         return Stage(run if op.modes == entry else in_modes(op.modes, run), args, kwargs, op.node, op)
 
     def custom_ops_inside(self, op: Op) -> list[tuple[Target | OpOverloadPacket, Node]]:
@@ -163,6 +165,17 @@ def _givens(listing: Listing, stages: Sequence[Stage]) -> list[Stage]:
         elif value in listing.constants:
             givens.append(Stage(functools.partial(listing.constants.get, value), [], {}, value))
     return givens
+
+
+def _on_current_views(write: Callable[..., T], written: Sequence[int]) -> Callable[..., T]:
+    """Torch takes a view for a leaf until an op has read it since its base gained a history. That op may be fused."""
+
+    def run(*args: Any, **kwargs: object) -> T:
+        for number in written:
+            _ = args[number].grad_fn
+        return write(*args, **kwargs)
+
+    return run
 
 
 def in_modes(modes: Modes, inner: Callable[..., T]) -> Callable[..., T]:
