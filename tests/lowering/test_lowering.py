@@ -324,3 +324,24 @@ def test_an_extreme_in_16_bits_is_one_of_its_elements(place, extreme):
     jitted = jit(fn := (lambda x: op(-x)) if place == "reference" else (lambda x: body(op(x))))
     assert torch.equal(jitted(x := randn(64, 8, dtype=torch.bfloat16)), fn(x))
     assert_fused(jitted, op)
+
+
+@pytest.mark.parametrize("place", ["reference", "neighbour"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        *("s - s.clamp(max=0.25)", "s.relu() - s", "s.abs() - s", "s - torch.where(x > 0, s, -9.0)"),
+        *("s - s.masked_fill(x > 0, -9.0)", "s.topk(1).values - s"),
+        "1 - (s - (low := s.min(-1, True).values)) / (s.max(-1, True).values - low)",
+        "1 - (s - (ends := s.aminmax(dim=-1, keepdim=True))[0]) / (ends[1] - ends[0])",
+    ],
+)
+@pytest.mark.mostly_slow
+def test_skipped_rounding_leaves_the_sign_of_a_difference_to_a_selected_element(place, formula):
+    body = eval(f"lambda x: (s := x * 1.7, ({formula}).sign())[1]")
+    op = define("(Tensor x) -> Tensor", body if place == "reference" else torch.neg)
+    thunder_ext.register(op, reference=body if place == "reference" else torch.neg)
+    jitted = jit(fn := (lambda x: op(-x)) if place == "reference" else (lambda x: body(op(x))))
+    assert torch.equal(jitted(x := randn(64, 33, dtype=torch.bfloat16)), fn(x))
+    if place == "neighbour" or ("low" not in formula and "ends" not in formula):
+        assert_fused(jitted, op)

@@ -20,7 +20,9 @@ _HALVES = (torch.float16, torch.bfloat16)
 OWN_CASTS = ("to", "type", "type_as", "half", "bfloat16", "float")
 _QUANTIZING = ("round", "floor", "ceil", "trunc")
 # Their result is rounded when it is broadcast. So must each step beside them be, or `y / y.abs().max()` could pass one.
-EXTREMES = ("amax", "amin", "max", "min", "maximum", "minimum")
+EXTREMES = ("amax", "amin", "max", "min", "maximum", "minimum", "aminmax", "topk", "sort", "kthvalue", "median")
+# These pass their operand on in 16 bits, so its other readers have to get it rounded too, or `y.abs() < y` could hold.
+SELECTING = ("clamp", "clamp_min", "clamp_max", "clip", "relu", "relu6", "hardtanh", "abs", "where", "masked_fill")
 
 
 def without_implicit_rounding(steps: Sequence[Step], results: Sequence[TensorProxy]) -> list[Step]:
@@ -28,12 +30,13 @@ def without_implicit_rounding(steps: Sequence[Step], results: Sequence[TensorPro
     has_codes = any(not dtype.is_floating_point or dtype.itemsize == 1 for dtype in map(torch_dtype, results))
     if has_codes or any(line.sym.name in _QUANTIZING or name in EXTREMES for name, line in steps):
         return [*steps]
+    selected = {proxy.name for name, line in steps if name in SELECTING for proxy in line.flat_proxy_args}
     unrounded: dict[str, Proxy] = {}
     same: dict[str, Proxy] = {}
     kept: list[Step] = []
     for name, line in steps:
         line = traces.swap_inputs(line, same)
-        if name not in OWN_CASTS and narrows(line):
+        if name not in OWN_CASTS and narrows(line) and line.output.name not in selected:
             unrounded[line.output.name] = line.args[0]
         elif name not in OWN_CASTS and _casts(line, _HALVES, (torch.float32,)) and line.args[0].name in unrounded:
             same[line.output.name] = unrounded[line.args[0].name]

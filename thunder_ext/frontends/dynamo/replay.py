@@ -9,7 +9,7 @@ import torch
 
 from ...errors import ThunderExtError, UnsupportedCallError, brief
 from ...lowering.builtins import trace_builtin
-from ...lowering.rounding import EXTREMES, OWN_CASTS, narrows
+from ...lowering.rounding import EXTREMES, OWN_CASTS, SELECTING, narrows
 from ...ops.invocation import Invocation
 from ...ops.operator import is_function_class
 from ...planning.tracing import trace_call
@@ -36,7 +36,7 @@ class Untraceable(Exception):
 def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None:
     """While tracing: add each op's lines, and its result to `values`."""
     memo: dict[Hashable, Invocation] = {}
-    rounds_each_step = any(map(_is_an_extreme, ops))
+    rounded = _rounded_as_in_eager(ops)
     for number, op in enumerate(ops):
         file, line = graphs.source_of(op.node)
         origins.begin(origins.Origin(number, line), file)
@@ -52,7 +52,7 @@ def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None
                 result = trace_call(find(op.custom), args, kwargs, dict(op.modes.autocast), memo)
                 values[op.node] = tuple(tensors(result)) if is_function_class(op.custom) else result
             else:
-                values[op.node] = _builtin(op, args, kwargs, is_rounded=rounds_each_step)
+                values[op.node] = _builtin(op, args, kwargs, is_rounded=op.node in rounded)
         except UnsupportedCallError as error:
             raise Untraceable(
                 {number: Reason(f"a trace cannot hold it: {error}", "Change the call as that says.")}
@@ -64,8 +64,23 @@ def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None
     origins.end()
 
 
-def _is_an_extreme(op: Op) -> bool:
-    return op.custom is None and op.name in EXTREMES and any(x.is_floating_point() for x in examples_in(op.node))
+def _rounded_as_in_eager(ops: Sequence[Op]) -> set[Value]:
+    """The results whose rounding a comparison would show."""
+    if any(_meets_an_extreme(op.node) for op in ops if op.custom is None):
+        return {op.node for op in ops}
+    selected = (value for op in ops if op.custom is None and op.name in SELECTING for value in op.reads)
+    return {value for value in selected if isinstance(value, torch.fx.Node) and len(value.users) > 1}
+
+
+def _meets_an_extreme(node: torch.fx.Node) -> bool:
+    """Whether it is one, or reads one that may have run as it is, or one of its several results."""
+    near = [node, *node.all_input_nodes, *(whole for x in node.all_input_nodes for whole in x.all_input_nodes)]
+    extremes = [x for x in near if x.op.startswith("call") and _function_name(x) in EXTREMES]
+    return any(example.is_floating_point() for example in examples_in(extremes))
+
+
+def _function_name(node: torch.fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def _returns_its_argument(op: Op) -> bool:
