@@ -307,6 +307,13 @@ def test_a_reference_keeps_the_rounding_at_its_casts_and_where_it_quantizes(refe
     assert_fused(jitted, op)
 
 
+def placed(body, place):
+    """A registered op, and a function in which `body` is that op's reference or its neighbour."""
+    reference = body if place == "reference" else torch.neg
+    thunder_ext.register(op := define("(Tensor x) -> Tensor", reference), reference=reference)
+    return op, (lambda x: op(-x)) if place == "reference" else (lambda x: body(op(x)))
+
+
 @pytest.mark.parametrize("place", ["reference", "neighbour"])
 @pytest.mark.parametrize(
     "extreme",
@@ -319,9 +326,8 @@ def test_a_reference_keeps_the_rounding_at_its_casts_and_where_it_quantizes(refe
 @pytest.mark.mostly_slow
 def test_an_extreme_in_16_bits_is_one_of_its_elements(place, extreme):
     body = eval(f"lambda x: (s := x * 0.37, s - {extreme} == 0)[1] * x")
-    op = define("(Tensor x) -> Tensor", body if place == "reference" else torch.neg)
-    thunder_ext.register(op, reference=body if place == "reference" else torch.neg)
-    jitted = jit(fn := (lambda x: op(-x)) if place == "reference" else (lambda x: body(op(x))))
+    op, fn = placed(body, place)
+    jitted = jit(fn)
     assert torch.equal(jitted(x := randn(64, 8, dtype=torch.bfloat16)), fn(x))
     assert_fused(jitted, op)
 
@@ -339,9 +345,10 @@ def test_an_extreme_in_16_bits_is_one_of_its_elements(place, extreme):
 @pytest.mark.mostly_slow
 def test_skipped_rounding_leaves_the_sign_of_a_difference_to_a_selected_element(place, formula):
     body = eval(f"lambda x: (s := x * 1.7, ({formula}).sign())[1]")
-    op = define("(Tensor x) -> Tensor", body if place == "reference" else torch.neg)
-    thunder_ext.register(op, reference=body if place == "reference" else torch.neg)
-    jitted = jit(fn := (lambda x: op(-x)) if place == "reference" else (lambda x: body(op(x))))
+    op, fn = placed(body, place)
+    jitted = jit(fn)
     assert torch.equal(jitted(x := randn(64, 33, dtype=torch.bfloat16)), fn(x))
     if place == "neighbour" or ("low" not in formula and "ends" not in formula):
         assert_fused(jitted, op)
+    else:
+        assert_not_fused(jitted, op)

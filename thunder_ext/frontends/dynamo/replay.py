@@ -66,15 +66,16 @@ def replay(ops: Sequence[Op], values: dict[Value, object], find: Finder) -> None
 
 def _rounded_as_in_eager(ops: Sequence[Op]) -> set[Value]:
     """The results whose rounding a comparison would show."""
-    if any(_meets_an_extreme(op.node) for op in ops if op.custom is None):
+    if _meet_an_extreme({op.node for op in ops if op.custom is None}):
         return {op.node for op in ops}
     selected = (value for op in ops if op.custom is None and op.name in SELECTING for value in op.reads)
     return {value for value in selected if isinstance(value, torch.fx.Node) and len(value.users) > 1}
 
 
-def _meets_an_extreme(node: torch.fx.Node) -> bool:
-    """Whether it is one, or reads one that may have run as it is, or one of its several results."""
-    near = [node, *node.all_input_nodes, *(whole for x in node.all_input_nodes for whole in x.all_input_nodes)]
+def _meet_an_extreme(nodes: set[torch.fx.Node]) -> bool:
+    """Whether one is among them, or they read one that may have run as it is, or one of its several results."""
+    read = {x for node in nodes for x in node.all_input_nodes}
+    near = nodes | read | {whole for x in read for whole in x.all_input_nodes}
     extremes = [x for x in near if x.op.startswith("call") and _function_name(x) in EXTREMES]
     return any(example.is_floating_point() for example in examples_in(extremes))
 
