@@ -581,3 +581,10 @@ def test_a_model_of_kernels_runs_with_no_interpreter():
     assert calls[1].derived.startswith("def Norm(x, w):") and calls[1].derived.splitlines()[1].strip() in str(
         explain(fn)
     )
+
+
+@pytest.mark.skipif(ON_GPU, reason="the kernel runs")
+def test_check_says_that_a_kernel_needs_a_gpu():
+    thunder_ext.register(op := as_op(launchers.tripled), reference=lambda x: x * 3)
+    with pytest.raises(AssertionError, match="is a Triton kernel, and there is no GPU"):
+        thunder_ext.testing.check(op, randn(5, 7))

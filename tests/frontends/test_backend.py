@@ -105,6 +105,38 @@ class Doubled(torch.autograd.Function):
         return grad * 7
 
 
+class Tripled(Doubled):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 3
+
+
+class Holder(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.act = function.apply
+
+    def forward(self, x):
+        return self.act(x + 1).tanh()
+
+
+def test_a_function_that_a_module_holds_fuses_with_its_neighbours():
+    register(Doubled, reference=lambda x: x * 2)
+    runner = compiled(model := Holder(Doubled))
+    assert_like_eager(runner, model, randn(9, grad=True))
+    assert_fused_with(runner, Doubled, "add", "tanh")
+    model.act = Tripled.apply
+    assert_like_eager(runner, model, randn(9, grad=True))
+
+
+def test_an_argument_with_fields_need_not_be_a_tuple(double):
+    class Settings:
+        _fields, scale = ("scale",), 3
+
+    runner = compiled(lambda x, settings: double(x) * settings.scale)
+    torch.testing.assert_close(runner(x := randn(9), Settings()), x * 6)
+
+
 @pytest.mark.parametrize(
     ("step", "name", "reason"),
     [

@@ -68,3 +68,28 @@ def test_values(name):
 def test_half_precision_is_summed_in_float32():
     x = torch.full((3, 4096), 200.0, dtype=torch.float16, device=DEVICE)
     fused_call(lambda x, y: x.norm(dim=-1) + functional.mse_loss(x, y), x, x * 0)
+
+
+@pytest.mark.parametrize("shape", [(6, 5), (1, 5), (6, 1)])
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        *("x.topk(k).values", "x.topk(k).indices", "x.argsort(-1)[:, :k]", "x.cumsum(-1)[:, :k]", "x.gather(1, at)"),
+        *("x.index_select(1, at[0])", "x[:, at[0]]", "functional.pad(x, (0, k - n))"),
+        "functional.embedding(at[:, 0], x.T[:, :1]).expand(-1, k)",
+    ],
+)
+@pytest.mark.mostly_slow
+def test_few_picked_elements_are_broadcast(formula, count, shape):
+    """nvFuser learns late that such a dimension has size one."""
+    picked = eval(f"lambda x, at, k, n: {formula}")
+    k = min(count, n := shape[1])
+
+    def reference(x, at):
+        return (s := x * 1.7)[:, None] - picked(s, at, k, n)[..., None]
+
+    thunder_ext.register(op := define("(Tensor x, Tensor at) -> Tensor", reference), reference=reference)
+    at = torch.arange(k, device=DEVICE).flip(0).repeat(shape[0], 1)
+    assert_like_eager(fn := jit(lambda x, at: op(x, at) * 2), lambda x, at: reference(x, at) * 2, randn(*shape), at)
+    assert thunder_ext.explain(fn).calls[0].fused != ("topk" in formula and k == 1 < n)

@@ -337,7 +337,7 @@ def test_an_extreme_in_16_bits_is_one_of_its_elements(place, extreme):
     "formula",
     [
         *("s - s.clamp(max=0.25)", "s.relu() - s", "s.abs() - s", "s - torch.where(x > 0, s, -9.0)"),
-        *("s - s.masked_fill(x > 0, -9.0)", "s.topk(1).values - s"),
+        *("s - s.masked_fill(x > 0, -9.0)", "s.topk(1).values - s", "s.topk(2).values[:, :1] - s"),
         "1 - (s - (low := s.min(-1, True).values)) / (s.max(-1, True).values - low)",
         "1 - (s - (ends := s.aminmax(dim=-1, keepdim=True))[0]) / (ends[1] - ends[0])",
     ],
@@ -348,7 +348,7 @@ def test_skipped_rounding_leaves_the_sign_of_a_difference_to_a_selected_element(
     op, fn = placed(body, place)
     jitted = jit(fn)
     assert torch.equal(jitted(x := randn(64, 33, dtype=torch.bfloat16)), fn(x))
-    if place == "neighbour" or ("low" not in formula and "ends" not in formula):
+    if place == "neighbour" or not any(word in formula for word in ("low", "ends", "topk(1)")):
         assert_fused(jitted, op)
     else:
         assert_not_fused(jitted, op)

@@ -78,6 +78,7 @@ REACHED = [
     "thunder.torch:checkpoint",
     "torch:ops.higher_order.autograd_function_apply",
     "torch._dynamo.variables:SkipFunctionVariable.call_function",
+    "torch._dynamo.variables:UserMethodVariable.call_function",
     "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
     "torch._dynamo.variables.misc:AutogradFunctionVariable.call_obj_hasattr",
     "torch._dynamo.variables.misc:AutogradFunctionVariable.var_getattr",

@@ -26,6 +26,7 @@ from .mirror import Adder, Blocked, Mirror, as_translator
 from .translation import Decline, Translation
 
 _ONE_GPU = "Put all of the call's tensors on one GPU."
+_USE_AMAX = "Use `amax` or `amin` with keepdim=True, and `argmax` or `argmin` for the index."
 Tree = TypeVar("Tree")
 
 
@@ -95,9 +96,15 @@ class Lowering:
             return Reason(f"its reference {blocked}", blocked.remedy)
         if any(node.op in graph.REDUCTIONS and not node.operands[0].shape for node in lowered.graph.needed()):
             return Reason(f"its {author.role} reduces a tensor with no dimensions", "Give that tensor a dimension.")
+        if any(map(_takes_the_top_one, lowered.graph.needed())):
+            return Reason(f"its {author.role} takes `topk` of one, on which nvFuser crashes", _USE_AMAX)
         if lowered.graph.uses(graph.RANDOM):
             return Reason("its translator draws random numbers", reasons.DRAW_OUTSIDE)
         return lowered
+
+
+def _takes_the_top_one(node: graph.Node) -> bool:
+    return node.op == "topk" and node.result.shape.count(1) > node.operands[0].shape.count(1)
 
 
 def _as_proxies(arguments: object) -> tuple[Sequence[object], list[TensorProxy]]:

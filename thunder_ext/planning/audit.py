@@ -16,7 +16,7 @@ from ..ir.evaluate import NotEvaluable
 from ..kernels.attempts import Distrusted
 from ..lowering.derived import BY_HAND
 from ..reasons import Reason
-from ..upstream import checkpoints, fakes
+from ..upstream import checkpoints, fakes, triton
 from ..upstream.proxies import tensors, with_torch_sizes
 from .call import Call, pack
 from .sides import ON_LARGE_VALUES, Sides
@@ -200,7 +200,7 @@ def _runs_on_other_values(sides: Sides, inputs: Sequence[torch.Tensor]) -> bool:
 
 
 def _why_not(error: Exception) -> str:
-    return "Triton needs a GPU" if "0 active drivers" in str(error) else brief(error)
+    return "Triton needs a GPU" if triton.lacks_a_gpu(error) else brief(error)
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -25,7 +25,7 @@ from ..planning.memory import Place
 from ..planning.sides import Sides
 from ..planning.tracing import trace_call
 from ..runtime.simulation import simulated_executors
-from ..upstream import nvfuser, passes, traces
+from ..upstream import nvfuser, passes, traces, triton
 from ..upstream.proxies import TensorSpec, describe, leaves, tensors
 from .variants import map_tensors, with_dtype
 
@@ -143,9 +143,12 @@ class Trial:
     def _original(self, wanted: Sequence[int]) -> _Outcome | None:
         try:
             return self._observe(self._op, self._plain, wanted)
-        except Exception:
+        except Exception as error:
             if self._is_variant:
                 return None
+            if triton.lacks_a_gpu(error):
+                remedy = "Run this test on a GPU, or set TRITON_INTERPRET=1 before Triton is imported."
+                raise self._failure(f"the original is a Triton kernel, and there is no GPU. {remedy}") from None
             raise
 
     def _differentiable_inputs(self) -> list[int]:

@@ -10,6 +10,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from ..reasons import Reason
 from .library import OpOverloadPacket, Target
@@ -86,7 +87,7 @@ def note_arguments(running: DynamoFrameType, frame: Frame) -> None:
                 frame.repeated[spelling] = first[id(value)]
         elif isinstance(value, (bool, int, float, str)):
             found[spelling] = repr(value)
-        elif depth and hasattr(type(value), "_fields"):
+        elif depth and pytree.is_namedtuple_instance(value):
             for name, item in zip(value._fields, value):
                 add(f"{spelling}.{name}", item, depth - 1)
         elif depth and type(value) in (list, tuple, dict):

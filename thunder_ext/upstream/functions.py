@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, DictGetItemSource
-from torch._dynamo.variables import ConstantVariable, SkipFunctionVariable, TupleVariable, UserFunctionVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    SkipFunctionVariable,
+    TupleVariable,
+    UserFunctionVariable,
+    UserMethodVariable,
+)
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx.node import map_aggregate
@@ -26,6 +32,8 @@ from .library import Target
 if TYPE_CHECKING:
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables import VariableTracker
+
+_APPLY = vars(torch.autograd.Function)["apply"].__func__
 
 
 def _node_target(
@@ -70,6 +78,7 @@ def record_as_nodes() -> None:
     wrap(AutogradFunctionVariable, "var_getattr", _flag)
     wrap(AutogradFunctionVariable, "call_obj_hasattr", _has_flag)
     wrap(SkipFunctionVariable, "call_function", _call_skipped)
+    wrap(UserMethodVariable, "call_function", _call_method)
 
 
 def wrap(kind: type, name: str, ours: Callable[..., VariableTracker]) -> None:
@@ -106,6 +115,22 @@ def _call_skipped(
         if any(backend.predictor(function) for function in behind if isinstance(function, type)):
             others = {key: value for key, value in kwargs.items() if key not in choices}
             return UserFunctionVariable(chosen).call_function(tx, args[1:], others)
+    return as_ever()
+
+
+def _call_method(
+    backend: Backend,
+    as_ever: Callable[[], VariableTracker],
+    self: UserMethodVariable,
+    tx: InstructionTranslator,
+    args: Sequence[VariableTracker],
+    kwargs: dict[str, VariableTracker],
+) -> VariableTracker:
+    """After `module.act = Function.apply`, Dynamo would trace torch's `apply`, and break its graph there."""
+    if isinstance(self.obj, AutogradFunctionVariable) and self.fn is _APPLY is getattr(
+        self.obj.fn_cls.apply, "__func__", None
+    ):
+        return self.obj.call_method(tx, "apply", [*args], kwargs)
     return as_ever()
 
 

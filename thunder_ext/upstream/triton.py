@@ -46,6 +46,11 @@ def is_imported() -> bool:
     return "triton.runtime.autotuner" in sys.modules
 
 
+def lacks_a_gpu(error: Exception) -> bool:
+    """Whether a launch has raised this because there is none."""
+    return "0 active drivers" in str(error)
+
+
 def is_kernel(value: object) -> bool:
     """Whether it is what `triton.jit` returns, perhaps under `autotune` and `heuristics`."""
     if not is_imported():

@@ -160,7 +160,7 @@ def _also_on_the_cpu(launch: Callable[..., None]) -> Callable[..., None]:
             try:
                 launch(*args)
             except RuntimeError as error:
-                if "0 active drivers" not in str(error):
+                if not triton.lacks_a_gpu(error):
                     raise
                 raise UnsupportedCallError(f"A kernel that runs as it is needs a GPU. This {refusal}") from None
 
