@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..ops.layout import Layout
-from ..upstream import nvfuser, steps
+from ..upstream import nvfuser, simulating, steps
 from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.steps import BoundSymbol
@@ -158,7 +158,7 @@ def _translate(
     for proxy, value in zip(body.inputs, defined):
         nvfuser.bind_input(proxy, value, values)
     for line in body.lines:
-        nvfuser.translate(nvfuser.line_on_cuda(line) if body.simulated else line, fd, values)
+        nvfuser.translate(simulating.line_on_cuda(line) if body.simulated else line, fd, values)
     return Program(fd, recorder.graph, inputs), defined, [values[proxy] for proxy in body.results]
 
 

@@ -10,7 +10,7 @@ from ..lowering.lowering import Lowered
 from ..ops.invocation import Invocation
 from ..ops.layout import Layout
 from ..reasons import Reason
-from ..upstream import nvfuser, proxies, sizes, traces
+from ..upstream import nvfuser, proxies, simulating, sizes, traces
 from ..upstream.passes import Executor
 from ..upstream.steps import BoundSymbol
 from .call import Call, call_of, nvfuser_checker, nvfuser_translator
@@ -80,7 +80,7 @@ def _verdict(
         remedy = "Add nvFuser to the executors, or pass Plugin().executors(), which holds the defaults."
         return Reason("nvFuser is not among the executors given to thunder.jit", remedy)
     if treatment.gate is not None and devices:
-        device = nvfuser.device_planned_for(executor) or devices[0]
+        device = simulating.device_planned_for(executor) or devices[0]
         if (decline := treatment.gate(device)) is not None:
             return Reason(decline.reason, decline.remedy)
-    return treatment.lowering.lower(invocation, cpu_as_cuda=nvfuser.is_simulated(executor), layouts=layouts)
+    return treatment.lowering.lower(invocation, cpu_as_cuda=simulating.is_simulated(executor), layouts=layouts)

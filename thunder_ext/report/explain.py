@@ -10,7 +10,7 @@ import thunder
 from ..errors import ThunderExtError
 from ..frontends.dynamo.backend import Backend
 from ..frontends.jit import handover
-from ..upstream import compilation, dynamo, jitted, nvfuser
+from ..upstream import compilation, dynamo, jitted, simulating
 from ..upstream.traces import TraceCtx
 from .captured import program_of_call
 from .interpreted import program_of_traces
@@ -46,7 +46,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
         program, mode = program_of_call(original, plan(original, compiler, args, kwargs), ()), "planned"
     else:
         program = _program_of_last_call(fn, original, backend)
-        mode = "simulated" if any(map(nvfuser.is_simulated, compiler.executors)) else "ran"
+        mode = "simulated" if any(map(simulating.is_simulated, compiler.executors)) else "ran"
     program.keeps_order = compiler is None or compiler.options.get("fusion_type") in (None, "consecutive")
     report = Report([], [], [], mode, str(getattr(original, "__name__", type(original).__name__)))
     Reading(report, program)

@@ -22,7 +22,7 @@ from ..kernels.ways import Way
 from ..ops.layout import ALIGNMENT
 from ..partition.splitting import parts_of
 from ..reasons import Reason
-from ..upstream import compilation, fakes, nvfuser, proxies, scheduling, sizes, traces
+from ..upstream import compilation, fakes, nvfuser, proxies, scheduling, simulating, sizes, traces
 from ..upstream.nvfuser_types import FusionDefinition
 from ..upstream.proxies import Proxy, TensorSpec
 from ..upstream.steps import BoundSymbol
@@ -208,7 +208,7 @@ def take_over(line: BoundSymbol) -> BoundSymbol:
     """A line of Thunder's nvFuser executor, run by a Region."""
     devices = [TensorSpec.of(proxy).device for proxy in proxies.tensors([*line.output, *line.args])]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-    simulated = nvfuser.is_simulated(line.sym.executor)
+    simulated = simulating.is_simulated(line.sym.executor)
     body = Body(line.args, line.subsymbols, line.output, device, simulated, nvfuser.runner_of(line))
     region = Region(body, len(line.output), (), Settings.current())
     return nvfuser.region_line(line, region, line.args, line.output, line.subsymbols)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import thunder
 
-from ..upstream import compilation, nvfuser
+from ..upstream import compilation, nvfuser, simulating
 from ..upstream.passes import Executor
 from .region import take_over
 
@@ -23,7 +23,7 @@ def with_executor(executors: Sequence[Executor] | None, replacement: Executor) -
 
 
 def simulated_executors(executors: Sequence[Executor] | None, *, only_plans: bool = False) -> list[Executor]:
-    return with_executor(executors, nvfuser.simulated_executor(take_over, only_plans=only_plans))
+    return with_executor(executors, simulating.simulated_executor(take_over, only_plans=only_plans))
 
 
 def simulating_jit(
@@ -38,7 +38,7 @@ def simulating_jit(
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
     try:
-        with nvfuser.no_host_scalars():
+        with simulating.no_host_scalars():
             yield
     except NotImplementedError as error:
         # Thunder names no more of a custom op than its namespace.

@@ -25,7 +25,7 @@ from ..planning.memory import Place
 from ..planning.sides import Sides
 from ..planning.tracing import trace_call
 from ..runtime.simulation import simulated_executors
-from ..upstream import nvfuser, passes, traces, triton
+from ..upstream import nvfuser, passes, simulating, traces, triton
 from ..upstream.proxies import TensorSpec, describe, leaves, tensors
 from .variants import map_tensors, with_dtype
 
@@ -47,7 +47,7 @@ class _Compiled:
         self._cloned, inputs = cloned, tensors(values)
 
         def compile_it() -> None:
-            with passes.new_trace() as trace, nvfuser.no_host_scalars():
+            with passes.new_trace() as trace, simulating.no_host_scalars():
                 proxies = [TensorSpec.of(tensor).proxy(requires_grad=tensor.requires_grad) for tensor in inputs]
                 passes.take_arguments(trace, proxies)
                 given = [traces.ltorch.clone(t) if number in cloned else t for number, t in enumerate(proxies)]
@@ -59,7 +59,7 @@ class _Compiled:
                 self._sources = [next((n for n, x in enumerate(given) if x is t), None) for t in tensors(result)]
                 outputs = [t for t, source in zip(tensors(result), self._sources) if source is None]
                 passes.give_results(trace, [*outputs, *(given[number] for number in cloned)])
-            with nvfuser.no_host_scalars():
+            with simulating.no_host_scalars():
                 places = {proxy.name: Place.of(tensor) for proxy, tensor in zip(proxies, inputs)}
                 self._run = build(trace, pipeline.plan(trace, places))
 

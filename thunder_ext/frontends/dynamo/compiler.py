@@ -13,7 +13,7 @@ import torch
 from ...ops.operator import Target
 from ...planning.required import Requirement
 from ...treatments import Finder, registered
-from ...upstream import nvfuser
+from ...upstream import nvfuser, simulating
 from ...upstream.compilation import Transform
 from ...upstream.passes import Executor
 
@@ -53,7 +53,7 @@ class Compiler:
 
     def fuses_on(self, device: torch.device) -> bool:
         fusing = filter(nvfuser.is_nvfuser, self.executors)
-        return any(device.type == "cuda" or nvfuser.is_simulated(executor) for executor in fusing)
+        return any(device.type == "cuda" or simulating.is_simulated(executor) for executor in fusing)
 
     def keeps(self, target: Target) -> bool:
         return self.keeps_traces and registered(target) is not None

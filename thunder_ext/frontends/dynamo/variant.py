@@ -23,7 +23,7 @@ from ...planning.memory import Place
 from ...planning.products import LINEAR_GRADIENTS
 from ...reasons import WRITE_TO_A_CLONE, Reason
 from ...runtime.compiled import Compiled
-from ...upstream import fakes, graphs, keeping_sizes, nvfuser, origins, passes, sizes, traces
+from ...upstream import fakes, graphs, keeping_sizes, origins, passes, simulating, sizes, traces
 from ...upstream.proxies import TensorSpec, leaves
 from ...upstream.sizes import Size, Symbols
 from .compiler import Compiler
@@ -76,7 +76,7 @@ def compile_variant(
         keeping_sizes.install()
 
     def compile_it() -> Compiled:
-        with symbols.tracing() if varies else contextlib.nullcontext(), nvfuser.no_host_scalars():
+        with symbols.tracing() if varies else contextlib.nullcontext(), simulating.no_host_scalars():
             return _compiled(stretch, pattern, places, compiler)
 
     executors = compiler.executors if compiler.has_own_rules else [LINEAR_GRADIENTS, *compiler.executors]
