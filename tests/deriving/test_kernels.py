@@ -211,6 +211,7 @@ def test_is_refused_with_its_line(which):
     assert which in next(text for text in LINES[line::-1] if text.startswith("    if WHICH"))
 
 
+@pytest.mark.slow
 def test_a_huge_kernel_is_given_up():
     with pytest.raises(DerivationError, match="is too large to be read"):
         derive(launch)(*arguments(*SIZES[0]), "huge")

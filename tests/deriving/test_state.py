@@ -205,6 +205,7 @@ def model_with(op):
 
 
 @pytest.mark.parametrize("name", LAUNCHERS)
+@pytest.mark.mostly_slow
 def test_a_change_is_followed(name, monkeypatch):
     fn = compiled(model := model_with(as_op(LAUNCHERS[name])))
     for scale in (1.0, 3.0, 1.0):
@@ -238,6 +239,7 @@ def test_a_cache_that_is_cleared_is_followed(size):
 
 @pytest.mark.parametrize("front", ["backend", "jit"])
 @pytest.mark.parametrize("way", ["argument", "method", "attribute of a layer"])
+@pytest.mark.mostly_slow
 def test_state_that_the_caller_hands_over(front, way):
     class Taking(torch.autograd.Function):
         @staticmethod

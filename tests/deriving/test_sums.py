@@ -43,6 +43,7 @@ ORDERS = ["stretches", "strided", "tiles"]
 
 @pytest.mark.parametrize("is_max", [False, True])
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.mostly_slow
 def test_partial_results_of_uneven_length_need_no_pad(order, is_max):
     for rows in (1, 5, 7, 13, 24, 25, 29, 47, 59):
         source = assert_derived(partials, randn(rows, 5), order, is_max)

@@ -169,6 +169,7 @@ def untried_for(program, batches):
         ("mask_softmax", "train", 4),
     ],
 )
+@pytest.mark.mostly_slow
 def test_the_bytes_that_a_row_keeps_over_a_reduction(name, mode, kept, definitions):
     assert kept_bytes(program_of(name, definitions, mode).graph) == kept
 

@@ -44,6 +44,7 @@ def swiglu(a, b):
 @pytest.mark.usefixtures("_all_is_large")
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("is_custom", [False, True])
+@pytest.mark.mostly_slow
 def test_a_gated_activation_is_not_saved(is_custom, dynamic):
     op = define("(Tensor a, Tensor b) -> Tensor", swiglu)
     thunder_ext.register(op, translators.swiglu, backward="fused")
