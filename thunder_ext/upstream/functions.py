@@ -127,10 +127,11 @@ def _call_method(
     kwargs: dict[str, VariableTracker],
 ) -> VariableTracker:
     """After `module.act = Function.apply`, Dynamo would trace torch's `apply`, and break its graph there."""
-    if isinstance(self.obj, AutogradFunctionVariable) and self.fn is _APPLY is getattr(
-        self.obj.fn_cls.apply, "__func__", None
-    ):
-        return self.obj.call_method(tx, "apply", [*args], kwargs)
+    if isinstance(self.obj, AutogradFunctionVariable) and self.fn is _APPLY:
+        # An override's `super().apply` must not start the override again.
+        is_overridden = getattr(self.obj.fn_cls.apply, "__func__", None) is not _APPLY
+        if not is_overridden:
+            return self.obj.call_method(tx, "apply", [*args], kwargs)
     return as_ever()
 
 
