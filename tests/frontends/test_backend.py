@@ -135,6 +135,7 @@ def test_an_argument_with_fields_need_not_be_a_tuple(double):
 
     runner = compiled(lambda x, settings: double(x) * settings.scale)
     torch.testing.assert_close(runner(x := randn(9), Settings()), x * 6)
+    assert_fused(runner, double)
 
 
 @pytest.mark.parametrize(
