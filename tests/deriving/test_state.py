@@ -237,6 +237,99 @@ def test_a_cache_that_is_cleared_is_followed(size):
         assert only_call(fn).fused
 
 
+def raising_at_first(config):
+    @functools.cache
+    def read():
+        if config.scale == 1.0:
+            raise LookupError
+        return config.scale
+
+    def caught():
+        try:
+            return read()
+        except LookupError:
+            return 1.0
+
+    return caught
+
+
+def with_a_new_key(config):
+    read = functools.cache(lambda key: config.scale)
+    return lambda: read(lambda: None)
+
+
+def with_a_function_as_the_result(config):
+    reader = functools.cache(lambda: lambda: config.scale)
+    return lambda: reader()()
+
+
+def clearing_it(config):
+    read = functools.cache(lambda: config.scale)
+    return lambda: read.cache_clear() or read()
+
+
+def around_it(config):
+    read = functools.cache(lambda: config.scale)
+    return lambda: (lambda function: function.__wrapped__())(read)
+
+
+def evicting(config):
+    read = functools.lru_cache(1)(lambda key: config.scale)
+    return lambda: read(0) * read(1)
+
+
+def beside_it(config):
+    read = lambda: config.scale
+    cached = functools.cache(read)
+    return lambda: cached() * read()
+
+
+def inside_another_cache(config):
+    outer = functools.cache(lambda key, inner=with_a_new_key(config): inner())  # noqa: B008
+    return lambda: outer(lambda: None)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        raising_at_first,
+        with_a_new_key,
+        with_a_function_as_the_result,
+        clearing_it,
+        around_it,
+        evicting,
+        beside_it,
+        inside_another_cache,
+    ],
+)
+def test_cached_code_that_runs_again_is_followed(make):
+    config = Config()
+    fn = compiled(model := model_with(as_op(scaled_by(make(config)))))
+    for config.scale in (1.0, 3.0):
+        assert_like_eager(fn, model, randn(5, 7))
+
+
+def test_what_only_cached_code_reads_may_change():
+    config = Config()
+    read = functools.cache(lambda: config.scale)
+    fn = compiled(model := model_with(as_op(scaled_by(read))))
+    for step in range(12):
+        config.scale = step + 0.5
+        assert_like_eager(fn, model, randn(5, 7))
+    assert only_call(fn).fused
+
+
+def test_a_cache_that_is_filled_with_the_same_results_for_other_keys_is_followed():
+    scales = [1.0, 3.0]
+    read = functools.cache(lambda key: scales[key])
+    fn = compiled(model := model_with(as_op(scaled_by(lambda: read(0) + 2 * read(1)))))
+    for _ in range(2):
+        assert_like_eager(fn, model, randn(5, 7))
+        assert only_call(fn).fused
+        scales.reverse()
+        read.cache_clear()
+
+
 @pytest.mark.parametrize("front", ["backend", "jit"])
 @pytest.mark.parametrize("way", ["argument", "method", "attribute of a layer"])
 @pytest.mark.mostly_slow

@@ -19,6 +19,7 @@ import torch
 
 from ..errors import brief
 from ..upstream import library, liger, triton
+from . import caches
 from .idioms import ATTRIBUTE_LOADS, codes, may_clean_up, stores_into, variable_named
 from .refusal import StateChanged
 from .snapshots import MISSING, Read, Snapshot, Unguardable, is_changeable, is_foreign, is_plain
@@ -29,6 +30,7 @@ _FACTORIES = frozenset("empty zeros ones full arange tensor randn rand linspace 
 _UNREPEATABLE = ("random", "numpy.random", "secrets", "time", "uuid")
 _WORLD = ("os", "sys", "posix", "io", "_io", "pathlib", "datetime", "socket", "subprocess")
 _UNSEEN_BUILTINS = ("open", "input", "globals", "eval", "exec")
+_AROUND_A_CACHE = ("cache_clear", "__wrapped__")
 _TORCH_SETTINGS: dict[str, Read] = {
     "are_deterministic_algorithms_enabled": torch.are_deterministic_algorithms_enabled,
     "get_float32_matmul_precision": torch.get_float32_matmul_precision,
@@ -51,10 +53,16 @@ def watching(*scans: Scan) -> Iterator[None]:
     """Around a run of the scanned code. Raises Refused, or StateChanged once the run has changed what it reads."""
     with stopping_at({line: objection for each in scans for line, objection in each.forbidden.items()}):
         yield
-    if not all(each.snapshot.holds() for each in scans):
-        raise StateChanged
+    _raise_if_changed(scans)
     for each in scans:
         each.snapshot.note_cached_results()
+    # The results may show that more of the state matters.
+    _raise_if_changed(scans)
+
+
+def _raise_if_changed(scans: Iterable[Scan]) -> None:
+    if not all(each.snapshot.holds() for each in scans):
+        raise StateChanged
 
 
 @dataclass
@@ -67,6 +75,16 @@ class _Findings(Scan):
     taken: list[tuple[Line, str, object]] = field(default_factory=list)
     attribute_stores: dict[Line, str] = field(default_factory=dict)
     item_stores: dict[Line, str] = field(default_factory=dict)
+
+    # The functions under an unbounded cache that are yet to be looked at, and the snapshots of the code around them.
+    cached_code: list[object] = field(default_factory=list)
+    outer_snapshots: list[Snapshot] = field(default_factory=list)
+
+    def enter_cached_code(self) -> list[object]:
+        self.outer_snapshots.append(outer := self.snapshot)
+        self.snapshot = outer.of_cached_code = Snapshot()
+        functions, self.cached_code = self.cached_code, []
+        return functions
 
     def note_change(self, line: Line, value: object, objection: str) -> None:
         self.forbidden[line] = self.changed[id(value)] = objection
@@ -86,15 +104,16 @@ class _Findings(Scan):
     def finished(self, reached: Iterable[object]) -> Scan:
         # What a launcher keeps may decide whether it comes to the line that changes it.
         forbidden = {line: objection for key, objection in self.changed.items() for line in self.uses.get(key, ())}
+        snapshots = [*self.outer_snapshots, self.snapshot]
         for line, name in self.item_stores.items():
-            if name in self.snapshot.container_names:
+            if any(name in snapshot.container_names for snapshot in snapshots):
                 forbidden[line] = f"keeps something in `{name}`"
-        for line, name in self.attribute_stores.items() if self.snapshot.has_instances else ():
+        for line, name in self.attribute_stores.items() if any(each.has_instances for each in snapshots) else ():
             forbidden[line] = f"sets the attribute `{name}` of an object that may outlive it"
         forbidden, objection = forbidden | self.forbidden, self.objection
         if forbidden and objection is None and any(map(may_clean_up, reached)):
             objection = next(iter(forbidden.values()))
-        return Scan(self.launches, objection, forbidden, self.snapshot)
+        return Scan(self.launches, objection, forbidden, snapshots[0])
 
 
 def scan(function: object) -> Scan:
@@ -111,7 +130,9 @@ def scan(function: object) -> Scan:
                 waiting += filter(_may_launch, found.look_into_what_is_taken())
             except Exception as error:  # Some objects raise at any look.
                 found.objection = f"uses an object that cannot be inspected ({brief(error)})"
-    if any(id(value) not in seen for value in waiting):
+        if not waiting and found.cached_code:
+            waiting = found.enter_cached_code()
+    if any(id(value) not in seen for value in (*waiting, *found.cached_code)):
         found.objection = f"reaches more than {_MOST_FUNCTIONS} functions, too many to look through"
     return found.finished(seen.values())
 
@@ -136,9 +157,12 @@ def _reached(value: Any, found: _Findings) -> Iterator[object]:
     elif hasattr(type(value), "cache_clear") and isinstance(inner := value.__wrapped__, types.FunctionType):
         if _FACTORIES.intersection(inner.__code__.co_names):
             found.objection = f"keeps a tensor in the cache of `{inner.__name__}`"
-        if not is_foreign(inner.__module__):
+        if is_own := not is_foreign(inner.__module__):
             found.snapshot.caches.append(value)
-        yield inner
+        if is_own and caches.table_of(value) is not None:
+            found.cached_code.append(inner)
+        else:
+            yield inner
 
 
 def _contents(cell: types.CellType) -> object:
@@ -169,6 +193,9 @@ def _named_by(function: types.FunctionType, found: _Findings) -> Iterator[object
             elif op == "STORE_ATTR" and outer is not None:
                 old = outer.attribute(name).read()
                 found.note_change(line, old, f"sets the attribute `{name}` of an object that outlives it")
+            if isinstance(name, str) and name in _AROUND_A_CACHE:
+                for snapshot in (*found.outer_snapshots, found.snapshot):
+                    snapshot.cached_code_may_run = True
             if outer is None:
                 _note_local_stores(instructions, position, line, found)
             _note_settings(instructions, position, line, found)

@@ -5,11 +5,9 @@ from __future__ import annotations
 import collections
 import enum
 import functools
-import gc
 import inspect
 import itertools
 import numbers
-import operator
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -18,6 +16,7 @@ from typing import Any
 import torch
 
 from ..upstream import triton
+from . import caches
 from .refusal import Refused
 
 Read = Callable[[], object]
@@ -75,17 +74,13 @@ def _views_of(plain: Any) -> Iterator[Collection[object]]:
             yield from _views_of(member)
 
 
-def _are_the_same(now: list[object], before: list[object]) -> bool:
-    return len(now) == len(before) and all(map(operator.is_, now, before))
-
-
 def _watch_over(plain: object) -> Callable[[], bool] | None:
     """Tells that it holds the very same objects, much sooner than a summary would. None if it always does."""
     views = [*_views_of(plain)]
     lengths, members = [*map(len, views)], [*itertools.chain(*views)]
 
     def is_untouched() -> bool:
-        return [*map(len, views)] == lengths and _are_the_same([*itertools.chain(*views)], members)
+        return [*map(len, views)] == lengths and caches.are_the_same([*itertools.chain(*views)], members)
 
     return is_untouched if views else None
 
@@ -100,6 +95,9 @@ class Snapshot:
         self.has_instances = False
         # Functions under `functools.lru_cache`.
         self.caches: list[Any] = []
+        # What is read only inside those whose cache is unbounded. It does not matter while each call finds its result.
+        self.of_cached_code: Snapshot | None = None
+        self.cached_code_may_run = False
 
     def holds(self) -> bool:
         for read, value, is_untouched, summary in [*self._places.values()]:
@@ -107,7 +105,7 @@ class Snapshot:
                 continue
             if summary is None or _summary(now) != summary:
                 return False
-        return True
+        return not self.cached_code_may_run or self.of_cached_code is None or self.of_cached_code.holds()
 
     def note(self, key: object, read: Read) -> Any:
         """Returns what it reads."""
@@ -135,13 +133,18 @@ class Snapshot:
     def note_cached_results(self) -> None:
         """After a run, which may have made them. Raises Refused."""
         for cached in self.caches:
-            results = _results_of(cached)
-            self.note((id(cached), "results"), functools.partial(_still_has, cached, results, _inside(cached)))
+            results = caches.results_of(cached)
+            self.note((id(cached), "results"), caches.watch_over(cached))
+            if (table := caches.table_of(cached)) is not None:
+                # An object may be a new key at each call, and as a result it may bring code along.
+                self.cached_code_may_run |= not (is_plain(table) and caches.has_kept_every_call(cached))
             try:
                 for number in results:
                     self.note_all_in(self.note((number, "result"), functools.partial(results.get, number)))
             except Unguardable as error:
                 raise Refused(f"keeps {error} in the cache of `{cached.__name__}`, which cannot be guarded") from None
+        if self.of_cached_code is not None:
+            self.of_cached_code.note_cached_results()
 
     def _parts_of(self, value: Any) -> Iterator[object]:
         kind = type(value)
@@ -190,26 +193,6 @@ class Snapshot:
             if is_changeable(value):
                 self.container_names.add(name)
             yield value
-
-
-def _results_of(cached: Any) -> dict[int, object]:
-    """By id. Only the collector is shown them: in a dict, or if the cache is bounded, beside a dict of links."""
-    parts = [x for x in gc.get_referents(cached) if x is not vars(cached) and x is not cached.__wrapped__]
-    if cached.cache_info().maxsize is None:
-        return {id(result): result for part in parts if type(part) is dict for result in part.values()}
-    links = [x for x in parts if type(x) is dict and type(next(iter(x.values()), None)).__name__ == "_lru_list_elem"]
-    left = collections.Counter(map(id, parts)) - collections.Counter(id(x) for each in links for x in (each, *each))
-    return {id(part): part for part in parts if id(part) in left} if links else {}
-
-
-def _inside(cached: Any) -> list[object]:
-    """Its results, among other things."""
-    parts = gc.get_referents(cached)
-    return [*parts, *(value for part in parts if type(part) is dict for value in part.values())]
-
-
-def _still_has(cached: Any, results: dict[int, object], inside: list[object]) -> bool:
-    return not results or _are_the_same(_inside(cached), inside) or results.keys() <= _results_of(cached).keys()
 
 
 def _item(container: Any, position: int) -> object:
