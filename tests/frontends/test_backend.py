@@ -215,6 +215,35 @@ def test_the_empty_start_of_a_cache_parts_no_op_from_its_neighbours(double):
     assert_fused_with(runner, double, "cat")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize(
+    "step", [lambda x, y: x % y, lambda x, y: x % -3, lambda x, y: 7 % x], ids=["x%y", "x%n", "n%x"]
+)
+def test_the_remainder_operator_fuses(double, step, dtype):
+    x, y = (torch.tensor(values, device=DEVICE).to(dtype) for values in ([-7.25, 5.5, 3, -1, 2], [3, -4, 2, 2, -1.5]))
+    fn = lambda x, y: step(double(x), y) + 1
+    assert_like_eager(runner := compiled(fn), fn, x, y)
+    assert_fused_with(runner, double, "remainder")
+
+
+def test_a_remainder_keeps_torchs_gradient(double):
+    fn = lambda x, y: double(x) % y
+    assert_like_eager(runner := compiled(fn), fn, randn(8, grad=True), randn(8, grad=True))
+    assert "gradient of it is missing" in str(explain(runner))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, w: x.view(1, 1, 8).sum((0, 1)), lambda x, w: nn.functional.linear(x * 2 + 1, w, w[0]).view(-1, 8)],
+    ids=["sum", "linear"],
+)
+def test_a_region_may_give_nothing_but_views(fn, grad):
+    runner = compiled(fn, strict=True)
+    for _ in range(4):
+        assert_like_eager(runner, fn, randn(1, 1, 8, grad=grad), randn(8, 8, grad=grad))
+
+
 def test_a_registration_reaches_the_next_call():
     op = define("(Tensor x) -> Tensor", torch.neg)
     runner, x = compiled(lambda x: op(x.sin())), randn(4)

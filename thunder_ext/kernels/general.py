@@ -25,7 +25,7 @@ from ..upstream import sizes
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, with_torch_sizes
 from .compiling import Automatic, Kernel, Plan, Whole, can_be_repeated
 from .repeating import Repeater
-from .ways import Builder, Way, as_one_list
+from .ways import Builder, Way, as_one_list, without_kernels
 
 _log = logging.getLogger("thunder_ext.launch")
 
@@ -58,7 +58,7 @@ class General:
         if (matches := self._matches(definition, args)) is None:
             return None
         if not matches:
-            return Way(definition.runner([], len(args)), None, None if self._body.simulated else [], is_general=True)
+            return dataclasses.replace(without_kernels(definition, self._body), is_general=True)
         builder = Builder(definition, self._body, args, fast_math=self._fast_math, aligned=aligned)
         kernels, runs = [], []
         for (template, numbers), program, examples in zip(matches, builder.programs, builder.examples):

@@ -110,6 +110,8 @@ class Maker:
     def _way(
         self, definition: Definition, args: Sequence[TensorOrNumber], aligned: bool, unfused: Callable[[], Runner]
     ) -> Way | None:
+        if not definition.stages:
+            return ways.without_kernels(definition, self.body)
         if self.body.simulated:
             return ways.simulated(definition, self.body)
         builder = ways.Builder(definition, self.body, args, fast_math=self._settings.fast_math, aligned=aligned)

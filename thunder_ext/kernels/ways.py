@@ -47,6 +47,11 @@ def by_torch(definition: Definition, body: Body) -> Runner:
     return definition.runner(runs, len(body.inputs))
 
 
+def without_kernels(definition: Definition, body: Body) -> Way:
+    """For a region whose results are all views of its arguments."""
+    return Way(by_torch(definition, body), None, None if body.simulated else [])
+
+
 def simulated(definition: Definition, body: Body) -> Way | None:
     """None where a GPU would be refused too."""
     if any(stage.program.graph.writes and not stage.program.can_be_whole for stage in definition.stages):

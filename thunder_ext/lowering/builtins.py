@@ -198,6 +198,8 @@ _REPAIRED: dict[str, Callable[..., TensorProxy]] = {
     "log_softmax": _log_softmax,
     "pow": _pow,
     "pow_": lambda x, exponent: ltorch.copy_(x, _pow(x, exponent)),
+    # Thunder's tensors have no `%`.
+    "remainder": lambda input, other: ltorch.remainder(input, other),
     "sum": _sum,
     "mean": _mean,
     # Dynamo gives `torch.rms_norm`, and Thunder knows only the one in `functional`.

@@ -27,6 +27,8 @@ def definition_of(line: BoundSymbol, binding: Binding | None) -> Callable[[], st
     def text() -> str:
         try:
             stages = [stage.program.fd for stage in define(body, [*map(_stand_in, body.inputs)]).stages]
+            if not stages:
+                return "# No kernel: its results are views of its inputs."
             if len(stages) == 1:
                 return str(stages[0] if last is None else last).strip()
             return "\n\n".join(f"# Stage {n} of {len(stages)}\n{str(fd).strip()}" for n, fd in enumerate(stages, 1))

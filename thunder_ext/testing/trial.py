@@ -147,7 +147,10 @@ class Trial:
             if self._is_variant:
                 return None
             if triton.lacks_a_gpu(error):
-                remedy = "Run this test on a GPU, or set TRITON_INTERPRET=1 before Triton is imported."
+                remedy = (
+                    "Run this test on a GPU. For a custom_op with a written reference, "
+                    "it is enough to set TRITON_INTERPRET=1 before Triton is imported."
+                )
                 raise self._failure(f"the original is a Triton kernel, and there is no GPU. {remedy}") from None
             raise
 

@@ -44,9 +44,9 @@ _FUSIBLE = _words(
     copy zero fill setitem
     arange empty empty_like full full_like ones ones_like zeros zeros_like new_empty new_full new_ones new_zeros"""
 )
-# Thunder's gradients of these differ from torch's at a kink, or are NaN where an unused branch overflows.
+# Thunder's gradients of these are missing, differ from torch's at a kink, or are NaN where an unused branch overflows.
 _WITHOUT_GRADIENT_ONLY = _words(
-    "atan2 celu elu floor_divide glu hardsigmoid hardswish hardtanh max min mish relu6 selu"
+    "atan2 celu elu floor_divide glu hardsigmoid hardswish hardtanh max min mish relu6 remainder selu"
 )
 _REDUCTIONS = _words("sum mean amax amin max min var var_mean std softmax log_softmax logsumexp layer_norm rms_norm")
 _CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
@@ -124,7 +124,7 @@ def _why_not_builtin(op: Op, executors: Sequence[Executor]) -> Reason | None:
     if op.name == "detach" and op.example.requires_grad:
         return Reason("a later write gives its result a history of its own", WRITE_TO_A_CLONE)
     if any(example.requires_grad for example in op.made) and not _has_torchs_gradient(op):
-        return Reason("Thunder's gradient of it is not torch's at some values")
+        return Reason("Thunder's gradient of it is missing, or is not torch's at some values")
     if op.name in ("max", "min") and (len(op.args) > 1 or op.kwargs):
         return Reason("Thunder lacks this form of it")
     if op.name in _REDUCTIONS and not _is_a_plain_reduction(op):
