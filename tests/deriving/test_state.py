@@ -21,7 +21,7 @@ from tests.deriving.launchers import gate
 from tests.deriving.oracle import real_kernels
 from tests.deriving.test_fusing import as_op, only_call
 from tests.support import assert_like_eager, compiled, jit, randn
-from thunder_ext import Plugin, UnsupportedCallError, derive
+from thunder_ext import Plugin, UnsupportedCallError, derive, explain
 from thunder_ext.deriving.snapshots import Snapshot
 
 pytestmark = pytest.mark.nvfuser
@@ -309,6 +309,20 @@ def test_cached_code_that_runs_again_is_followed(make):
         assert_like_eager(fn, model, randn(5, 7))
 
 
+def test_a_cache_by_a_size_that_varies_is_named():
+    read = functools.cache(lambda rows: rows / 4)
+
+    class Sized(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return gate(x, x, read(x.shape[0]))
+
+    fn = compiled(model := model_with(Sized.apply))
+    for rows in (5, 6):
+        assert_like_eager(fn, model, randn(rows, 7))
+    assert any("looks up a size that varies" in (call.reason or "") for call in explain(fn).calls)
+
+
 def test_what_only_cached_code_reads_may_change():
     config = Config()
     read = functools.cache(lambda: config.scale)
@@ -431,6 +445,44 @@ def test_a_change_before_the_backward_raises_once():
     with pytest.raises(UnsupportedCallError, match="Reading was derived .* changed since the forward. Run the forward"):
         gradient(fn, x, config, scale=3.0)
     torch.testing.assert_close(gradient(fn, x, config, scale=3.0), gradient(model, x, config, scale=3.0))
+
+
+def caching_in_backward(config, size):
+    read = functools.lru_cache(size)(lambda: config.scale)
+    return read, reading_in_backward(types.SimpleNamespace(read=read))
+
+
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize("backward_follows", [False, True])
+def test_a_cache_that_deriving_has_filled_too_early_raises_once(size, backward_follows):
+    config, x = Config(), randn(5, 7, grad=True)
+    (read, ours), (_, model) = caching_in_backward(config, size), caching_in_backward(config, size)
+    y = (fn := compiled(ours))(x)
+    config.scale = 3.0
+    with pytest.raises(UnsupportedCallError, match=r"Reading has filled the cache of .*cache_clear\(\)"):
+        torch.autograd.grad((y if backward_follows else fn(x)).sum(), x)
+    read.cache_clear()
+    for config.scale in (3.0, 5.0):
+        assert_like_eager(fn, model, x)
+        assert only_call(fn).backward == "fused"
+
+
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize("first", ["evaluated", "cleared", "trained"])
+def test_a_cache_that_only_the_backward_reads_may_follow_a_change(size, first):
+    config, x = Config(), randn(5, 7, grad=True)
+    (read, ours), (_, model) = caching_in_backward(config, size), caching_in_backward(config, size)
+    fn = compiled(ours)
+    if first == "trained":
+        assert_like_eager(fn, model, x)
+    with torch.set_grad_enabled(first != "evaluated"):
+        fn(x)
+    config.scale = 3.0
+    if first == "cleared":
+        read.cache_clear()
+    for _ in range(2):
+        assert_like_eager(fn, model, x)
+        assert only_call(fn).backward == "fused"
 
 
 def test_a_change_that_the_backward_does_not_follow_is_no_error():

@@ -107,6 +107,8 @@ def _as_refusals() -> Iterator[None]:
     except fakes.NEEDS_DATA as error:
         raise Refused(READS_VALUES, _users_line(error)) from None
     except Exception as error:
+        if isinstance(error, TypeError) and "unhashable" in str(error) and "SymInt" in str(error):
+            raise Refused("looks up a size that varies in a cache or a dict", _users_line(error)) from None
         raise Refused(f"fails on tensors without data ({brief(error)})", _users_line(error)) from error
 
 

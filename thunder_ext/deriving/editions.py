@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from . import caches
 from .scanning import Scan, scan
+from .snapshots import Snapshot
 
 # Each costs a compilation. This leaves room under Dynamo's recompile limit.
 _MOST_STATES = 4
@@ -29,6 +33,8 @@ class Editions:
         self._functions = forward, backward
         self._known: list[Edition] = []
         self._made = 0
+        # A cached function's name, whether it still has what a backward made it cache too early, and what it has read.
+        self._filled_early: list[tuple[str, Callable[[], bool], Snapshot]] = []
 
     def now(self) -> Edition:
         """Dynamo's guards call this."""
@@ -49,6 +55,25 @@ class Editions:
         refused = Scan(launches=True, objection=objection)
         self._known = [edition := Edition(next(_numbers), refused, refused)]
         return edition
+
+    @contextlib.contextmanager
+    def ahead_of_time(self, backward: Scan) -> Iterator[None]:
+        """Around a run of the backward before it is due."""
+        before = [(cached, cached.cache_info().misses) for cached in backward.snapshot.all_caches()]
+        yield
+        for cached, misses in before:
+            if cached.cache_info().misses > misses:
+                self._filled_early.append(
+                    (cached.__name__, caches.watch_over(cached), scan(cached.__wrapped__).snapshot)
+                )
+
+    def stale_cache(self) -> str | None:
+        """Once a backward is due: a function that has cached what it would not compute now."""
+        filled, self._filled_early = self._filled_early, []
+        for name, still_has, state in filled:
+            if still_has() and not state.holds():
+                return name
+        return None
 
     def begin_again(self) -> None:
         """For another compiled function, under which the state may be steady."""

@@ -98,6 +98,7 @@ class Snapshot:
         # What is read only inside those whose cache is unbounded. It does not matter while each call finds its result.
         self.of_cached_code: Snapshot | None = None
         self.cached_code_may_run = False
+        self._has_used_its_caches = False
 
     def holds(self) -> bool:
         for read, value, is_untouched, summary in [*self._places.values()]:
@@ -105,7 +106,12 @@ class Snapshot:
                 continue
             if summary is None or _summary(now) != summary:
                 return False
-        return not self.cached_code_may_run or self.of_cached_code is None or self.of_cached_code.holds()
+        if self.of_cached_code is None or (self._has_used_its_caches and not self.cached_code_may_run):
+            return True
+        return self.of_cached_code.holds()
+
+    def all_caches(self) -> list[Any]:
+        return self.caches + ([] if self.of_cached_code is None else self.of_cached_code.all_caches())
 
     def note(self, key: object, read: Read) -> Any:
         """Returns what it reads."""
@@ -143,6 +149,7 @@ class Snapshot:
                     self.note_all_in(self.note((number, "result"), functools.partial(results.get, number)))
             except Unguardable as error:
                 raise Refused(f"keeps {error} in the cache of `{cached.__name__}`, which cannot be guarded") from None
+        self._has_used_its_caches = all(caches.table_of(cached) != {} for cached in self.caches)
         if self.of_cached_code is not None:
             self.of_cached_code.note_cached_results()
 

@@ -143,13 +143,19 @@ class Launched(Gradient):
     def premises_of(gradients: Sequence[Launched]) -> list[Callable[[], None]]:
         """For `check_state` of each. The calls of one op read the same state, which is looked at once."""
 
-        def check(snapshot: Snapshot) -> None:
+        def check(snapshot: Snapshot, reader: Launched) -> None:
+            if (name := reader._lowering.editions.stale_cache()) is not None:
+                raise UnsupportedCallError(
+                    f"Deriving the backward of {reader.problem.name} has filled the cache of `{name}` ahead of time, "
+                    f"and Python state that it reads has changed since. Call `{name}.cache_clear()` if it is to see "
+                    "that change, and run the forward again."
+                )
             if not snapshot.holds():
                 for gradient in gradients:
                     gradient.check_state()
 
-        snapshots = dict.fromkeys(gradient._lowering.backward_scan.snapshot for gradient in gradients)
-        return [functools.partial(check, snapshot) for snapshot in snapshots]
+        readers = {gradient._lowering.backward_scan.snapshot: gradient for gradient in gradients}
+        return [functools.partial(check, snapshot, reader) for snapshot, reader in readers.items()]
 
     def check_state(self) -> None:
         """Before a backward. The guards have seen the state only as it was at the forward."""
@@ -180,7 +186,8 @@ class Launched(Gradient):
             raise Blocked(refused.what if refused.kernel is None else f"has a {refused}") from None
 
     def _derive(self) -> _Sized:
-        invocation, derivation = self.problem.invocation, self._derivation(self._lowering)
+        with self._lowering.editions.ahead_of_time(self._lowering.backward_scan):
+            invocation, derivation = self.problem.invocation, self._derivation(self._lowering)
         whole = derivation.program
         gradients = [leaf if isinstance(leaf, Tensor) else None for leaf in leaves_of(whole.result[1])]
         if not (results := [*dict.fromkeys(tensors_in(gradients))]):
