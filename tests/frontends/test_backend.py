@@ -242,6 +242,7 @@ def test_a_region_may_give_nothing_but_views(fn, grad):
     runner = compiled(fn, strict=True)
     for _ in range(4):
         assert_like_eager(runner, fn, randn(1, 1, 8, grad=grad), randn(8, 8, grad=grad))
+    assert explain(runner).regions
 
 
 def test_a_registration_reaches_the_next_call():
