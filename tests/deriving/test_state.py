@@ -307,6 +307,7 @@ def test_cached_code_that_runs_again_is_followed(make):
     fn = compiled(model := model_with(as_op(scaled_by(make(config)))))
     for config.scale in (1.0, 3.0):
         assert_like_eager(fn, model, randn(5, 7))
+        assert only_call(fn).fused
 
 
 def test_a_cache_by_a_size_that_varies_is_named():
@@ -465,6 +466,26 @@ def test_a_cache_that_deriving_has_filled_too_early_raises_once(size, backward_f
     for config.scale in (3.0, 5.0):
         assert_like_eager(fn, model, x)
         assert only_call(fn).backward == "fused"
+
+
+def test_every_cache_that_was_filled_too_early_is_named():
+    config, x = Config(), randn(5, 7, grad=True)
+
+    @functools.cache
+    def inner():
+        return config.scale
+
+    @functools.cache
+    def outer():
+        return inner()
+
+    fn = compiled(model := reading_in_backward(types.SimpleNamespace(read=outer)))
+    with pytest.raises(UnsupportedCallError, match=r"`outer.cache_clear\(\)` and `inner.cache_clear\(\)`"):
+        gradient(fn, x, config, scale=3.0)
+    outer.cache_clear()
+    inner.cache_clear()
+    assert_like_eager(fn, model, x)
+    assert only_call(fn).backward == "fused"
 
 
 @pytest.mark.parametrize("size", [None, 4])

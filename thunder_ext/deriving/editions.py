@@ -67,13 +67,10 @@ class Editions:
                     (cached.__name__, caches.watch_over(cached), scan(cached.__wrapped__).snapshot)
                 )
 
-    def stale_cache(self) -> str | None:
-        """Once a backward is due: a function that has cached what it would not compute now."""
+    def stale_caches(self) -> list[str]:
+        """Once a backward is due: the functions that have cached what they would not compute now."""
         filled, self._filled_early = self._filled_early, []
-        for name, still_has, state in filled:
-            if still_has() and not state.holds():
-                return name
-        return None
+        return [name for name, still_has, state in filled if still_has() and not state.holds()]
 
     def begin_again(self) -> None:
         """For another compiled function, under which the state may be steady."""

@@ -144,11 +144,13 @@ class Launched(Gradient):
         """For `check_state` of each. The calls of one op read the same state, which is looked at once."""
 
         def check(snapshot: Snapshot, reader: Launched) -> None:
-            if (name := reader._lowering.editions.stale_cache()) is not None:
+            if stale := reader._lowering.editions.stale_caches():
+                names = " and ".join(f"`{name}`" for name in dict.fromkeys(stale))
+                clears = " and ".join(f"`{name}.cache_clear()`" for name in dict.fromkeys(stale))
                 raise UnsupportedCallError(
-                    f"Deriving the backward of {reader.problem.name} has filled the cache of `{name}` ahead of time, "
-                    f"and Python state that it reads has changed since. Call `{name}.cache_clear()` if it is to see "
-                    "that change, and run the forward again."
+                    f"Deriving the backward of {reader.problem.name} has filled the cache of {names} ahead of time, "
+                    f"and Python state that it reads has changed since. Call {clears} if it is to see that change, "
+                    "and run the forward again."
                 )
             if not snapshot.holds():
                 for gradient in gradients:
