@@ -1,5 +1,7 @@
 """What eager's autograd does beyond computing values: None, constant results, dirty inputs and hooks."""
 
+import random
+
 import pytest
 import torch
 
@@ -238,3 +240,24 @@ def test_a_result_requires_a_gradient_though_its_backward_gives_none(backward):
     thunder_ext.register(op, reference=torch.mul, backward=backward)
     fn = lambda x, w: op(x, w) + 1
     assert assert_like_eager(compiled(fn), fn, randn(3), randn(3, grad=True)).requires_grad
+
+
+def test_a_function_draws_each_of_pythons_random_numbers_once():
+    class Jittered(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + random.randint(0, 1000)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    def fn(x):
+        return Jittered.apply(x.sin() * random.uniform(1, 2)).cos()
+
+    def three_calls(run):
+        random.seed(0)
+        return [run(x) for _ in range(3)], random.random()
+
+    x, runner = randn(5, grad=True), compiled(fn, fullgraph=True)
+    torch.testing.assert_close(three_calls(runner), three_calls(fn), rtol=0, atol=1e-3)

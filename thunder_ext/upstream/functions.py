@@ -206,15 +206,25 @@ def _call_apply(
             return _node(tx, _node_target(function), given, example)
     graph = tx.output.graph
     last = next(iter(reversed(graph.nodes)), None)
+    draws = len(tx.output.random_calls)
     result = as_ever()
     added = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
     traced = next((node for node in added if node.target is graphs.TRACED_FUNCTION), None)
     if traced is None or kwargs:
         return result
     result = _in_place_of(traced, tx, function, args, result)
-    if is_derived and traced.meta.get(graphs.REPLACED) and dynamo.converting.frame is not None:
-        dynamo.converting.frame.left_out.pop(function, None)  # Its node gets the reason.
+    if traced.meta.get(graphs.REPLACED):
+        # Dynamo would draw Python's random numbers for its own trace too, which is not run.
+        tx.output.random_calls[draws:] = [
+            (_same, (draw(*given, **named),), {}) for draw, given, named in tx.output.random_calls[draws:]
+        ]
+        if is_derived and dynamo.converting.frame is not None:
+            dynamo.converting.frame.left_out.pop(function, None)  # Its node gets the reason.
     return result
+
+
+def _same(value: object) -> object:
+    return value
 
 
 def _in_place_of(
