@@ -1,0 +1,1 @@
+"""How many of a public project's Triton kernels fuse with nothing registered, and whether they are right."""
