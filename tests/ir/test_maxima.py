@@ -9,6 +9,7 @@ import thunder_ext
 from tests.support import assert_like_eager, compiled, define, randn
 from thunder_ext import explain, translators
 from thunder_ext.ir.graph import REDUCTIONS
+from thunder_ext.ir.widening import needed_for_each_reader
 from thunder_ext.kernels import making
 
 pytestmark = pytest.mark.nvfuser
@@ -117,5 +118,6 @@ def test_a_batch_of_one_in_half_precision_keeps_its_first_way(monkeypatch):
     jitted = compiled(fn, strict=True)
     assert_like_eager(jitted, fn, randn(1, 64, 64, dtype=torch.bfloat16), randn(64, 64, dtype=torch.bfloat16))
     assert [region.choice for region in explain(jitted).regions] == [None]
-    # It stays as it is written.
-    assert made[0].stages[0].program.graph.uses(["ne"])
+    program = made[0].stages[0].program
+    with program.defined_again(automatic=True) as fd:
+        assert needed_for_each_reader(program.graph) and not needed_for_each_reader(fd.ops.graph)

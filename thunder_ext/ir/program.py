@@ -14,6 +14,7 @@ from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import TensorSpec, leaves
 from .graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
 from .repeats import reordered_repeats
+from .widening import needed_for_each_reader
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,20 @@ class Program:
         """A new definition, still open. Scheduling rewrites a definition, and executing takes it away."""
         # Only nvFuser's automatic path moves a repeat, and never past the end of a kernel.
         apart = self._apart | reordered_repeats(self.graph) if automatic else self._apart
+        copied = needed_for_each_reader(self.graph) - apart if automatic else set()
+
+        def operands_of(node: Node) -> list[NvValue]:
+            own = {
+                x: x.node.add_to(fd, operands_of(x.node))
+                for x in dict.fromkeys(node.operands)
+                if x.node and x.node in copied
+            }
+            return [own.get(operand, values[operand]) for operand in node.operands]
+
         with nvfuser.defining() as fd:
             values = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
             for node in self.graph.needed():
-                operands = [values[operand] for operand in node.operands]
+                operands = operands_of(node)
                 stands_apart = node in apart
                 # A view of an input costs nothing in a segment of its own.
                 is_free = stands_apart and view_source(node.operands[0]) in self.graph.inputs

@@ -36,7 +36,7 @@ from .passes.tying import tied
 from .passes.unrolling import Unrolled, unrolled
 from .program import LARGE, Input, Program, TensorInput, define_inputs
 from .results import Results
-from .terms import Align, Argument, Elementwise, Pass, Reduce, Slice, Term, after
+from .terms import Argument, Pass, Reduce, Slice, Term, after
 from .viewing import Viewing
 
 # For each component of a region. A rope's dimensions of size one would have it split into several kernels.
@@ -79,8 +79,7 @@ def _with_cheaper_reductions(plain: Definition, args: Sequence[TensorOrNumber]) 
     outputs = after([without_idle_nan_checks, in_one_pass], simple)
     if outputs == simple and _count_reductions(simple) == _count_reductions(original):
         return plain
-    if any(map(_widens_a_squeeze, terms.in_order(outputs := after([simplified], outputs)))):
-        return plain
+    outputs = after([simplified], outputs)
     with nvfuser.defining() as fd:
         recorder = Recorder(fd)
         defined = define_inputs(fd, recorder, program.inputs)
@@ -90,14 +89,6 @@ def _with_cheaper_reductions(plain: Definition, args: Sequence[TensorOrNumber]) 
     # A result must not become a view of an equal one.
     new, old = ({*map(view_source, graph.outputs)} - {*graph.inputs} for graph in (recorder.graph, program.graph))
     return Definition.of(Program(fd, recorder.graph, program.inputs)) if len(new) >= len(old) else plain
-
-
-def _widens_a_squeeze(term: Term) -> bool:
-    """Of a computed value. Once that is defined anew, nvFuser may copy both steps and fail to join the copies."""
-    match term:
-        case Elementwise(operands=(Align(operands=(Elementwise() as whole,)),)) if term.dtype and whole.dtype:
-            return len(term.shape) < len(whole.shape) and whole.dtype.itemsize < term.dtype.itemsize
-    return False
 
 
 def _count_reductions(outputs: Sequence[Term]) -> int:
