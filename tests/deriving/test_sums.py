@@ -219,3 +219,25 @@ def test_the_report_has_the_source_for_the_last_size():
         for n in (9, 11, 13):
             fn(torch.randint(9, (2, n), device=DEVICE))
     assert "arange(13" in explain(fn).calls[0].derived
+
+
+@triton.jit
+def beside_the_largest_kernel(X, Out, n, other, B: tl.constexpr):
+    row, c = tl.program_id(0), tl.arange(0, B)
+    x = tl.load(X + row * n + c, c < n, other=other)
+    largest = tl.argmax(x, 0)
+    tl.store(Out + row, tl.sum(tl.where(c == largest, 100.0, x * 2)) + largest)
+
+
+@pytest.mark.parametrize("columns", [5, 6, 7])
+def test_the_masked_lanes_of_an_argmax_need_no_reduction(columns):
+    def launcher(x):
+        out = x.new_empty(x.shape[0])
+        beside_the_largest_kernel[(x.shape[0],)](x, out, x.shape[1], 0.5, 8)
+        return out
+
+    x = randn(4, columns)
+    # A masked lane is the largest in one row, and ties with it in another.
+    x[0], x[1], x[2, 3] = -x[0].abs(), x[1].clamp(max=0.25).index_fill(0, x.new_tensor([2]).long(), 0.5), 3.0
+    source = assert_derived(launcher, x)
+    assert [source.count(f".{name}(") for name in ("amax", "amin", "sum")] == [1, 1, 1], source

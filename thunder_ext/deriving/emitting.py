@@ -23,6 +23,7 @@ from .algebra import (
     skipping_nan,
     test,
 )
+from .alike_lanes import closed_form, times
 from .arranging import Arrangement, Spread
 from .boxes import Dim, Dims, axes_in, dims_of, indexed, is_dense, size_of
 from .facts import has_finite_reciprocal, is_among, is_position
@@ -254,6 +255,9 @@ class Emitter:
             if op == "add" and (total := self._total(piece)) is not None:
                 result = apply(op, dtype, result, _Emitted(dtype, total))
                 continue
+            if (known := closed_form(op, dtype, piece)) is not None:
+                result = apply(op, dtype, result, _Emitted(dtype, self.typed(known, dtype)))
+                continue
             part = piece.terms[0]
             spread = self.typed(part, dtype)
             if dims := self.arrangement.dims(spread, [axis for axis in spread.axes if axis in piece.axes]):
@@ -264,7 +268,7 @@ class Emitter:
             elif number_of(part) is None:
                 part = _Emitted(dtype, spread)
             if op == "add":
-                part = _times(part, math.prod(axis.extent for axis in piece.axes.difference(spread.axes)), dtype)
+                part = times(part, math.prod(axis.extent for axis in piece.axes.difference(spread.axes)), dtype)
             result = apply(op, dtype, result, part)
         return self.typed(result, dtype)
 
@@ -325,13 +329,6 @@ class Emitter:
         builder.note_drawback(sums, "has a scan, which is not known to share a kernel with other ops")
         wanted = range(last.constant, last.constant + axis.extent)
         return self.arrangement.spread(builder.slice(sums, [*map(range, extents[:-1]), wanted]), [*others, axis])
-
-
-def _times(term: Term, count: int, dtype: torch.dtype) -> Term:
-    """In float32 at least, since a narrower type would round the count."""
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    product = apply("mul", wide, apply("cast", wide, term), constant(count, wide))
-    return term if count == 1 else apply("cast", dtype, product)
 
 
 def _picked(row: Load, position: Affine, index: Term) -> Term:

@@ -48,7 +48,7 @@ def review(lines: Sequence[BoundSymbol], memory: Memory, nvfuser: Executor | Non
             if any(places[n].may_overlap(other) for n in undeclared for other in (*places[:n], *places[n + 1 :])):
                 call.decline(_ALIASED)
     # Linears will be moved out from between a call and its neighbour.
-    lines = side_by_side(lines, is_patient=sizes.being_traced() is None or Settings.current().tune)
+    lines = side_by_side(lines, is_patient=True)
     for index, line in enumerate(lines):
         if (call := call_of(line)) is None or call.lowered is None or not (kernels := _kernels_to_beat(call)):
             continue
