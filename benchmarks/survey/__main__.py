@@ -45,11 +45,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(argv)
     jobs = [
-        Job(project, case, dtype, options.tokens, options.width)
+        Job(project, case, options.dtypes, options.tokens, options.width)
         for project in options.projects
         for case in PROJECTS[project].cases
         if case in (options.cases or [case])
-        for dtype in options.dtypes
     ]
     rows = []
     with ThreadPoolExecutor(options.at_once) as pool:

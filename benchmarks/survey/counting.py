@@ -11,14 +11,21 @@ Rows = Sequence[dict[str, Any]]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-5}
 
 
-def is_wrong(row: dict[str, Any]) -> bool:
+def differs(row: dict[str, Any]) -> bool:
     return row.get("error", 0) > TOLERANCES[row["dtype"]]
+
+
+def is_wrong(row: dict[str, Any]) -> bool:
+    """A kernel that sums in bfloat16 may be further than the tolerance from its own result in float32. That is a miss."""
+    limit = TOLERANCES[row["dtype"]]
+    is_inexact = row.get("real_error", 0) > limit / 2
+    return differs(row) and not (is_inexact and (not row["fused"] or row["own_error"] <= row["real_error"]))
 
 
 def fused(rows: Rows, ways: Collection[str]) -> set[str]:
     """The kernels that fused and agreed. One that serves both the forward and the backward has to do so in both."""
     launched = {(*pair,) for row in rows for pair in row["launched"]}
-    good = {(*pair,) for row in rows if row["way"] in ways and not is_wrong(row) for pair in row["fused"]}
+    good = {(*pair,) for row in rows if row["way"] in ways and not differs(row) for pair in row["fused"]}
     return {kernel for kernel, _ in launched} - {kernel for kernel, _ in launched - good}
 
 
@@ -33,6 +40,9 @@ def report(rows: Rows, kernels: Sequence[str]) -> Iterator[str]:
             yield f"  {kernel}: {reason if own else 'it was not launched'}"
     for row in rows:
         if is_wrong(row):
-            yield f"  DIFFERS by {row['error']:.2g}: {row['case']}, {row['way']}, {row['launched']}"
+            yield f"  WRONG by {row['error']:.2g}: {row['case']}, {row['way']}, {row['launched']}"
+        elif differs(row):
+            errors = f"the real kernel is {row['real_error']:.2g} from float32, and ours {row['own_error']:.2g}"
+            yield f"  {row['case']}, {row['way']}, differs by {row['error']:.2g}: {errors}"
         elif "failure" in row:
             yield f"  FAILED: {row['case']}, {row['way']}: {row['failure']}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -23,7 +24,7 @@ PROJECTS = {"liger": liger.PROJECT, "attorch": others.ATTORCH, "flash-attention"
 class Job:
     project: str
     case: str
-    dtype: str
+    dtypes: Sequence[str]
     tokens: int
     width: int
 
@@ -32,9 +33,14 @@ def work(job: Job, first: int, scheduler: Connection) -> None:
     """It says what a trial is about, then how that went, and at last None."""
     from .trials import trials
 
-    project, new = PROJECTS[job.project], Inputs(job.tokens, job.width, getattr(torch, job.dtype))
-    found = [*trials(project.package, project.cases[job.case], new, kernels_of(project.package, project.files))]
-    for about, trial in found[first:]:
+    project = PROJECTS[job.project]
+    case, kernels = project.cases[job.case], kernels_of(project.package, project.files)
+    found = (
+        (about | {"dtype": dtype}, trial)
+        for dtype in job.dtypes
+        for about, trial in trials(project.package, case, Inputs(job.tokens, job.width, getattr(torch, dtype)), kernels)
+    )
+    for about, trial in itertools.islice(found, first, None):
         scheduler.send(about)
         scheduler.send(trial())
     scheduler.send(None)
@@ -63,7 +69,7 @@ def rows_of(job: Job, seconds: float) -> Iterator[Row]:
                     break
             else:
                 if about is not None:
-                    yield vars(job) | {"way": "eager", "launched": []} | about
+                    yield from (vars(job) | {"dtype": x, "way": "eager", "launched": []} | about for x in job.dtypes)
                 return
         finally:
             process.kill()

@@ -22,6 +22,7 @@ from thunder_ext.errors import brief
 
 from ..measuring import kernel_launches
 from .cases import Case, Inputs
+from .counting import TOLERANCES
 
 Row = dict[str, Any]
 
@@ -89,7 +90,7 @@ def _outcome(fn: Callable[..., object], args: Sequence[object]) -> Outcome:
     kept = [y.detach().clone() for y in results]
     trained, outputs = ([x for x in _tensors(tree) if x.requires_grad] for tree in (args, results))
     if outputs:
-        weights = [torch.randn(y.shape).to(y) for y in outputs]
+        weights = [torch.randn(y.shape).bfloat16().to(y) for y in outputs]
         with _noting(launches["backward"]):
             kept += _tensors(torch.autograd.grad(outputs, trained, weights, allow_unused=True))
     return Outcome(kept, launches)
@@ -161,9 +162,20 @@ def _compared(model: Callable[..., object], args: Sequence[object], expected: Ou
         "error": max(error_of(each.tensors, expected.tensors) for each in (first, second)),
         "reason": next(filter(None, reasons), None),
     }
+    if row["error"] > TOLERANCES["bfloat16"]:
+        exact = _outcome(
+            model, [x.detach().float().requires_grad_(x.requires_grad) if _is_narrow(x) else x for x in args]
+        )
+        rounded = [ideal.to(each.dtype) for ideal, each in zip(exact.tensors, expected.tensors)]
+        row["real_error"] = error_of(expected.tensors, rounded)
+        row["own_error"] = max(error_of(each.tensors, rounded) for each in (first, second))
     if on_gpu and has_fused:
         row |= {"us": _kernel_us(compiled, args), "eager_us": _kernel_us(model, args)}
     return row
+
+
+def _is_narrow(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.bfloat16
 
 
 def _trial(model: Callable[..., object], args: Sequence[object], expected: Outcome) -> Row:

@@ -26,7 +26,7 @@ from .algebra import (
 from .alike_lanes import closed_form, times
 from .arranging import Arrangement, Spread
 from .boxes import Dim, Dims, axes_in, dims_of, indexed, is_dense, size_of
-from .facts import has_finite_reciprocal, is_among, is_position
+from .facts import has_finite_reciprocal, is_among, is_never_nan, is_position
 from .integers import affine, bound_counter, bounds, digits, is_data
 from .memory import Contents
 from .pieces import Piece, pieces
@@ -173,6 +173,10 @@ class Emitter:
         if op == "quick_exp" and (pair := arguments_of(arguments[0], "sub")) and number_of(pair[0]) == 0:
             # Triton's `-x`. Unlike `0 - x`, it costs no instruction.
             return op, [apply("neg", pair[1].dtype, pair[1])]
+        if op in PROPAGATING and number_of(arguments[1]) is None and is_never_nan(arguments[0]):
+            # A running extreme. This form reads it once, where each reading multiplies nvFuser's time to compile.
+            extreme, cleaning = PROPAGATING[op]
+            return extreme, [arguments[0], apply(cleaning, arguments[1].dtype, arguments[1])]
         if op == "quick_div" and not self._is_by_rows(*arguments):
             return "div", arguments
         if op == "quick_div" and has_finite_reciprocal(arguments[1]):

@@ -33,6 +33,13 @@ def is_among(element: Term, extreme: Reduce) -> bool:
     )
 
 
+def is_never_nan(term: Term) -> bool:
+    if (number := number_of(term)) is not None:
+        return not math.isnan(number)
+    pair = arguments_of(term, *PROPAGATING)
+    return bool(pair) and is_never_nan(pair[0] if number_of(pair[1]) is None else pair[1])
+
+
 def has_finite_reciprocal(term: Term) -> bool:
     """For a term in float32, wherever it is not zero or NaN."""
     return _least(term) >= _FLOAT32.smallest_normal

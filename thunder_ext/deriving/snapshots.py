@@ -179,8 +179,7 @@ class Snapshot:
         if opaque := [base for base in kind.__mro__ if is_foreign(base.__module__) and not _hides_nothing(base)]:
             raise Unguardable(f"an object of type `{opaque[0].__name__}`")
         if issubclass(kind, _CONTAINERS):
-            count = len(self.note((id(value), "count"), lambda: range(len(value))))
-            for position in range(count):
+            for position in range(self.note((id(value), "count"), value.__len__)):
                 yield self.note((id(value), position), functools.partial(_item, value, position))
                 if issubclass(kind, (dict, types.MappingProxyType)):
                     key = _item(value, position)

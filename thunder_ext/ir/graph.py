@@ -32,6 +32,9 @@ ELEMENTWISE = frozenset(
     sign signbit silu sin sinh sqrt sub tan tanh threshold truediv trunc where""".split()  # noqa: SIM905
 )
 
+# With 20,000 chains nvFuser takes about a minute to compile a kernel, and each further step can double their number.
+MOST_CHAINS = 200_000
+
 # What a region is called with.
 TensorOrNumber = torch.Tensor | bool | int | float | complex
 
@@ -124,6 +127,15 @@ class Graph:
             node for node in self.needed() if node.op == "cast" and node.result.dtype in (torch.int32, torch.int64)
         )
         return any(x.dtype is not None and x.dtype.is_floating_point for node in casts for x in node.operands)
+
+    @property
+    def chains(self) -> int:
+        """The ways that lead from a reduction to a result. nvFuser's scheduler lists them all, time and again."""
+        leading_to: dict[Node | None, int] = {}
+        for node in self.needed():
+            earlier = (leading_to.get(operand.node, 0) for operand in {*node.operands})
+            leading_to[node] = sum(earlier) + (node.op in REDUCTIONS)
+        return sum(leading_to.get(value.node, 0) for value in {*self.outputs, *(value for value, _ in self.writes)})
 
     def reads(self, value: Value) -> bool:
         return value in self.outputs or any(value in node.operands for node in self.needed())

@@ -15,7 +15,7 @@ import torch
 from .. import cache
 from ..ir.definition import Body, Definition, Runner
 from ..ir.evaluate import evaluate
-from ..ir.graph import MATRIX_PRODUCTS, RANDOM, TensorOrNumber
+from ..ir.graph import MATRIX_PRODUCTS, MOST_CHAINS, RANDOM, TensorOrNumber
 from ..ir.program import Program
 from ..reasons import Reason
 from ..upstream import capturing
@@ -67,6 +67,8 @@ class Builder:
     ) -> None:
         self.definition, self.body, self.fast_math = definition, body, fast_math
         self.programs = [stage.program for stage in definition.stages]
+        if any(program.graph.chains > MOST_CHAINS for program in self.programs):
+            raise RuntimeError("it would take too long, since so many steps build on its reductions")
         self.examples = definition.examples(args, body.device)
         self.written = definition.written
         self._aligned = aligned

@@ -19,6 +19,7 @@ from ..deriving.refusal import Refused, StateChanged
 from ..deriving.scanning import Scan, scan, watching
 from ..deriving.shortcuts import with_shortcuts
 from ..errors import brief
+from ..ir.graph import MOST_CHAINS
 from ..ops.context import Context
 from ..ops.invocation import Invocation, replace_tensors
 from ..ops.layout import Layout
@@ -30,6 +31,9 @@ from .lowering import Lowered, Lowering
 from .translation import Decline, Translation
 
 BY_HAND = "Register the op with a reference that is written by hand."
+_TOO_SLOW_TO_COMPILE = Reason(
+    "its derived form would take nvFuser too long to compile: so many steps build on its reductions", BY_HAND
+)
 _REMEMBERED = 256
 
 
@@ -86,7 +90,7 @@ def lowered_program(
         return Reason(f"its derived form does not fit the op ({brief(error)})", BY_HAND)
     if isinstance(verdict, Reason):
         return Reason(verdict.text.replace("its reference", "its derived form"), BY_HAND)
-    return verdict
+    return _TOO_SLOW_TO_COMPILE if verdict.graph.chains > MOST_CHAINS else verdict
 
 
 class DerivedLowering(Lowering):

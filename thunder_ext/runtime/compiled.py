@@ -101,8 +101,8 @@ class Compiled:
         return function(*args) if self.binding is None else self.binding.run(function, *args)
 
     def check_premises(self) -> None:
-        for check in self.premises:
-            self.run(check)
+        if self.premises:
+            self.run(lambda: [check() for check in self.premises])
 
 
 def _settled(
