@@ -16,7 +16,7 @@ def differs(row: dict[str, Any]) -> bool:
 
 
 def is_wrong(row: dict[str, Any]) -> bool:
-    """A kernel that sums in bfloat16 may be further than the tolerance from its own result in float32. That is a miss."""
+    """A kernel that sums in bfloat16 may itself be far from its result in float32. To be nearer is only a miss."""
     limit = TOLERANCES[row["dtype"]]
     is_inexact = row.get("real_error", 0) > limit / 2
     return differs(row) and not (is_inexact and (not row["fused"] or row["own_error"] <= row["real_error"]))

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from ..upstream import nvfuser
 from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import TensorSpec, leaves
+from .apart import steps_apart
+from .expanding import Unexpanded, mixes_expanded_dimensions
 from .graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
 from .repeats import reordered_repeats
 from .widening import needed_for_each_reader
@@ -61,15 +63,7 @@ class Program:
 
     @functools.cached_property
     def _apart(self) -> set[Node]:
-        """The steps that nvFuser would put in one kernel with a reduction, and get wrong there.
-
-        It gives the reduction of a slice the threads of a longer one, which count its elements repeatedly. And after a
-        permutation it mistakes which blocks hold copies of a broadcast tensor, and leaves some of it unwritten.
-        """
-        nodes = self.graph.needed()
-        reduced = {node.operands[0].shape for node in nodes if node.op in REDUCTIONS}
-        slices = {node for node in nodes if node.op == "slice" and len(reduced) > 1}
-        return slices | {node for node in nodes if node.op == "permute" and reduced and len(node.result.shape) > 2}
+        return steps_apart(self.graph)
 
     @property
     def can_be_whole(self) -> bool:
@@ -90,18 +84,18 @@ class Program:
         """A new definition, still open. Scheduling rewrites a definition, and executing takes it away."""
         # Only nvFuser's automatic path moves a repeat, and never past the end of a kernel.
         apart = self._apart | reordered_repeats(self.graph) if automatic else self._apart
+        unexpands = automatic and mixes_expanded_dimensions(self.graph)
         copied = needed_for_each_reader(self.graph) - apart if automatic else set()
 
         def operands_of(node: Node) -> list[NvValue]:
             own = {
-                x: x.node.add_to(fd, operands_of(x.node))
-                for x in dict.fromkeys(node.operands)
-                if x.node and x.node in copied
+                x: add(x.node, operands_of(x.node)) for x in dict.fromkeys(node.operands) if x.node and x.node in copied
             }
             return [own.get(operand, values[operand]) for operand in node.operands]
 
         with nvfuser.defining() as fd:
             values = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
+            add = Unexpanded(fd).add if unexpands else lambda node, operands: node.add_to(fd, operands)
             for node in self.graph.needed():
                 operands = operands_of(node)
                 stands_apart = node in apart
@@ -110,7 +104,7 @@ class Program:
                 if stands_apart and node.op == "permute" and not is_free:
                     results = node.add_to(fd, [fd.ops.segment_set(operands[0]), *operands[1:]])
                 else:
-                    results = node.add_to(fd, operands)
+                    results = add(node, operands)
                     results = fd.ops.segment_set(results) if stands_apart else results
                 values.update(zip(leaves(node.results), leaves(results)))
             for value in self.graph.outputs:

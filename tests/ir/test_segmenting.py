@@ -1,0 +1,134 @@
+"""Programs on which nvFuser's segmenter fails, writes out of bounds or takes minutes, unless they are defined anew."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tests.deriving.oracle import real_kernels
+from tests.support import assert_like_eager, compiled, randn
+from thunder_ext import explain
+from thunder_ext.ir.evaluate import evaluate
+from thunder_ext.ir.graph import MOST_CHAINS
+from thunder_ext.ir.widening import needed_for_each_reader
+from thunder_ext.kernels import making, ways
+
+pytestmark = pytest.mark.nvfuser
+
+
+@pytest.fixture
+def defined(monkeypatch):
+    """Each region's definition, with its body and arguments."""
+    found, real = [], making.define
+
+    def define(body, args, *rest):
+        found.append((real(body, args, *rest), body, args))
+        return found[-1][0]
+
+    monkeypatch.setattr(making, "define", define)
+    return found
+
+
+def for_the_segmenter(defined):
+    """The first program as it is, and as the segmenter gets it."""
+    definition, body, args = defined[0]
+    stage = definition.stages[0]
+    with stage.program.defined_again(automatic=True) as fd:
+        graphs = stage.program.graph, fd.ops.graph
+    torch.testing.assert_close(*(evaluate(graph, stage.arguments(args)[0], body.device) for graph in graphs))
+    return graphs
+
+
+def fuses_at_the_first_try(fn, *args):
+    assert_like_eager(runner := compiled(fn, strict=True), fn, *args)
+    assert [region.choice for region in explain(runner).regions] == [None]
+
+
+def test_each_reader_gets_its_own_cast_of_a_squeeze(defined):
+    def fn(x, weight):
+        row = x.reshape(-1).float()
+        return ((row * (row * row).mean().rsqrt()).to(x.dtype) * weight).reshape(x.shape)
+
+    fuses_at_the_first_try(fn, randn(1, 1, 1000, dtype=torch.bfloat16), randn(1000, dtype=torch.bfloat16))
+    before, after = for_the_segmenter(defined)
+    assert needed_for_each_reader(before) and not needed_for_each_reader(after)
+
+
+def test_no_tensor_is_expanded_over_part_of_a_reductions_rows(defined):
+    def fn(x, weight):
+        mean = x.sum((2, 3))[:, :, None]
+        return x * weight[:, :, None] - mean[..., None], (mean * (weight + 1)).sum(2)
+
+    def expanded(graph):
+        results = (node.result for node in graph.needed())
+        return [value.shape for value in results if any(value.shape[dim] > 1 for dim in value.broadcast)]
+
+    fuses_at_the_first_try(fn, randn(50, 2, 3, 10) / 4, randn(2, 3) / 4)
+    before, after = for_the_segmenter(defined)
+    assert (50, 2, 3) in expanded(before) and not expanded(after)
+
+
+@pytest.mark.gpu
+def test_a_group_norms_backward_leaves_other_tensors_alone():
+    function = pytest.importorskip("liger_kernel.ops.group_norm").LigerGroupNormFunction
+
+    def fn(*args):
+        return function.apply(*(x * 0.5 for x in args), 6, 2, 1e-5) * 2
+
+    args = [randn(*shape, dtype=torch.bfloat16, grad=True) for shape in ((500, 6, 1000), (6,), (6,))]
+    # Whatever small tensor is made now has one of these right behind it.
+    bystanders = [torch.ones(128, device="cuda") for _ in range(4000)][::2]
+    runner = compiled(fn, strict=True)
+    for _ in range(2):
+        (y := runner(*args)).backward(torch.randn_like(y))
+    assert torch.stack(bystanders).eq(1).all()
+    assert [(call.fused, call.backward) for call in explain(runner).calls] == [(True, "fused")]
+
+
+def test_many_mixed_sums_end_their_kernel(defined):
+    def fn(query, *values):
+        scores = [(x * (x * x).mean(-1, keepdim=True).rsqrt() * query).sum(-1, keepdim=True) for x in values]
+        top = torch.maximum(torch.maximum(*scores[:2]), torch.maximum(*scores[2:]))
+        weights = [(score - top).exp() for score in scores]
+        return sum(weight / sum(weights) * x for weight, x in zip(weights, values))
+
+    fuses_at_the_first_try(fn, randn(100) / 10, *(randn(21, 100) for _ in range(4)))
+    _, after = for_the_segmenter(defined)
+    assert [node.op for node in after.needed()].count("segment_set") == 4
+
+
+@triton.jit
+def refining_kernel(X, Y, n, ROUNDS: tl.constexpr, B: tl.constexpr):
+    row, c = tl.program_id(0), tl.arange(0, B)
+    guess = tl.sum(tl.load(X + row * n + c, c < n, other=0.0))
+    for _ in tl.static_range(ROUNDS):
+        guess = tl.sin(guess) * tl.cos(guess)
+    tl.store(Y + row, guess)
+
+
+@pytest.mark.parametrize(("rounds", "fuses"), [(3, True), (30, False)])
+def test_a_kernel_that_would_take_hours_to_compile_runs_as_it_is(rounds, fuses):
+    def fn(x):
+        y = x.new_empty(x.shape[0])
+        refining_kernel[(x.shape[0],)](x * 0.5, y, x.shape[1], rounds, 8)
+        return y * 2
+
+    with real_kernels():
+        assert_like_eager(runner := compiled(fn), fn, randn(5, 7))
+    (call,) = explain(runner).calls
+    assert call.fused if fuses else "too long to compile" in call.reason
+
+
+@pytest.mark.filterwarnings("ignore::thunder_ext.FallbackWarning")
+def test_so_do_built_in_ops(defined):
+    def fn(x):
+        guess = x.sum(-1)
+        for _ in range(30):
+            guess = guess.sin() * guess.cos()
+        return guess
+
+    assert_like_eager(compiled(fn, strict=False), fn, randn(5, 7))
+    definition, body, args = defined[0]
+    assert definition.stages[0].program.graph.chains == 2**30 > MOST_CHAINS
+    with pytest.raises(RuntimeError, match="too long"):
+        ways.Builder(definition, body, args, fast_math=False, aligned=True)
