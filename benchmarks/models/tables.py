@@ -69,7 +69,6 @@ def _pairs() -> Iterator[tuple[tuple[str, str], tuple[str, str]]]:
                 yield (form, f"ours{mode}"), (peers_form, f"compile{mode}")
         yield (form, "jit"), (form, "ours")
     yield ("custom", "ours"), ("custom", "liger")
-    yield ("custom", "ours-derived"), ("custom", "ours")
     yield ("custom", "ours-original-backward"), ("custom", "compile")
 
 

@@ -24,8 +24,6 @@ class Way:
     forms: tuple[str, ...] = FORMS
     # For the custom kernels.
     backward: Literal["fused", "original"] = "fused"
-    # Without the bindings, what they compute is derived from their Triton kernels.
-    binds: bool = True
 
     def runner(self, model: Any) -> Any:
         on_gpu = torch.cuda.is_available()
@@ -37,10 +35,7 @@ class Way:
         import thunder
 
         import thunder_ext
-        from thunder_ext import bindings
 
-        if not self.binds:
-            bindings.known().clear()  # Like Liger's patch, this lasts for the process.
         if self.compiler == "jit":
             jit = thunder.jit if on_gpu else thunder_ext.testing.simulate
             return jit(model, executors=thunder_ext.Plugin(backward=self.backward).executors())
@@ -56,7 +51,6 @@ WAYS = {
     "compile-max-autotune": Way("inductor", "max-autotune"),
     "ours": Way("backend"),
     "ours-original-backward": Way("backend", forms=("custom",), backward="original"),
-    "ours-derived": Way("backend", forms=("custom",), binds=False),
     "ours-reduce-overhead": Way("backend", "reduce-overhead"),
     "ours-max-autotune": Way("backend", "max-autotune"),
     "jit": Way("jit"),

@@ -10,14 +10,14 @@ import importlib.util
 import json
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import torch
 
 from ..arguments import output_file
 from .census import kernels_of
 from .counting import TOLERANCES, is_wrong, report
-from .running import PROJECTS, Job, rows_of
+from .running import PROJECTS, Job, Row, rows_of
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -50,10 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for case in PROJECTS[project].cases
         if case in (options.cases or [case])
     ]
-    rows = []
+    rows: list[Row] = []
     with ThreadPoolExecutor(options.at_once) as pool:
-        for found in pool.map(lambda job: [*rows_of(job, options.limit)], jobs):
-            rows += found
+        for done in as_completed([pool.submit(list, rows_of(job, options.limit)) for job in jobs]):
+            rows += done.result()
             if options.json:
                 options.json.write_text(json.dumps(rows, indent=1))
     for name in options.projects:

@@ -72,7 +72,7 @@ class Case:
         found, keywords, grid = getattr(module, name), {**self.keywords}, self.grid and self.grid(new)
         if grid is not None:
             return lambda *args: (found[grid](*args, **keywords), args)[1]
-        if isinstance(found, type):
+        if isinstance(found, type) and issubclass(found, torch.autograd.Function):
             return lambda *args: found.apply(*args)
         return lambda *args: found(*args, **keywords)
 

@@ -36,7 +36,7 @@ def report(rows: Rows, kernels: Sequence[str]) -> Iterator[str]:
     for kernel in kernels:
         if kernel not in either:
             own = [row for row in rows if row["way"] == "alone" and row["launched"][0][0] == kernel]
-            reason = next(filter(None, (row.get("failure") or row["reason"] for row in own)), "see below")
+            reason = next(filter(None, (row.get("failure") or row["reason"] for row in own)), "its result differs")
             yield f"  {kernel}: {reason if own else 'it was not launched'}"
     for row in rows:
         if is_wrong(row):

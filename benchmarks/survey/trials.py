@@ -81,7 +81,8 @@ class Outcome:
 
 
 def _outcome(fn: Callable[..., object], args: Sequence[object]) -> Outcome:
-    args, launches = _copies(args), {"forward": {}, "backward": {}}
+    args = _copies(args)
+    launches: dict[str, dict[str, Launch]] = {"forward": {}, "backward": {}}
     random.seed(0)
     torch.manual_seed(0)
     with _noting(launches["forward"]):
@@ -145,14 +146,14 @@ def _compared(model: Callable[..., object], args: Sequence[object], expected: Ou
     torch.compiler.reset()
     on_gpu = torch.cuda.is_available()
     compiled = torch.compile(model, backend="thunder_ext", options={"simulate": not on_gpu})
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, mock.patch.object(bindings, "known", dict):
         warnings.simplefilter("always", thunder_ext.FallbackWarning)
         first, second = _outcome(compiled, args), _outcome(compiled, args)
     calls = thunder_ext.explain(compiled).calls
     fallbacks = [str(each.message) for each in caught if each.category is thunder_ext.FallbackWarning]
     reasons = fallbacks + [call.reason or call.unconfirmed or call.backward_reason for call in calls]
     has_fused = not fallbacks and any(call.fused and call.derived and not call.unconfirmed for call in calls)
-    row = {
+    row: Row = {
         "fused": [
             [kernel, phase]
             for phase, launches in expected.launches.items()
@@ -163,9 +164,7 @@ def _compared(model: Callable[..., object], args: Sequence[object], expected: Ou
         "reason": next(filter(None, reasons), None),
     }
     if row["error"] > TOLERANCES["bfloat16"]:
-        exact = _outcome(
-            model, [x.detach().float().requires_grad_(x.requires_grad) if _is_narrow(x) else x for x in args]
-        )
+        exact = _outcome(model, [*map(_widened, args)])
         rounded = [ideal.to(each.dtype) for ideal, each in zip(exact.tensors, expected.tensors)]
         row["real_error"] = error_of(expected.tensors, rounded)
         row["own_error"] = max(error_of(each.tensors, rounded) for each in (first, second))
@@ -174,8 +173,10 @@ def _compared(model: Callable[..., object], args: Sequence[object], expected: Ou
     return row
 
 
-def _is_narrow(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dtype is torch.bfloat16
+def _widened(value: object) -> object:
+    if not isinstance(value, Tensor) or value.dtype is not torch.bfloat16:
+        return value
+    return value.detach().float().requires_grad_(value.requires_grad)
 
 
 def _trial(model: Callable[..., object], args: Sequence[object], expected: Outcome) -> Row:
@@ -203,7 +204,6 @@ def _alone(launch: Launch, place: list[str]) -> Row:
 
 def trials(package: str, case: Case, new: Inputs, kernels: Sequence[str]) -> Iterator[tuple[Row, Callable[[], Row]]]:
     """What each is about, and a function that makes it. Only `kernels` are tried alone."""
-    bindings.known().clear()
     torch.manual_seed(0)
     model, args = _between_neighbours(case.function(package, new), case.arguments(new))
     expected = _outcome(model, args)

@@ -120,14 +120,16 @@ def test_a_kernel_that_would_take_hours_to_compile_runs_as_it_is(rounds, fuses):
 
 
 @pytest.mark.filterwarnings("ignore::thunder_ext.FallbackWarning")
-def test_so_do_built_in_ops(defined):
+def test_built_in_ops_that_would_take_hours_run_unfused(defined, monkeypatch):
+    monkeypatch.delenv("THUNDER_EXT_STRICT")
+
     def fn(x):
         guess = x.sum(-1)
         for _ in range(30):
             guess = guess.sin() * guess.cos()
         return guess
 
-    assert_like_eager(compiled(fn, strict=False), fn, randn(5, 7))
+    assert_like_eager(compiled(fn), fn, randn(5, 7))
     definition, body, args = defined[0]
     assert definition.stages[0].program.graph.chains == 2**30 > MOST_CHAINS
     with pytest.raises(RuntimeError, match="too long"):

@@ -160,9 +160,9 @@ def test_the_quick_ways_have_each_jobs_usual_mode():
     def ways(model, job, form):
         return [case.way for case in cases.select([model], [job], [form], ["quick"])]
 
-    assert ways(QWEN, "train", "custom") == ["liger", "compile", "ours", "ours-original-backward", "ours-derived"]
+    assert ways(QWEN, "train", "custom") == ["liger", "compile", "ours", "ours-original-backward"]
     assert ways(QWEN, "decode_1", "written") == ["eager", "compile-reduce-overhead", "ours-reduce-overhead"]
-    assert ways(VIT, "inference", "custom") == ["liger", "compile", "ours", "ours-derived"]
+    assert ways(VIT, "inference", "custom") == ["liger", "compile", "ours"]
     assert ways(VIT, "prefill", "written") == []
 
 
@@ -213,10 +213,10 @@ def test_ratios_are_given_where_both_sides_were_timed():
     assert "FAILED: no luck" in tables.table(rows)
 
 
-def test_derived_kernels_are_held_against_their_bindings():
+def test_custom_kernels_are_held_against_liger_in_eager():
     common = {"model": QWEN, "job": "prefill", "form": "custom"}
-    rows = [{**common, "way": way, "ms": ms} for way, ms in {"ours": 4, "ours-derived": 5}.items()]
-    assert tables.ratios(rows) == ["ours-derived (custom) is 0.80× as fast as ours (custom)"]
+    rows = [{**common, "way": way, "ms": ms} for way, ms in {"liger": 4, "ours": 5}.items()]
+    assert tables.ratios(rows) == ["ours (custom) is 0.80× as fast as liger (custom)"]
 
 
 def test_the_kernels_of_a_profile_are_grouped_by_name():
