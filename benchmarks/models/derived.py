@@ -1,6 +1,6 @@
 """Liger's model with its kernels derived, against the same with the bindings and a fused backward.
 
-Equal processes differ by more than these two do, so both are in one process, and take turns. It needs a GPU.
+A step's time varies between processes, so both run in one, and take turns. It needs a GPU.
 """
 
 from __future__ import annotations
@@ -61,7 +61,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.models.derived", description=__doc__)
     decoders = [name for name, model in definitions.MODELS.items() if model.is_decoder]
     parser.add_argument("--model", choices=decoders, default=decoders[0], help="(default: %(default)s)")
-    parser.add_argument("--job", choices=[name for name, job in JOBS.items() if job.for_decoders], default="train")
+    parser.add_argument(
+        "--job",
+        choices=[name for name, job in JOBS.items() if job.for_decoders],
+        default="train",
+        help="(default: %(default)s)",
+    )
     parser.add_argument("--turns", type=int, default=100, help="of three steps each (default: %(default)s)")
     parser.add_argument("--json", type=output_file, help="write the figures to this file")
     options = parser.parse_args(argv)

@@ -24,7 +24,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.survey", description=__doc__)
     parser.add_argument("--projects", nargs="+", choices=PROJECTS, default=["liger"], help="(default: liger)")
     parser.add_argument("--cases", nargs="+", metavar="NAME", help="only these, such as rms_norm")
-    parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=[*TOLERANCES])
+    parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=[*TOLERANCES], help="(default: both)")
     parser.add_argument("--tokens", type=int, default=500, help="in each of three sequences (default: %(default)s)")
     parser.add_argument("--width", type=int, default=1000, help="(default: %(default)s)")
     parser.add_argument("--at-once", type=int, default=8, help="processes (default: %(default)s)")
@@ -33,7 +33,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     projects = [PROJECTS[name] for name in options.projects]
     if unknown := {*(options.cases or ())}.difference(*(project.cases for project in projects)):
-        parser.error(f"these projects have no case {', '.join(sorted(unknown))}")
+        known = ", ".join(sorted({name for project in projects for name in project.cases}))
+        parser.error(f"these projects have no case {', '.join(sorted(unknown))}; choose from {known}")
+    if min(options.tokens, options.width, options.at_once, options.limit) <= 0:
+        parser.error("--tokens, --width, --at-once and --limit have to be positive")
     for package in (project.package for project in projects):
         if importlib.util.find_spec(package) is None:
             parser.error(f"{package} cannot be imported: install it, or put its checkout on PYTHONPATH")

@@ -261,3 +261,29 @@ def test_a_function_draws_each_of_pythons_random_numbers_once():
 
     x, runner = randn(5, grad=True), compiled(fn, fullgraph=True)
     torch.testing.assert_close(three_calls(runner), three_calls(fn), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("draw", [lambda own: own.random(), lambda own: own.randint(1, 1000)], ids=["float", "int"])
+def test_a_generator_of_ones_own_moves_on(draw, inside):
+    own = random.Random()
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.scale = draw(own)
+            return x * ctx.scale
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.scale
+
+    def fn(x):
+        return Scaled.apply(x + 1) if inside else (x + 1) * draw(own)
+
+    def gradients(run):
+        own.seed(0)
+        return [torch.autograd.grad(run(x).sum(), x) for _ in range(4)], own.random()
+
+    x = randn(5, grad=True)
+    torch.testing.assert_close(gradients(compiled(fn)), gradients(fn))

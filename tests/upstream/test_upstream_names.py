@@ -82,6 +82,7 @@ REACHED = [
     "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
     "torch._dynamo.variables.misc:AutogradFunctionVariable.call_obj_hasattr",
     "torch._dynamo.variables.misc:AutogradFunctionVariable.var_getattr",
+    "torch._dynamo.variables.misc:RandomVariable.call_method",
     "thunder.core.interpreter:get_interpreterruntimectx",
     "thunder.core.symbol:Symbol._bind_postprocess",
     "thunder.core.symbol:BoundSymbol._call_ctx",

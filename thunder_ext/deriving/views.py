@@ -58,7 +58,7 @@ class Views:
         if tensor.numel() == 0:
             raise Refused("has a tensor with no elements")
         if has_overlap(dims := dims_of(tensor.shape, tensor.stride())):
-            raise Refused("has a tensor whose elements overlap")
+            raise Refused("has a tensor whose elements may overlap")
         contents = Contents(dims, tensor.dtype, value and self._in_memory_order(tensor, value))
         buffer = self._buffers[fakes.storage_id(tensor)] = Buffer(tensor, contents)
         return buffer

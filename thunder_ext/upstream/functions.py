@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, DictGetItemSource
 from torch._dynamo.variables import (
@@ -22,7 +23,7 @@ from torch._dynamo.variables import (
     UserMethodVariable,
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._dynamo.variables.misc import AutogradFunctionVariable, RandomVariable
 from torch.fx.node import map_aggregate
 
 from . import dynamo, graphs, liger
@@ -79,6 +80,7 @@ def record_as_nodes() -> None:
     wrap(AutogradFunctionVariable, "call_obj_hasattr", _has_flag)
     wrap(SkipFunctionVariable, "call_function", _call_skipped)
     wrap(UserMethodVariable, "call_function", _call_method)
+    wrap(RandomVariable, "call_method", _draw)
 
 
 def wrap(kind: type, name: str, ours: Callable[..., VariableTracker]) -> None:
@@ -132,6 +134,15 @@ def _call_method(
         is_overridden = getattr(self.obj.fn_cls.apply, "__func__", None) is not _APPLY
         if not is_overridden:
             return self.obj.call_method(tx, "apply", [*args], kwargs)
+    return as_ever()
+
+
+def _draw(
+    backend: Backend, as_ever: Callable[[], VariableTracker], self: RandomVariable, *args: object, **kwargs: object
+) -> VariableTracker:
+    """Dynamo would keep the state that the generator has now, and every call would draw the same."""
+    if self.source is not None:
+        raise Unsupported("A `random.Random` from outside the function is used between two graphs")
     return as_ever()
 
 
