@@ -138,6 +138,8 @@ def _kernel_us(fn: Callable[..., object], args: Sequence[object]) -> float:
         if outputs := [y for y in _tensors(fn(*given)) if y.requires_grad]:
             torch.autograd.grad(outputs, trained, [y.detach().clone() for y in outputs], allow_unused=True)
 
+    # These gradients may have a new layout, whose first call makes comparisons.
+    step()
     return sum(us for _, us in kernel_launches(step))
 
 

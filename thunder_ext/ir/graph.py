@@ -32,7 +32,7 @@ ELEMENTWISE = frozenset(
     sign signbit silu sin sinh sqrt sub tan tanh threshold truediv trunc where""".split()  # noqa: SIM905
 )
 
-# With 20,000 chains nvFuser takes about a minute to compile a kernel, and each further step can double their number.
+# With 10,000 chains nvFuser can take minutes to compile a kernel, and each further step can double their number.
 MOST_CHAINS = 200_000
 
 # What a region is called with.
