@@ -83,3 +83,23 @@ def test_a_patched_model_gets_the_plan_that_its_bindings_give(monkeypatch):
         x.ops for x in bound.regions if x.name != bound.calls[0].region
     ]
     assert len(derived.backward_regions) == len(bound.backward_regions) - 1
+
+
+def test_a_heads_norms_and_their_rope_fuse_at_any_length(monkeypatch):
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+    from liger_kernel.ops.rope import LigerRopeFunction
+
+    monkeypatch.setattr(launches, "device_of", lambda invocation: torch.device("cuda"))
+
+    def model(x, weights, scale, cos, sin):
+        def heads(weight):
+            projected = torch.nn.functional.linear(x, weight).unflatten(-1, (2, 12))
+            return LigerRMSNormFunction.apply(projected, scale, 1e-6).transpose(1, 2)
+
+        q, k = heads(weights[0]), heads(weights[1])
+        return torch.nn.functional.linear(x, weights[2]), *LigerRopeFunction.apply(q, k, cos, sin)
+
+    fn, weights = compiled(model), [randn(24, 10) for _ in range(3)]
+    for length in (5, 7, 9):
+        assert_like_eager(fn, model, randn(3, length, 10), weights, randn(12), *randn(2, 1, length, 12))
+        assert [call.fused for call in explain(fn).calls] == [True] * 3

@@ -241,3 +241,23 @@ def test_the_masked_lanes_of_an_argmax_need_no_reduction(columns):
     x[0], x[1], x[2, 3] = -x[0].abs(), x[1].clamp(max=0.25).index_fill(0, x.new_tensor([2]).long(), 0.5), 3.0
     source = assert_derived(launcher, x)
     assert [source.count(f".{name}(") for name in ("amax", "amin", "sum")] == [1, 1, 1], source
+
+
+@triton.jit
+def running_top_kernel(X, Out, rows, n, PARTS: tl.constexpr, B: tl.constexpr):
+    row, c = tl.program_id(0), tl.arange(0, B)
+    top = tl.full((), float("-inf"), tl.float32)
+    for part in tl.static_range(PARTS):
+        top = tl.maximum(top, tl.sum(tl.load(X + (part * rows + row) * n + c, c < n, other=0.0)))
+    tl.store(Out + row, top)
+
+
+def test_a_running_maximum_is_read_once_and_skips_nan():
+    def launcher(x):
+        out = x.new_empty(x.shape[1])
+        running_top_kernel[(x.shape[1],)](x, out, *x.shape[1:], x.shape[0], 8)
+        return out
+
+    x = randn(3, 5, 7)
+    x[0, 0, 0] = x[1, 1, 0] = x[2, 2, 0] = x[:, 3, 0] = torch.nan
+    assert assert_derived(launcher, x).count("torch.maximum(") == 2

@@ -253,7 +253,7 @@ def test_a_function_draws_each_of_pythons_random_numbers_once():
             return grad
 
     def fn(x):
-        return Jittered.apply(x.sin() * random.uniform(1, 2)).cos()
+        return Jittered.apply(x.sin() * random.uniform(1, 2)).cos() + 1
 
     def three_calls(run):
         random.seed(0)
@@ -261,6 +261,7 @@ def test_a_function_draws_each_of_pythons_random_numbers_once():
 
     x, runner = randn(5, grad=True), compiled(fn, fullgraph=True)
     torch.testing.assert_close(three_calls(runner), three_calls(fn), rtol=0, atol=1e-3)
+    assert explain(runner).regions
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -279,11 +280,13 @@ def test_a_generator_of_ones_own_moves_on(draw, inside):
             return grad * ctx.scale
 
     def fn(x):
-        return Scaled.apply(x + 1) if inside else (x + 1) * draw(own)
+        x = x.sin() + 1
+        return Scaled.apply(x) if inside else x * draw(own)
 
     def gradients(run):
         own.seed(0)
         return [torch.autograd.grad(run(x).sum(), x) for _ in range(4)], own.random()
 
-    x = randn(5, grad=True)
-    torch.testing.assert_close(gradients(compiled(fn)), gradients(fn))
+    x, runner = randn(5, grad=True), compiled(fn)
+    torch.testing.assert_close(gradients(runner), gradients(fn))
+    assert explain(runner).regions
