@@ -22,6 +22,7 @@ from ..arguments import output_file
 from ..measuring import kernel_launches, wall_us
 from . import definitions, worker
 from .jobs import JOBS
+from .ways import WAYS
 
 _WARM_UP_RUNS, _RUNS_IN_A_TURN = 4, 3
 
@@ -36,8 +37,9 @@ def compared(name: str, job: str, turns: int) -> dict[str, dict[str, Any]]:
         definitions.drop_masks(model)
     definitions.use_custom_kernels(model)
     rows, runs = {}, []
-    for way, known, backward in (("derived", dict, "original"), ("bound", bindings.known, "fused")):
-        runner = torch.compile(model, backend="thunder_ext", options={"backward": backward, "simulate": not on_gpu})
+    # A derived op fuses its backward under the default options too.
+    for way, known, compiled_as in (("derived", dict, "ours-original-backward"), ("bound", bindings.known, "ours")):
+        runner = WAYS[compiled_as].runner(model)
         runs.append(functools.partial(work.run, runner))
         start = time.perf_counter()
         with mock.patch.object(bindings, "known", known):

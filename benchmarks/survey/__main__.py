@@ -16,8 +16,8 @@ import torch
 
 from ..arguments import output_file
 from .census import kernels_of
-from .counting import TOLERANCES, is_wrong, report
-from .running import PROJECTS, Job, Row, rows_of
+from .counting import TOLERANCES, Row, is_wrong, report
+from .running import PROJECTS, Job, rows_of
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-Rows = Sequence[dict[str, Any]]
+from ..tables import Rows
+
+Row = dict[str, Any]
 
 # For `trials.error_of`.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-5}
 
 
-def differs(row: dict[str, Any]) -> bool:
+def differs(row: Row) -> bool:
     return row.get("error", 0) > TOLERANCES[row["dtype"]]
 
 
-def is_wrong(row: dict[str, Any]) -> bool:
+def is_wrong(row: Row) -> bool:
     """A kernel that sums in bfloat16 may itself be far from its result in float32. To be nearer is only a miss."""
     limit = TOLERANCES[row["dtype"]]
     is_inexact = row.get("real_error", 0) > limit / 2

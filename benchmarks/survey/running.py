@@ -7,15 +7,13 @@ import multiprocessing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
 
 import torch
 
 from . import liger, others
 from .cases import Inputs
 from .census import kernels_of
-
-Row = dict[str, Any]
+from .counting import Row
 
 PROJECTS = {"liger": liger.PROJECT, "attorch": others.ATTORCH, "flash-attention": others.FLASH_ATTENTION}
 

@@ -17,29 +17,16 @@ from triton.runtime.jit import JITFunction
 
 import thunder_ext
 from thunder_ext import bindings
-from thunder_ext.deriving.program import leaves_of
 from thunder_ext.errors import brief
+from thunder_ext.upstream.proxies import tensors
+from thunder_ext.upstream.triton import Launch
 
 from ..measuring import kernel_launches
 from .cases import Case, Inputs
-from .counting import TOLERANCES
-
-Row = dict[str, Any]
+from .counting import TOLERANCES, Row
 
 # Anything larger is a mask's filler, or memory that nothing has written.
 _MEANINGFUL = 1e8
-
-
-@dataclass(frozen=True)
-class Launch:
-    kernel: Any
-    grid: tuple[int, ...]
-    # As they were before it.
-    arguments: dict[str, Any]
-
-
-def _tensors(tree: object) -> list[Tensor]:
-    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
 
 
 def _copies(values: Sequence[Any]) -> list[Any]:
@@ -57,7 +44,7 @@ def _copies(values: Sequence[Any]) -> list[Any]:
 
 @contextlib.contextmanager
 def _noting(launches: dict[str, Launch]) -> Iterator[None]:
-    """The first launch of each kernel, by "module::name"."""
+    """The first launch of each kernel, by "module::name", with its arguments as they were before it."""
     stock = JITFunction.run
 
     def run(kernel: Any, *args: object, grid: Any, **kwargs: object) -> object:
@@ -86,14 +73,14 @@ def _outcome(fn: Callable[..., object], args: Sequence[object]) -> Outcome:
     random.seed(0)
     torch.manual_seed(0)
     with _noting(launches["forward"]):
-        results = _tensors(fn(*args))
+        results = tensors(fn(*args))
     # A backward may overwrite them.
     kept = [y.detach().clone() for y in results]
-    trained, outputs = ([x for x in _tensors(tree) if x.requires_grad] for tree in (args, results))
+    trained, outputs = ([x for x in tensors(tree) if x.requires_grad] for tree in (args, results))
     if outputs:
         weights = [torch.randn(y.shape).bfloat16().to(y) for y in outputs]
         with _noting(launches["backward"]):
-            kept += _tensors(torch.autograd.grad(outputs, trained, weights, allow_unused=True))
+            kept += tensors(torch.autograd.grad(outputs, trained, weights, allow_unused=True))
     return Outcome(kept, launches)
 
 
@@ -115,10 +102,10 @@ def _between_neighbours(
     fn: Callable[..., object], args: Sequence[object]
 ) -> tuple[Callable[..., object], list[object]]:
     """Each tensor is halved on its way in and doubled on its way out, which is exact. So it starts out doubled."""
-    tensors = [*{id(x): x for x in _tensors(args)}.values()]
+    distinct = [*{id(x): x for x in tensors(args)}.values()]
     # A product would give a view with gaps other strides.
-    scaled = [x.is_floating_point() and (x * 2).stride() == x.stride() for x in tensors]
-    places = [next((n for n, x in enumerate(tensors) if x is arg), None) for arg in args]
+    scaled = [x.is_floating_point() and (x * 2).stride() == x.stride() for x in distinct]
+    places = [next((n for n, x in enumerate(distinct) if x is arg), None) for arg in args]
     others = [None if isinstance(arg, Tensor) else arg for arg in args]
 
     def model(*given: Tensor) -> list[Tensor]:
@@ -126,16 +113,16 @@ def _between_neighbours(
         results = fn(*[other if place is None else made[place] for place, other in zip(places, others)])
         return [y * 2 for y in (results if isinstance(results, (tuple, list)) else [results]) if isinstance(y, Tensor)]
 
-    doubled = [(x.detach() * 2).requires_grad_(x.requires_grad) if each else x for x, each in zip(tensors, scaled)]
+    doubled = [(x.detach() * 2).requires_grad_(x.requires_grad) if each else x for x, each in zip(distinct, scaled)]
     return model, [*doubled]
 
 
 def _kernel_us(fn: Callable[..., object], args: Sequence[object]) -> float:
     given = _copies(args)
-    trained = [x for x in _tensors(given) if x.requires_grad]
+    trained = [x for x in tensors(given) if x.requires_grad]
 
     def step() -> None:
-        if outputs := [y for y in _tensors(fn(*given)) if y.requires_grad]:
+        if outputs := [y for y in tensors(fn(*given)) if y.requires_grad]:
             torch.autograd.grad(outputs, trained, [y.detach().clone() for y in outputs], allow_unused=True)
 
     # These gradients may have a new layout, whose first call makes comparisons.
