@@ -48,3 +48,6 @@ def report(rows: Rows, kernels: Sequence[str]) -> Iterator[str]:
             yield f"  {row['case']}, {row['way']}, differs by {row['error']:.2g}: {errors}"
         elif "failure" in row:
             yield f"  FAILED: {row['case']}, {row['way']}: {row['failure']}"
+        elif row.get("us", 0) > row.get("eager_us", 0):
+            times = f"{row['us']:.1f} against {row['eager_us']:.1f} µs"
+            yield f"  slower than eager, {times}: {row['case']}, {row['way']}, {row['launched'][0][0]}"

@@ -27,6 +27,7 @@ from .counting import TOLERANCES, Row
 
 # Anything larger is a mask's filler, or memory that nothing has written.
 _MEANINGFUL = 1e8
+_TIMINGS = 3
 
 
 def _copies(values: Sequence[Any]) -> list[Any]:
@@ -127,7 +128,8 @@ def _kernel_us(fn: Callable[..., object], args: Sequence[object]) -> float:
 
     # These gradients may have a new layout, whose first call makes comparisons.
     step()
-    return sum(us for _, us in kernel_launches(step))
+    # Other trials share the GPU, and can only make a run slower.
+    return min(sum(us for _, us in kernel_launches(step)) for _ in range(_TIMINGS))
 
 
 def _compared(model: Callable[..., object], args: Sequence[object], expected: Outcome) -> Row:

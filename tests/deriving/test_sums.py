@@ -8,7 +8,6 @@ import triton.language as tl
 from tests.deriving.oracle import assert_derived, real_kernels
 from tests.support import DEVICE, assert_like_eager, compiled, randn
 from thunder_ext import DerivationError, derive, explain
-from thunder_ext.deriving import emitting
 from thunder_ext.planning import launches
 
 
@@ -136,25 +135,23 @@ def running(x):
 
 
 @pytest.mark.parametrize("is_short", [True, False])
-def test_a_short_running_sum_is_a_masked_sum(is_short, monkeypatch):
-    if not is_short:
-        monkeypatch.setattr(emitting, "MOST_PAIRS", 10)
-    x = randn(3, 11)
+def test_a_short_running_sum_is_a_masked_sum(is_short):
+    x = randn(3, 11 if is_short else 41)
     x[0, 7], x[1, 4] = torch.nan, torch.inf
-    for values in (x, torch.randint(-(2**30), 2**30, (3, 11), dtype=torch.int32, device=DEVICE)):
+    for values in (x, torch.randint(-(2**30), 2**30, x.shape, dtype=torch.int32, device=DEVICE)):
         assert ("cumsum" in assert_derived(running, values)) != is_short
 
 
 @pytest.mark.nvfuser
-@pytest.mark.parametrize("n", [11, 3001])
-def test_only_a_short_running_sum_fuses(n):
+@pytest.mark.parametrize("n", [11, 3001, 30001])
+def test_a_running_sum_fuses_if_a_block_can_hold_its_row(n):
     def model(x):
         return running(x + 1) * 2
 
     with real_kernels():
         assert_like_eager(fn := compiled(model), model, torch.randint(9, (2, n), device=DEVICE))
     (call,) = explain(fn).calls
-    assert call.fused if n == 11 else "has a scan" in call.reason
+    assert call.fused if n < 30001 else "its scan needs a kernel of its own" in call.reason
 
 
 @triton.jit
@@ -180,11 +177,11 @@ def balancing_kernel(X, Y, ROUNDS: tl.constexpr, B: tl.constexpr):
 )
 def test_a_form_of_many_kernels_fuses_if_its_neighbours_pay_or_it_is_required(rounds, is_between, require, fuses):
     def model(x):
-        balancing_kernel[(len(x),)](x.exp(), y := torch.empty_like(x), rounds, 4)
+        balancing_kernel[(len(x),)](x.exp(), y := torch.empty_like(x), rounds, 64)
         return y * 2 if is_between else y
 
     with real_kernels():
-        assert_like_eager(fn := compiled(model, **{"require": True} if require else {}), model, randn(5, 4, 4))
+        assert_like_eager(fn := compiled(model, **{"require": True} if require else {}), model, randn(5, 64, 64))
     (call,) = explain(fn).calls
     assert call.fused if fuses else "several kernels" in call.reason
 

@@ -11,7 +11,7 @@ from thunder_ext import explain
 from thunder_ext.ir.evaluate import evaluate
 from thunder_ext.ir.graph import MOST_CHAINS
 from thunder_ext.ir.widening import needed_for_each_reader
-from thunder_ext.kernels import making, ways
+from thunder_ext.kernels import making
 
 pytestmark = pytest.mark.nvfuser
 
@@ -69,20 +69,21 @@ def test_no_tensor_is_expanded_over_part_of_a_reductions_rows(defined):
 
 
 @pytest.mark.gpu
-def test_a_group_norms_backward_leaves_other_tensors_alone():
+@pytest.mark.parametrize("batches", [(500, 500), (300, 500, 700, 37)])
+def test_a_group_norms_backward_leaves_other_tensors_alone(batches):
     function = pytest.importorskip("liger_kernel.ops.group_norm").LigerGroupNormFunction
 
     def fn(*args):
         return function.apply(*(x * 0.5 for x in args), 6, 2, 1e-5) * 2
 
-    args = [randn(*shape, dtype=torch.bfloat16, grad=True) for shape in ((500, 6, 1000), (6,), (6,))]
+    weights = [randn(6, dtype=torch.bfloat16, grad=True) for _ in range(2)]
     # Whatever small tensor is made now has one of these right behind it.
     bystanders = [torch.ones(128, device="cuda") for _ in range(4000)][::2]
     runner = compiled(fn, strict=True)
-    for _ in range(2):
-        (y := runner(*args)).backward(torch.randn_like(y))
+    for batch in batches:
+        (y := runner(randn(batch, 6, 1000, dtype=torch.bfloat16, grad=True), *weights)).backward(torch.randn_like(y))
     assert torch.stack(bystanders).eq(1).all()
-    assert [(call.fused, call.backward) for call in explain(runner).calls] == [(True, "fused")]
+    assert {(call.fused, call.backward) for call in explain(runner).calls} == {(True, "fused")}
 
 
 def test_many_mixed_sums_end_their_kernel(defined):
@@ -92,7 +93,7 @@ def test_many_mixed_sums_end_their_kernel(defined):
         weights = [(score - top).exp() for score in scores]
         return sum(weight / sum(weights) * x for weight, x in zip(weights, values))
 
-    fuses_at_the_first_try(fn, randn(100) / 10, *(randn(21, 100) for _ in range(4)))
+    fuses_at_the_first_try(fn, randn(20000) / 2000, *(randn(3, 20000) for _ in range(4)))
     _, after = for_the_segmenter(defined)
     assert [node.op for node in after.needed()].count("segment_set") == 4
 
@@ -106,31 +107,26 @@ def refining_kernel(X, Y, n, ROUNDS: tl.constexpr, B: tl.constexpr):
     tl.store(Y + row, guess)
 
 
-@pytest.mark.parametrize(("rounds", "fuses"), [(3, True), (30, False)])
-def test_a_kernel_that_would_take_hours_to_compile_runs_as_it_is(rounds, fuses):
+@pytest.mark.parametrize(("rounds", "width", "fuses"), [(3, 30000, True), (30, 7, True), (30, 30000, False)])
+def test_a_kernel_that_would_take_hours_to_compile_runs_as_it_is(rounds, width, fuses):
     def fn(x):
         y = x.new_empty(x.shape[0])
-        refining_kernel[(x.shape[0],)](x * 0.5, y, x.shape[1], rounds, 8)
+        refining_kernel[(x.shape[0],)](x * 0.5, y, x.shape[1], rounds, triton.next_power_of_2(width))
         return y * 2
 
     with real_kernels():
-        assert_like_eager(runner := compiled(fn), fn, randn(5, 7))
+        assert_like_eager(runner := compiled(fn), fn, randn(5, width) / width)
     (call,) = explain(runner).calls
     assert call.fused if fuses else "too long to compile" in call.reason
 
 
-@pytest.mark.filterwarnings("ignore::thunder_ext.FallbackWarning")
-def test_built_in_ops_that_would_take_hours_run_unfused(defined, monkeypatch):
-    monkeypatch.delenv("THUNDER_EXT_STRICT")
-
+def test_built_in_ops_that_would_take_hours_are_cut_into_stages(defined):
     def fn(x):
-        guess = x.sum(-1)
-        for _ in range(30):
+        guess = x.sum(0)
+        for _ in range(20):
             guess = guess.sin() * guess.cos()
         return guess
 
-    assert_like_eager(compiled(fn), fn, randn(5, 7))
-    definition, body, args = defined[0]
-    assert definition.stages[0].program.graph.chains == 2**30 > MOST_CHAINS
-    with pytest.raises(RuntimeError, match="too long"):
-        ways.Builder(definition, body, args, fast_math=False, aligned=True)
+    fuses_at_the_first_try(fn, randn(50, 70))
+    chains = [stage.program.graph.chains for stage in defined[0][0].stages]
+    assert len(chains) > 1 and max(chains) < 2**10 < MOST_CHAINS < 2**20

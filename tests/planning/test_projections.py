@@ -126,8 +126,8 @@ def test_a_caches_first_keys_are_written_by_the_ropes_kernel(sizes, is_large, mo
 
     for module in (program, staging, components) if is_large else ():
         monkeypatch.setattr(module, "LARGE", 1)
-    stages, stage = [], staging._stage
-    monkeypatch.setattr(staging, "_stage", lambda *given: stages.append(made := stage(*given)) or made)
+    stages, stage = [], staging.stage_of
+    monkeypatch.setattr(staging, "stage_of", lambda *given: stages.append(made := stage(*given)) or made)
     assert_like_eager(runner := compiled(fn), fn, *(args := rotary_arguments(*sizes)))
     assert runner(*args)[1].is_contiguous()
     assert stages and not any(made.program.graph.uses(["cat"]) for made in stages)

@@ -18,6 +18,7 @@ from .terms import (
     Axis,
     Constant,
     Load,
+    Named,
     Negative,
     Quotient,
     Reduce,
@@ -232,6 +233,8 @@ class Substitution:
                 return reduced(op, dtype, over, self._inside(over)(body))
             case RunningSum(dtype, axis, body, last):
                 return RunningSum(dtype, axis, self._inside({axis})(body), self.integer(last))
+            case Named(dtype, body, own, indices):
+                return Named(dtype, body, own, tuple(map(self.integer, indices)))
         assert isinstance(term, Unknown)
         return Unknown(term.dtype, term.what, term.number, tuple(map(self, term.lanes)))
 

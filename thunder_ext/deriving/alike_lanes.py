@@ -24,8 +24,9 @@ def closed_form(op: str, dtype: torch.dtype, piece: Piece) -> Term | None:
 
     if op in ("minimum", "maximum") and is_the_lane(chosen) and axis not in axes_of([condition, other]):
         return apply("select", dtype, condition, affine(bounds(chosen)[op == "maximum"]), other)
-    if op != "add" or not (pair := arguments_of(condition, "eq")):
+    if op != "add" or not (pair := arguments_of(condition, "eq", "ne")):
         return None
+    chosen, other = (chosen, other) if arguments_of(condition, "eq") else (other, chosen)
     lane, index = pair if is_the_lane(pair[0]) else pair[::-1]
     if not is_the_lane(lane) or axis in axes_of([index, chosen, other]):
         return None

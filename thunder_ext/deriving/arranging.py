@@ -7,7 +7,7 @@ the kernel from its neighbours.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .boxes import Dims
@@ -37,6 +37,12 @@ class Arrangement:
                 edges = [high, *(dim.stride for dim in dims if low < dim.stride < high), low]
                 edges = [high, low] if any(a % b for a, b in itertools.pairwise(edges)) else edges
                 self._plans[axis] = low, tuple(a // b for a, b in itertools.pairwise(edges))
+
+    def renamed(self, spread: Spread, new: Mapping[Axis, Axis]) -> Spread:
+        """The same elements along other axes of the same extents."""
+        for axis in spread.axes:
+            self._plans.setdefault(new[axis], self._plan(axis))
+        return self.spread(spread.tensor, [new[axis] for axis in spread.axes])
 
     def _plan(self, axis: Axis) -> tuple[int, tuple[int, ...]]:
         return self._plans.setdefault(axis, (0, (axis.extent,)))

@@ -39,6 +39,7 @@ from .terms import (
     Apply,
     Axis,
     Load,
+    Named,
     Negative,
     Quotient,
     Reduce,
@@ -58,6 +59,10 @@ _REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
 }
 # nvFuser only moves and converts these.
 _NARROW = (torch.int8, torch.int16)
+# As many experts as a token usually has.
+_MOST_ROWS = 8
+# A scan of so many elements is a masked sum. They would not keep a warp busy.
+_SHORT_SCAN = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,10 +122,24 @@ class Emitter:
                 return self(self._with_nan(term)) if term.op in PROPAGATING else self._reduced(term)
             case RunningSum():
                 return self._running_sum(term)
+            case Named():
+                return self._named(term)
             case _Emitted():
                 return term.spread
         assert isinstance(term, Unknown)
         raise Refused(f"uses {term.what}")
+
+    def _named(self, term: Named) -> Spread:
+        new = {
+            own: axis
+            for own, index in zip(term.own, term.indices)
+            for axis in index.axes
+            if index is affine(0, (axis, 1)) and axis.extent == own.extent
+        }
+        if len({*new.values()}) < len(term.own):
+            return self(Substitution(dict(zip(term.own, term.indices)))(term.body))
+        self.prepare([term.body])
+        return self.arrangement.renamed(self(term.body), new)
 
     def _with_number(self, function: Callable[..., object], spread: Spread, number: int) -> Spread:
         return Spread(self._builder.pointwise(function, spread.tensor, number), spread.axes)
@@ -259,7 +278,7 @@ class Emitter:
             if op == "add" and (total := self._total(piece)) is not None:
                 result = apply(op, dtype, result, _Emitted(dtype, total))
                 continue
-            if (known := closed_form(op, dtype, piece)) is not None:
+            if (known := closed_form(op, dtype, piece) or _row_by_row(op, dtype, piece)) is not None:
                 result = apply(op, dtype, result, _Emitted(dtype, self.typed(known, dtype)))
                 continue
             part = piece.terms[0]
@@ -318,21 +337,44 @@ class Emitter:
         body = Substitution({term.over: needed})(term.body)
         if not needed.parts or not last.parts:
             return self(reduced("add", term.dtype, needed.axes, body))
-        if math.prod(axis.extent for axis in term.axes | needed.axes) <= MOST_PAIRS:
-            earlier = apply("select", term.dtype, test("le", needed, last), body, constant(0, term.dtype))
-            return self(reduced("add", term.dtype, needed.axes, earlier))
         (axis, step), *more = last.parts
-        if more or step != 1 or not isinstance(axis, Axis) or axis in body.axes:
+        is_plain = not more and step == 1 and axis not in body.axes
+        is_few = math.prod(axis.extent for axis in term.axes | needed.axes) <= MOST_PAIRS
+        if is_few and not is_plain:
+            return self(_summed_up_to(last, needed, body))
+        if not is_plain or not isinstance(axis, Axis):
             raise Refused("rearranges the result of a scan")
         self.prepare([body])
         spread = self.typed(body, term.dtype)
         others = [each for each in spread.axes if each not in needed.axes]
         extents = [each.extent for each in (*others, *needed.axes)]
         rows = builder.reshape(self.arrangement.expanded(spread, [*others, *needed.axes]), extents)
+        if extents[-1] <= _SHORT_SCAN:
+            # One element more makes it another dimension to nvFuser, which lets no tensor have one twice.
+            longer = bound_counter(extents[-1] + 1)
+            padded = builder.call([*extents[:-1], extents[-1] + 1], torch.nn.functional.pad, rows, (0, 1))
+            spread = self.arrangement.spread(padded, [*others, *longer.axes])
+            return self(_summed_up_to(last, longer, _Emitted(term.dtype, spread)))
         sums = builder.call(extents, torch.Tensor.cumsum, rows, len(others), dtype=term.dtype)
-        builder.note_drawback(sums, "has a scan, which is not known to share a kernel with other ops")
         wanted = range(last.constant, last.constant + axis.extent)
         return self.arrangement.spread(builder.slice(sums, [*map(range, extents[:-1]), wanted]), [*others, axis])
+
+
+def _summed_up_to(last: Affine, variable: Affine, body: Term) -> Term:
+    earlier = apply("select", body.dtype, test("le", variable, last), body, constant(0, body.dtype))
+    return reduced("add", body.dtype, variable.axes, earlier)
+
+
+def _row_by_row(op: str, dtype: torch.dtype, piece: Piece) -> Term | None:
+    """A reduction of a few rows that are looked up, written out. Elementwise, it shares its lookups' kernel."""
+    (body,), axis = piece.terms, next(iter(piece.axes), None)
+    if axis is None or len(piece.axes) > 1 or axis.extent > _MOST_ROWS or dtype.itemsize < 4 or find([body], Reduce):
+        return None
+    indices = [(load, atom) for load in find([body], Load) for atom in load.offset.operands if is_data(atom)]
+    if not any(axis in index.axes and load.axes > index.axes for load, index in indices):
+        return None
+    rows = (apply("cast", dtype, Substitution({axis: affine(row)})(body)) for row in range(axis.extent))
+    return functools.reduce(functools.partial(apply, op, dtype), rows)
 
 
 def _picked(row: Load, position: Affine, index: Term) -> Term:

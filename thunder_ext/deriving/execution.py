@@ -12,7 +12,7 @@ import torch
 from . import arithmetic, loops, reductions
 from .accesses import Access, Pointer, Value, changed, selected, term_of
 from .algebra import apply, as_offset, both, constant, opposite, renaming, test
-from .integers import affine, axes_of, counters, digits, flat_index
+from .integers import affine, axes_of, bound_counter, counters, digits, flat_index
 from .ir import Block, Instruction, Region
 from .refusal import Refused, at_line, spend
 from .terms import FALSE, TRUE, Affine, Load, Role, Term, Unknown, fresh_number
@@ -43,6 +43,8 @@ class Execution:
         self.accesses: list[Access] = []
         # What is taken for granted, for the reader of the result.
         self.assumptions: set[str] = set()
+        # So that a reduction which the kernel repeats is one term.
+        self._variables: dict[tuple[object, ...], Affine] = {}
 
     def run(self, function: Instruction, arguments: Sequence[Value]) -> None:
         self._region(function.regions[0], _Path(dict(zip(function.operands, arguments))))
@@ -78,7 +80,9 @@ class Execution:
         if name == "if":
             return self._choice(instruction, term_of(operands[0]), path)
         if name in ("reduce", "scan"):
-            return self._reduction(instruction, [*map(term_of, operands)], path)
+            named = [reductions.named_if_deep(instruction, term_of(operand)) for operand in operands]
+            path.registers.update(zip(instruction.operands, named))
+            return self._reduction(instruction, named, path)
         if name in ("load", "store") or (name == "atomic_rmw" and instruction.keyword in ("add", "fadd")):
             return [self._access(instruction, operands, path)]
         if name in ("get_program_id", "get_num_programs"):
@@ -143,7 +147,9 @@ class Execution:
         def combine(*terms: Term) -> list[Term]:
             return [*map(term_of, self._region(region, path.branch(TRUE, region[0].parameters, terms)))]
 
-        return reductions.results_of(instruction, operands, combine, self.assumptions)
+        shape, dim = instruction.types[0].shape, instruction.number("axis")
+        variable = self._variables.setdefault((shape, dim, *operands), bound_counter(shape[dim]))
+        return reductions.results_of(instruction, operands, variable, combine, self.assumptions)
 
     def _loop(self, instruction: Instruction, path: _Path) -> list[Value]:
         if "unsigned" in instruction.text:

@@ -27,6 +27,7 @@ from .program import Builder, Tensor
 from .proofs import prove
 from .refusal import Refused, at_line, spend
 from .terms import TRUE, Load, Reduce, Term, arguments_of, find
+from .tiles import pieces_of, rolled_up
 
 _WRITING = ("store", "atomic_rmw", "atomic_cas")
 _PASSING_ON = "addptr bitcast broadcast expand_dims for if join reshape select splat split trans".split()  # noqa: SIM905
@@ -116,7 +117,7 @@ class _Writer:
         swept = {each.buffer for each in accesses if each.kind == "load" and not find([each.offset], Load)}
         self._emit = Emitter(builder, dims, self._seen_by, swept, assumptions)
         self._after = functools.cache(self._contents_after)
-        self._pieces = functools.cache(_pieces_of)
+        self._pieces = functools.cache(functools.partial(pieces_of, buffers=dims))
         self._ragged: set[str] = set()
 
     def results(self) -> dict[str, Contents]:
@@ -133,7 +134,7 @@ class _Writer:
 
     def _contents_after(self, name: str, count: int) -> Contents:
         writes = self._proof.writes[name][:count] if count else []
-        found = [(access, piece) for access in writes for piece in self._pieces(access)]
+        found = rolled_up([(access, piece) for access in writes for piece in self._pieces(access)])
         for access in (each for each in writes if each.kind == "store"):
             self._refuse_if_its_pieces_meet(access)
         patches = []
@@ -228,8 +229,3 @@ class _Writer:
             for part in pieces(Piece(address.axes, (target, value))):
                 patches += self._patches(name, total, part, is_added=True)
         return patched(self._builder, total, patches).whole(self._builder)
-
-
-def _pieces_of(access: Access) -> list[Piece]:
-    assert access.value is not None
-    return [*pieces(Piece(access.axes, (access.offset, access.value), access.mask))]

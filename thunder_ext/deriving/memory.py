@@ -11,7 +11,7 @@ import torch
 
 from .boxes import Box, Dim, Dims, is_dense, overlap, place, size_of
 from .integers import affine, bounds
-from .program import Builder, Tensor
+from .program import DEVICE, Builder, Tensor
 from .refusal import Refused, spend
 from .terms import Affine
 
@@ -108,4 +108,9 @@ class _Patchwork:
         wanted = region[dim]
         edges = {edge for _, box in patches for edge in (box[dim].start, box[dim].stop) if edge in wanted}
         ranges = itertools.starmap(range, itertools.pairwise(sorted({wanted.start, wanted.stop, *edges})))
-        return self.builder.cat([self.part((*region[:dim], each, *region[dim + 1 :]), patches) for each in ranges], dim)
+        parts = [self.part((*region[:dim], each, *region[dim + 1 :]), patches) for each in ranges]
+        if dim < len(region) - 1 or len(wanted) != 2:
+            return self.builder.cat(parts, dim)
+        # nvFuser is slow to interleave by a `cat`.
+        is_first = self.builder.pointwise(operator.eq, self.builder.call([2], torch.arange, 2, device=DEVICE), 0)
+        return self.builder.pointwise(torch.where, is_first, *parts)

@@ -39,15 +39,18 @@ class Piece:
         return Piece(axes, tuple(map(change, self.terms)), change(self.mask), tuple(map(change, self.passengers)))
 
 
-def pieces(whole: Piece) -> Iterator[Piece]:
-    """A partition, without the parts that are masked. Each step maps the old values to the new ones one to one."""
+def pieces(whole: Piece, *, cuts_terms: bool = True) -> Iterator[Piece]:
+    """A partition, without the parts that are masked. Each step maps the old values to the new ones one to one.
+
+    Without `cuts_terms`, only the mask's conditions are decided.
+    """
     if whole.mask is FALSE:
         return
-    if (parts := _cut(whole) or _split(whole)) is None:
+    if (parts := _cut(whole, whole.deciding if cuts_terms else [whole.mask]) or _split(whole)) is None:
         yield _merged(whole)
     else:
         for part in parts:
-            yield from pieces(part)
+            yield from pieces(part, cuts_terms=cuts_terms)
 
 
 def peeled(whole: Piece) -> list[Piece] | None:
@@ -96,17 +99,17 @@ class _Count:
         return [piece.with_counter(self.axes, value) for value in values]
 
 
-def _conditions(piece: Piece) -> Iterator[Affine]:
-    for term in walk(piece.deciding):
+def _conditions(terms: Sequence[Term]) -> Iterator[Affine]:
+    for term in walk(terms):
         if isinstance(term, Negative):
             yield term.value
         elif (pair := arguments_of(term, "minimum", "maximum")) and all(isinstance(x, Affine) for x in pair):
             yield minus(*pair)
 
 
-def _cut(piece: Piece) -> list[Piece] | None:
+def _cut(piece: Piece, deciding: Sequence[Term]) -> list[Piece] | None:
     """In two, where a condition changes."""
-    for value in _conditions(piece):
+    for value in _conditions(deciding):
         if (count := _Count.of(value, piece.axes)) is not None:
             first = -(count.start // count.step) if count.step > 0 else count.start // -count.step + 1
             if 0 < first < count.size:
@@ -117,7 +120,7 @@ def _cut(piece: Piece) -> list[Piece] | None:
 def _peel(piece: Piece) -> list[Piece] | None:
     """Cut the leading axis of a condition that `_cut` cannot decide, be it the piece's own or a reduction's."""
     reductions = find(piece.deciding, Reduce)
-    for value in _conditions(piece):
+    for value in _conditions(piece.deciding):
         if (edge := _edge(value)) is None or any(_Count.of(value, each.over) for each in reductions):
             continue
         axis, first = edge

@@ -7,22 +7,42 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .algebra import REDUCIBLE, apply, both, identity, reduced, renaming, test
-from .integers import bound_counter, counters
+from .integers import affine, bound_counter, counters
 from .ir import Instruction
 from .refusal import Refused
-from .terms import Affine, Apply, Role, RunningSum, Term, Unknown, fresh_number
+from .terms import Affine, Apply, Named, Negative, Reduce, Role, RunningSum, Term, Unknown, fresh_number, walk
 
 _NO_NAN = "the operand of an argmax or argmin has no NaN"
+# A norm's backward sums down columns what a few sums along rows have made.
+_MOST_CROSSED = 6
+
+
+def named_if_deep(instruction: Instruction, operand: Term) -> Term:
+    """Reducing rows and columns in turn, as Sinkhorn's rounds do, would double the operand each time."""
+    lane = counters(Role.LANE, instruction.types[0].shape)[instruction.number("axis")]
+    inside = [*walk([operand])]
+    crossed = sum(isinstance(term, Reduce) and not term.axes.isdisjoint(lane.axes) for term in inside)
+    is_deep = crossed > _MOST_CROSSED or any(isinstance(term, Named) for term in inside)
+    # A name would hide masks from the cuts that decide them, and what a loop carries from the loop.
+    if not is_deep or isinstance(operand, Named) or any(isinstance(term, (Negative, Unknown)) for term in inside):
+        return operand
+    own = tuple(sorted(operand.axes, key=lambda axis: axis.name))
+    return Named(operand.dtype, operand, own, tuple(affine(0, (axis, 1)) for axis in own))
 
 
 def results_of(
-    instruction: Instruction, operands: Sequence[Term], combine: Callable[..., list[Term]], assumptions: set[str]
+    instruction: Instruction,
+    operands: Sequence[Term],
+    variable: Affine,
+    combine: Callable[..., list[Term]],
+    assumptions: set[str],
 ) -> list[Term]:
+    """`variable` is to run along the dimension that is reduced."""
     shape, dim = instruction.types[0].shape, instruction.number("axis")
     dtypes = [kind.dtype for kind in instruction.types[: len(operands)]]
     unknowns = [Unknown(dtype, "an operand of a reduction", fresh_number(), ()) for dtype in (*dtypes, *dtypes)]
     combined = combine(*unknowns)
-    lanes, variable = counters(Role.LANE, shape), bound_counter(shape[dim])
+    lanes = counters(Role.LANE, shape)
     pairs = zip(combined, unknowns, unknowns[len(operands) :])
     ops = [each.op if isinstance(each, Apply) and {*each.arguments} == {a, b} else "" for each, a, b in pairs]
     if instruction.name == "scan":

@@ -180,6 +180,19 @@ class RunningSum(Typed):
 
 
 @dataclass(frozen=True, eq=False)
+class Named(Typed):
+    """The body with `indices` for its axes. Renaming lanes changes only those, where it would copy the whole body."""
+
+    body: Term
+    own: tuple[Axis, ...]
+    indices: tuple[Affine, ...]
+
+    @property
+    def operands(self) -> tuple[Term, ...]:
+        return self.indices
+
+
+@dataclass(frozen=True, eq=False)
 class Unknown(Typed):
     """A value that is not worked out, such as what a loop carries. `what` names it in a refusal."""
 

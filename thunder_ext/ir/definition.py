@@ -32,6 +32,8 @@ class Body:
     simulated: bool
     # Thunder's own wrapper of the region, which holds the user's nvFuser options.
     stock: Any
+    # Off where everything is to be left to nvFuser's schedulers.
+    may_use_lanes: bool = True
 
     @property
     def ops(self) -> list[str]:
@@ -103,7 +105,8 @@ class Definition:
     @property
     def written(self) -> list[int]:
         """The positions of the region's arguments that it writes in place."""
-        return [] if self.stages[0].assembled else self.stages[0].program.written
+        first = self.stages[0]
+        return [] if first.assembled else [first.picks[position][0] for position in first.program.written]
 
     @property
     def has_work_between_launches(self) -> bool:

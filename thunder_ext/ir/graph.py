@@ -6,6 +6,7 @@ nvFuser's Python API cannot walk its own IR, and its printed form rounds constan
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -136,6 +137,13 @@ class Graph:
             earlier = (leading_to.get(operand.node, 0) for operand in {*node.operands})
             leading_to[node] = sum(earlier) + (node.op in REDUCTIONS)
         return sum(leading_to.get(value.node, 0) for value in {*self.outputs, *(value for value, _ in self.writes)})
+
+    @property
+    def sweeps(self) -> int:
+        """Its runs of alike reductions, and one more if it joins tensors. nvFuser needs a kernel for about each."""
+        reductions = [node for node in self.needed() if node.op in REDUCTIONS]
+        runs = itertools.groupby((node.operands[0].shape, node.args[1:2]) for node in reductions)
+        return len([*runs]) + self.uses(["cat"])
 
     def reads(self, value: Value) -> bool:
         return value in self.outputs or any(value in node.operands for node in self.needed())

@@ -15,6 +15,7 @@ from ..upstream.proxies import TensorSpec, leaves
 from .apart import steps_apart
 from .expanding import Unexpanded, mixes_expanded_dimensions
 from .graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
+from .lanes import Lanes, lanes_of
 from .repeats import reordered_repeats
 from .widening import needed_for_each_reader
 
@@ -54,6 +55,7 @@ class Program:
     fd: FusionDefinition
     graph: Graph
     inputs: Sequence[Input]
+    is_for_lanes: bool = False
 
     @functools.cached_property
     def fingerprint(self) -> str | None:
@@ -72,12 +74,45 @@ class Program:
         return (
             self.fingerprint is not None
             and all(0 < value.numel < math.inf for value in graph.values())
-            # An output that is an input, or another output, would be allocated and never written.
-            and len({*graph.inputs, *graph.outputs}) == len(graph.inputs) + len(graph.outputs)
+            and self._has_own_outputs
             and not self._apart
             # Beside a reduction, each thread of a row may compute all of a slice.
             and not (graph.uses(["slice", "pad", "cat"]) and graph.uses(REDUCTIONS))
         )
+
+    @functools.cached_property
+    def lanes(self) -> Lanes | None:
+        """How it runs without nvFuser's schedulers, if it is meant to and fits."""
+        graph = self.graph
+        tensors = {value: x for value, x in zip(graph.inputs, self.inputs) if isinstance(x, TensorInput)}
+        if not self.is_for_lanes or self.fingerprint is None or not self._has_own_outputs:
+            return None
+        if any(x.cut is not None or x.on_host for x in tensors.values()):
+            return None
+        return lanes_of(graph, [(value, dim) for value, x in tensors.items() for dim in x.varying])
+
+    @property
+    def _has_own_outputs(self) -> bool:
+        """One that is an input, or another output, would be allocated and never written."""
+        return len({*self.graph.inputs, *self.graph.outputs}) == len(self.graph.inputs) + len(self.graph.outputs)
+
+    @contextlib.contextmanager
+    def defined_on_copies(self) -> Iterator[tuple[FusionDefinition, dict[Value, NvValue]]]:
+        """A new definition, still open, that reads each input once. Also its value for each of the graph's."""
+        with nvfuser.defining() as fd:
+            inputs = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
+            values = {x: fd.ops.set(given) if x.dtype and self.graph.reads(x) else given for x, given in inputs.items()}
+            for node in self.graph.needed():
+                results = node.add_to(fd, [values[operand] for operand in node.operands])
+                values.update(zip(leaves(node.results), leaves(results)))
+            self._add_outputs(fd, values | inputs)
+            yield fd, values
+
+    def _add_outputs(self, fd: FusionDefinition, values: dict[Value, NvValue]) -> None:
+        for value in self.graph.outputs:
+            fd.add_output(values[value])
+        for value, target in self.graph.writes:
+            fd.add_output(values[value], alias_input=values[target])
 
     @contextlib.contextmanager
     def defined_again(self, *, automatic: bool = False) -> Iterator[FusionDefinition]:
@@ -107,10 +142,7 @@ class Program:
                     results = add(node, operands)
                     results = fd.ops.segment_set(results) if stands_apart else results
                 values.update(zip(leaves(node.results), leaves(results)))
-            for value in self.graph.outputs:
-                fd.add_output(values[value])
-            for value, target in self.graph.writes:
-                fd.add_output(values[value], alias_input=values[target])
+            self._add_outputs(fd, values)
             yield fd
 
     @functools.cached_property

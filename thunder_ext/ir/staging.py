@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
-from ..ops.layout import Layout
 from ..pass_log import listed
 from ..upstream import nvfuser
-from ..upstream.proxies import TensorSpec
-from . import converting, terms
+from . import converting, in_lanes, terms
 from .definition import Body, Definition, Stage, as_written
 from .graph import (
-    MATRIX_PRODUCTS,
-    RANDOM,
     REDUCTIONS,
     Graph,
     NotWritable,
     Recorder,
     TensorOrNumber,
-    add_write,
     view_source,
 )
 from .passes.choosing import with_choices, with_choices_of_slices
@@ -34,8 +28,9 @@ from .passes.simplifying import simplified
 from .passes.squeezing import squeezed
 from .passes.tying import tied
 from .passes.unrolling import Unrolled, unrolled
-from .program import LARGE, Input, Program, TensorInput, define_inputs
+from .program import LARGE, Program, define_inputs
 from .results import Results
+from .stages import can_rearrange, known_after, specs_of, stage_of
 from .terms import Argument, Pass, Reduce, Slice, Term, after
 from .viewing import Viewing
 
@@ -59,20 +54,16 @@ def define(body: Body, args: Sequence[TensorOrNumber], may_unroll: bool = False)
     program = plain.stages[0].program
     unrolls = may_unroll and program.is_large
     try:
-        return _in_components(body, args, program, unrolls) or _rearranged(body, args, program, unrolls) or plain
+        found = in_lanes.whole(body, args, program) or _in_components(body, args, program, unrolls)
+        return in_lanes.compilable(found or _rearranged(body, args, program, unrolls) or plain, body, args, program)
     except NotWritable:
         return define(body, args)
-
-
-def _can_rearrange(graph: Graph) -> bool:
-    is_plain = all(0 < value.numel < math.inf and (value.node or value in graph.inputs) for value in graph.values())
-    return is_plain and not graph.uses(RANDOM | MATRIX_PRODUCTS)
 
 
 def _with_cheaper_reductions(plain: Definition, args: Sequence[TensorOrNumber]) -> Definition:
     """With the same arguments and results. It stays as it is unless a reduction is saved or gets cheaper."""
     program = plain.stages[0].program
-    if sum(node.op in REDUCTIONS for node in program.graph.needed()) < 2 or not _can_rearrange(program.graph):
+    if sum(node.op in REDUCTIONS for node in program.graph.needed()) < 2 or not can_rearrange(program.graph):
         return plain
     original = converting.from_graph(program.graph, args)
     simple = after([simplified], original)
@@ -98,7 +89,7 @@ def _count_reductions(outputs: Sequence[Term]) -> int:
 def _in_components(body: Body, args: Sequence[TensorOrNumber], program: Program, unrolls: bool) -> Definition | None:
     """For a region of several parts, or with a rope that is written out, a transpose or a linear. Otherwise None."""
     graph = program.graph
-    if not (len(graph.outputs) > 1 or graph.uses(["slice", "sum"])) or not _can_rearrange(graph):
+    if not (len(graph.outputs) > 1 or graph.uses(["slice", "sum"])) or not can_rearrange(graph):
         return None
     results = Results(converting.from_graph(graph, args))
     components = components_of(results.computed)
@@ -139,7 +130,7 @@ def _hoists(body: Body, graph: Graph) -> bool:
 def _rearranged(body: Body, args: Sequence[TensorOrNumber], program: Program, unrolls: bool) -> Definition | None:
     graph = program.graph
     hoists = _hoists(body, graph)
-    if not (hoists or graph.uses(["sum"])) or not _can_rearrange(graph):
+    if not (hoists or graph.uses(["sum"])) or not can_rearrange(graph):
         return None
     original = converting.from_graph(graph, args)
     passes: list[Pass] = [in_one_order] if graph.uses(["permute"]) and graph.uses(REDUCTIONS) else []
@@ -156,8 +147,10 @@ def define_for_any_size(body: Body, args: Sequence[TensorOrNumber]) -> Definitio
     """With stages that do not depend on how large the tensors are, and that are one kernel each where possible."""
     plain = _with_cheaper_reductions(as_written(body, args), args)
     program = plain.stages[0].program
-    if not _can_rearrange(program.graph):
+    if not can_rearrange(program.graph):
         return plain
+    if (whole := in_lanes.whole(body, args, program)) is not None:
+        return whole
     results = Results(converting.from_graph(program.graph, args))
     computed = given = results.computed
     if program.graph.uses(["permute", "slice"]):
@@ -165,18 +158,16 @@ def define_for_any_size(body: Body, args: Sequence[TensorOrNumber]) -> Definitio
     parts, places, outputs = in_kernels(given, len(args))
     results.made_as(computed, given, outputs)
     results.place(computed, [len(args) + place for place in places])
-    return Definition(_stages(body, program, parts, parts) if computed else [], results.sources())
+    found = Definition(_stages(body, program, parts, parts) if computed else [], results.sources())
+    return in_lanes.compilable(found, body, args, program)
 
 
 def _stages(
     body: Body, program: Program, parts: Sequence[Sequence[Term]], pieces: Sequence[Sequence[Unrolled]]
 ) -> list[Stage]:
-    known, stages = [*program.inputs], []
-    for part, own in zip(parts, pieces):
-        specs = [TensorSpec(term.shape, term.dtype, body.device) for term in part if term.dtype]
-        stages.append(_stage(own, specs, known))
-        known += [TensorInput(spec, Layout.contiguous(spec.shape).strides, False) for spec in specs]
-    return stages
+    known = known_after(body, program, parts)
+    stages = (stage_of(own, specs_of(body, part), known) for part, own in zip(parts, pieces))
+    return [in_lanes.instead_of(x, part, known) if body.may_use_lanes else x for x, part in zip(stages, parts)]
 
 
 def _in_slices(outputs: Sequence[Term]) -> list[Unrolled] | None:
@@ -188,32 +179,3 @@ def _in_slices(outputs: Sequence[Term]) -> list[Unrolled] | None:
     cuts = [(whole, own[0]) for whole, own in zip(outputs, found or ()) if isinstance(own, tuple)]
     steps_in_bytes = (math.prod(whole.shape[dim + 1 :]) * whole.dtype.itemsize for whole, dim in cuts if whole.dtype)
     return found if all(step % 16 == 0 for step in steps_in_bytes) else None
-
-
-def _stage(outputs: Sequence[Unrolled], specs: Sequence[TensorSpec], known: Sequence[Input]) -> Stage:
-    returned = [output for output in outputs if not isinstance(output, tuple)]
-    written = [piece for output in outputs if isinstance(output, tuple) for piece in output[1]]
-    leaves = [term for term in terms.in_order([*returned, *written]) if isinstance(term, Argument)]
-    inputs: list[Input] = []
-    picks: list[tuple[int, Layout | None]] = []
-    for leaf in leaves:
-        whole = given = known[leaf.position]
-        if isinstance(whole, TensorInput):
-            given = TensorInput(dataclasses.replace(whole.spec, shape=leaf.shape), leaf.layout.strides, whole.on_host)
-        inputs.append(given)
-        picks.append((leaf.position, None if given == whole else leaf.layout))
-    assembled = {}
-    for position, (output, spec) in enumerate(zip(outputs, specs)):
-        if isinstance(output, tuple):
-            (dim, pieces), strides = output, Layout.contiguous(spec.shape).strides
-            assembled[position] = spec, [Layout(p.shape, strides, i * strides[dim]) for i, p in enumerate(pieces)]
-            inputs += [TensorInput(dataclasses.replace(spec, shape=p.shape), strides, False, dim) for p in pieces]
-    with nvfuser.defining() as fd:
-        recorder = Recorder(fd)
-        defined = define_inputs(fd, recorder, inputs)
-        results = converting.emit([*returned, *written], fd, dict(zip(leaves, defined)))
-        for result in results[: len(returned)]:
-            fd.add_output(fd.ops.set(result) if result in defined else result)
-        for result, destination in zip(results[len(returned) :], defined[len(leaves) :]):
-            add_write(fd, result, destination)
-    return Stage(Program(fd, recorder.graph, inputs), picks, assembled)

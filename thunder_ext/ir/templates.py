@@ -35,7 +35,7 @@ class Outline:
                 return type(leaf)
             return f"%{names[leaf]}" if isinstance(leaf, Value) else leaf
 
-        lines: list[object] = []
+        lines: list[object] = [program.is_for_lanes]
         for given in program.inputs:
             if isinstance(given, TensorInput):
                 order = nvfuser.descriptor(given.spec.shape, given.strides)
@@ -98,7 +98,7 @@ class _Opener:
         inputs = [*map(self._input, first.inputs, first.graph.inputs)]
         for node, other in zip(first.graph.needed(), second.graph.needed()):
             self._add(node, other)
-        self.program = Program(first.fd, _linked(self._graph), [*inputs, *self._kinds])
+        self.program = Program(first.fd, _linked(self._graph), [*inputs, *self._kinds], first.is_for_lanes)
 
     def _input(self, given: Input, value: Value) -> Input:
         leaders = [next(self._numbers)[1] for _ in value.shape]

@@ -15,16 +15,19 @@ import torch
 from ..config import cache_limit
 from ..ir.definition import Runner
 from ..ir.graph import MATRIX_PRODUCTS, RANDOM, TensorOrNumber
-from ..ir.program import Program
+from ..ir.lanes import VECTOR
+from ..ir.program import Program, TensorInput
 from ..ops.layout import ALIGNMENT, Layout
-from ..upstream import cubins, nvfuser, scheduling
+from ..upstream import cubins, nvfuser, scheduling, spreading
 from ..upstream.cubins import Cubin
 from ..upstream.driver import Launch
 from ..upstream.fakes import is_plain_tensor
 from ..upstream.nvfuser_types import FusionDefinition
 from . import repeating
 from .repeating import Repeater
-from .schedules import KINDS, Schedule, schedule_of
+from .schedules import FEW_ELEMENTS, KINDS, Schedule, schedule_of
+
+_IN_LANES = (("lanes", 1),)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ class Plan:
     enable: tuple[str, ...] = ()
     disable: tuple[str, ...] = ()
     knobs: tuple[tuple[str, int], ...] | None = None
+
+    def in_lanes(self) -> Plan:
+        return Plan(self.enable, (*self.disable, spreading.SLOW_OPTION), _IN_LANES)
+
+    @property
+    def is_in_lanes(self) -> bool:
+        return self.knobs == _IN_LANES
 
 
 class Kernel:
@@ -116,6 +126,49 @@ class Whole(Kernel):
             scheduling.with_options(plan.enable, plan.disable, build)
         if self.new_cubins:
             self.sources = functools.partial(list, [repeating.source_of(self.new_cubins[-1])])
+
+
+class InLanes(Kernel):
+    """It moves vectors where `args` are aligned for that."""
+
+    is_whole = True
+
+    def __init__(self, program: Program, plan: Plan, args: Sequence[TensorOrNumber]) -> None:
+        if (lanes := program.lanes) is None:
+            raise ValueError("the definition does not run in lanes")
+        graph = program.graph
+        aligned = [x for x, arg in zip(graph.inputs, args) if graph.reads(x) and _has_whole_vectors(arg)]
+        tensors = [given for given in program.inputs if isinstance(given, TensorInput)]
+        sizes = [*(Layout(x.spec.shape, x.strides).span for x in tensors), *(x.numel for x in graph.values())]
+        has_few = max(sizes) < FEW_ELEMENTS and not any(x.varying for x in tensors)
+
+        def build() -> Callable[[], str]:
+            with program.defined_on_copies() as (fd, values):
+                shared, *blocks = ([(values[x], dim) for x, dim in dims] for dims in (lanes.shared, *lanes.blocks))
+                spreading.spread(
+                    fd,
+                    blocks,
+                    shared,
+                    threads=lanes.threads,
+                    run=lanes.run,
+                    vectors={values[x]: VECTOR for x in (*aligned, *graph.outputs) if x in lanes.vectors},
+                )
+                self.run, source = spreading.compile_spread(fd, args, has_few_elements=has_few)
+            return source
+
+        self.program, self.fd = program, program.fd
+        with _collecting(plan) as self.new_cubins:
+            source = scheduling.with_options(plan.enable, plan.disable, build)
+        self.sources = functools.cache(lambda: [scheduling.with_options((), plan.disable, source)])
+        if self.new_cubins:
+            self.sources = functools.partial(list, [repeating.source_of(self.new_cubins[-1])])
+
+
+def _has_whole_vectors(arg: TensorOrNumber) -> bool:
+    if not is_plain_tensor(arg) or not arg.ndim or arg.stride(-1) != 1:
+        return False
+    outer = (stride for size, stride in zip(arg.shape[:-1], arg.stride()) if size > 1)
+    return arg.data_ptr() % (VECTOR * arg.itemsize) == 0 and all(stride % VECTOR == 0 for stride in outer)
 
 
 class _Repeated(Kernel):
@@ -201,5 +254,6 @@ def _new_kernel(
         if (found := repeating.stored(key, len(args), device)) is not None:
             return _Stored(program, *found)
         plan = dataclasses.replace(plan, enable=(*plan.enable, cubins.OPTION))
-    inner = Automatic(program, plan, device, keeps_inputs) if plan.knobs is None else Whole(program, plan, args)
+    whole = InLanes if plan.is_in_lanes else Whole
+    inner = Automatic(program, plan, device, keeps_inputs) if plan.knobs is None else whole(program, plan, args)
     return _Repeated(inner, plan, key) if repeats else inner

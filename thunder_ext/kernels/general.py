@@ -23,7 +23,7 @@ from ..ir.templates import Outline, Template
 from ..ops.layout import Layout
 from ..upstream import sizes
 from ..upstream.proxies import Proxy, TensorProxy, TensorSpec, with_torch_sizes
-from .compiling import Automatic, Kernel, Plan, Whole, can_be_repeated
+from .compiling import Automatic, InLanes, Kernel, Plan, Whole, can_be_repeated
 from .repeating import Repeater
 from .ways import Builder, Way, as_one_list, without_kernels
 
@@ -55,7 +55,12 @@ class General:
     def way(self, args: Sequence[TensorOrNumber], aligned: bool, *, may_be_whole: bool = True) -> Way | None:
         """None if the region's programs differ between sizes in more than their numbers."""
         definition = define_for_any_size(self._body, args)
-        if (matches := self._matches(definition, args)) is None:
+        matches = self._matches(definition, args)
+        if any(stage.program.is_for_lanes for stage in definition.stages) and not (may_be_whole and _all_fit(matches)):
+            # As where a size that varies is a row's.
+            self._body = dataclasses.replace(self._body, may_use_lanes=False)
+            return self.way(args, aligned, may_be_whole=may_be_whole)
+        if matches is None:
             return None
         if not matches:
             return dataclasses.replace(without_kernels(definition, self._body), is_general=True)
@@ -63,8 +68,11 @@ class General:
         kernels, runs = [], []
         for (template, numbers), program, examples in zip(matches, builder.programs, builder.examples):
             plan, given = builder.stock_plan(program), [*examples, *numbers]
-            whole = self._whole(template, plan, given) if may_be_whole and builder.may_schedule(program) else None
-            kernels.append(whole or self._automatic(template, plan))
+            if plan.is_in_lanes:
+                kernels.append(self._in_lanes(template, plan))
+            else:
+                whole = self._whole(template, plan, given) if may_be_whole and builder.may_schedule(program) else None
+                kernels.append(whole or self._automatic(template, plan))
             runs.append(_at_one_size(kernels[-1], examples, numbers))
         # The programs of this size need not live on.
         stages = [dataclasses.replace(stage, program=k.program) for stage, k in zip(definition.stages, kernels)]
@@ -115,6 +123,16 @@ class General:
         assert kernel is not None
         return kernel
 
+    def _in_lanes(self, template: Template, plan: Plan) -> Kernel:
+        def build() -> Kernel:
+            with torch.cuda.device(self._body.device):
+                # Other sizes may be aligned otherwise.
+                return InLanes(template.program, plan, ())
+
+        kernel = self._automatic(template, plan) if self._body.simulated else self._kernel(template, plan, True, build)
+        assert kernel is not None
+        return kernel
+
     def _whole(self, template: Template, plan: Plan, args: Sequence[TensorOrNumber]) -> Kernel | None:
         """Left alone, nvFuser chooses its schedule anew for each size, and compiles again whenever that differs."""
         if template.resizes or self._body.simulated:
@@ -156,6 +174,10 @@ def _neighbour_of(binding: sizes.Binding) -> sizes.Binding | None:
             if (found := binding.symbols.bind(values)) is not None:
                 return found
     return None
+
+
+def _all_fit(matches: Sequence[tuple[Template, object]] | None) -> bool:
+    return matches is not None and all(x.program.lanes or not x.program.is_for_lanes for x, _ in matches)
 
 
 def _is_a_copy(template: Template) -> bool:

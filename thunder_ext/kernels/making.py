@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..config import Settings
+from ..ir import in_lanes
 from ..ir.definition import Body, Definition, Runner, as_written, define_in_place
 from ..ir.graph import TensorOrNumber
 from ..ir.staging import define, define_for_any_size
@@ -31,6 +32,7 @@ class Maker:
 
     def __init__(self, body: Body, returned: int, stores: Sequence[tuple[int, int]], settings: Settings) -> None:
         self.body, self._returned, self._stores, self._settings = body, returned, stores, settings
+        self._without_lanes = dataclasses.replace(body, may_use_lanes=False)
         # Their positions among the arguments.
         self.tensors = [i for i, proxy in enumerate(body.inputs) if isinstance(proxy, TensorProxy)]
         self.varies = proxies.varies([[(line.flat_args, line.flat_outs) for line in body.lines], [*body.inputs]])
@@ -76,21 +78,22 @@ class Maker:
 
     def own_way(self, args: Sequence[TensorOrNumber], in_place: bool) -> Way | None:
         aligned = self._is_aligned(args)
-        definition = define_in_place(self.body, args, self._returned, self._stores) if in_place else None
-        if definition is not None and (way := self._way(definition, args, aligned, lambda: self.unfused)):
-            return way
+        for writing in (in_lanes.in_place, define_in_place) if in_place else ():
+            definition = writing(self.body, args, self._returned, self._stores)
+            if definition is not None and (way := self._way(definition, args, aligned, lambda: self.unfused)):
+                return way
         way = self._way(define(self.body, args, aligned), args, aligned, self._lines)
         return self._finished(way or self._way(define(self.body, args), args, aligned, self._lines))
 
     def _automatic_way(self, args: Sequence[TensorOrNumber]) -> Way | None:
-        return self._finished(self._cautious(define(self.body, args), args).untuned(), AUTOMATIC)
+        return self._finished(self._cautious(define(self._without_lanes, args), args).untuned(), AUTOMATIC)
 
     def _second_way(self, args: Sequence[TensorOrNumber]) -> Way | None:
-        return self._finished(self._cautious(define(self.body, args), args).second_try())
+        return self._finished(self._cautious(define(self._without_lanes, args), args).second_try())
 
     def _separated_way(self, args: Sequence[TensorOrNumber]) -> Way | None:
         """nvFuser fails on some mixtures of joins, slices and reductions, and takes each alone."""
-        if len((definition := define_for_any_size(self.body, args)).stages) < 2:
+        if len((definition := define_for_any_size(self._without_lanes, args)).stages) < 2:
             return None
         return self._finished(self._cautious(definition, args).untuned(), SEPARATED)
 

@@ -30,7 +30,7 @@ _ONE_WAVE = 2**18
 # So many bytes stay in its L2 cache. Beyond them a kernel waits for memory, however its blocks are cut.
 _CACHED_BYTES = 40 * 2**20
 # Half of what 32 bits can index, which leaves room for the threads beyond a tensor's end.
-_FEW_ELEMENTS = 2**30
+FEW_ELEMENTS = 2**30
 
 
 def _ceil(a: int, b: int) -> int:
@@ -61,7 +61,7 @@ class Schedule:
         """nvFuser indexes in 64 bits if a kernel writes a slice, whose strides it does not know."""
         graph, tensors = self.program.graph, [given for given in self.program.inputs if isinstance(given, TensorInput)]
         sizes = [*(Layout(x.spec.shape, x.strides).span for x in tensors), *(value.numel for value in graph.values())]
-        if graph.writes and max(sizes) < _FEW_ELEMENTS and not any(x.varying for x in tensors):
+        if graph.writes and max(sizes) < FEW_ELEMENTS and not any(x.varying for x in tensors):
             self.parameters.cparams.index_type = nvfuser.lcdtype_to_nvdtype(torch.int32)
 
 

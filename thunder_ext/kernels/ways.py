@@ -54,7 +54,7 @@ def without_kernels(definition: Definition, body: Body) -> Way:
 
 def simulated(definition: Definition, body: Body) -> Way | None:
     """None where a GPU would be refused too."""
-    if any(stage.program.graph.writes and not stage.program.can_be_whole for stage in definition.stages):
+    if any(x.graph.writes and not (x.can_be_whole or x.lanes) for x in (stage.program for stage in definition.stages)):
         return None
     return Way(by_torch(definition, body), definition.fd)
 
@@ -67,7 +67,7 @@ class Builder:
     ) -> None:
         self.definition, self.body, self.fast_math = definition, body, fast_math
         self.programs = [stage.program for stage in definition.stages]
-        if any(program.graph.chains > MOST_CHAINS for program in self.programs):
+        if any(program.graph.chains > MOST_CHAINS and not program.lanes for program in self.programs):
             raise RuntimeError("it would take too long, since so many steps build on its reductions")
         self.examples = definition.examples(args, body.device)
         self.written = definition.written
@@ -77,11 +77,11 @@ class Builder:
             self.examples[1:] = [[] for _ in self.examples[1:]]
 
     def may_schedule(self, program: Program) -> bool:
-        # Another schedule draws other random numbers.
-        return self._aligned and not program.graph.uses(RANDOM | MATRIX_PRODUCTS)
+        """Whether to turn the knobs of one of nvFuser's schedulers. Another schedule draws other random numbers."""
+        return self._aligned and not program.graph.uses(RANDOM | MATRIX_PRODUCTS) and not program.lanes
 
     def stock_plan(self, program: Program, *, own_products: bool = True) -> Plan:
-        """nvFuser's own choices, with the options given to `thunder.jit`."""
+        """nvFuser's own choices unless it runs in lanes, with the options given to `thunder.jit`."""
         enable, disable = [*self.body.stock.enable_options], [*self.body.stock.disable_options]
         # A translator that writes out a matrix product wants its epilogue in the same kernel.
         if own_products and self.body.ops and program.graph.uses(["linear"]):
@@ -89,7 +89,8 @@ class Builder:
             disable.append("matmul_expr_eval")
         if self.fast_math:
             enable.append("fast_math")
-        return Plan(tuple(enable), tuple(disable), () if program.graph.writes else None)
+        plan = Plan(tuple(enable), tuple(disable), () if program.graph.writes else None)
+        return plan.in_lanes() if program.lanes else plan
 
     def untried_plan(self, index: int) -> Plan:
         program = self.programs[index]

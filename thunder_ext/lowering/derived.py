@@ -34,6 +34,7 @@ BY_HAND = "Register the op with a reference that is written by hand."
 _TOO_SLOW_TO_COMPILE = Reason(
     "its derived form would take nvFuser too long to compile: so many steps build on its reductions", BY_HAND
 )
+_SCAN_APART = Reason("its derived form would be slower than its kernel: its scan needs a kernel of its own", BY_HAND)
 _REMEMBERED = 256
 
 
@@ -90,7 +91,9 @@ def lowered_program(
         return Reason(f"its derived form does not fit the op ({brief(error)})", BY_HAND)
     if isinstance(verdict, Reason):
         return Reason(verdict.text.replace("its reference", "its derived form"), BY_HAND)
-    return _TOO_SLOW_TO_COMPILE if verdict.graph.chains > MOST_CHAINS else verdict
+    if verdict.graph.uses(["cumsum"]) and not verdict.runs_in_lanes:
+        return _SCAN_APART
+    return _TOO_SLOW_TO_COMPILE if verdict.graph.chains > MOST_CHAINS and not verdict.runs_in_lanes else verdict
 
 
 class DerivedLowering(Lowering):

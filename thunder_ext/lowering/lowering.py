@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -14,7 +14,7 @@ import torch
 from .. import reasons
 from ..deriving.derivation import Derivation
 from ..errors import TranslationError, brief
-from ..ir import graph
+from ..ir import graph, in_lanes
 from ..ops.invocation import Invocation, MutatedArgument, replace_tensors, show
 from ..ops.layout import Layout
 from ..ops.schema import Fitted, Schema, code_of
@@ -250,12 +250,9 @@ class Lowered:
     def is_costly(self) -> bool:
         return self.graph.uses(graph.REDUCTIONS | graph.MATRIX_PRODUCTS)
 
-    @property
-    def sweeps(self) -> int:
-        """Its runs of alike reductions, and one more if it joins tensors. nvFuser needs a kernel for about each."""
-        reductions = [node for node in self.graph.needed() if node.op in graph.REDUCTIONS]
-        runs = itertools.groupby((node.operands[0].shape, node.args[1:2]) for node in reductions)
-        return len([*runs]) + self.graph.uses(["cat"])
+    @functools.cached_property
+    def runs_in_lanes(self) -> bool:
+        return in_lanes.suits(self.graph, self._invocation.inputs)
 
     def add_to(self, fd: FusionDefinition, operands: Sequence[NvValue | None]) -> list[NvValue]:
         """The new values of the mutated arguments, then the outputs. An operand that is not read may be None."""

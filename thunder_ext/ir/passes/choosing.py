@@ -119,7 +119,7 @@ def _chosen(term: Term, parts: Sequence[Term | int], counted: Term) -> Term:
         own_shape = shape if _tensors(spread[number:]) else index.shape
         result = elementwise("where", own_shape, term.dtype, are_here[number], spread[number], result)
     if min(signs) < 0:
-        wide = _cast(result, torch.float32)
+        wide = cast(result, torch.float32)
         negative = elementwise("neg", shape, torch.float32, wide)
         result = negative if signs[-1] < 0 else wide
         for number in reversed(range(count - 1)):
@@ -127,7 +127,7 @@ def _chosen(term: Term, parts: Sequence[Term | int], counted: Term) -> Term:
                 "where", shape, torch.float32, are_here[number], negative if signs[number] < 0 else wide, result
             )
     # nvFuser chooses in a wider type.
-    return reshape(_cast(result, term.dtype), term.shape)
+    return reshape(cast(result, term.dtype), term.shape)
 
 
 class _Halves:
@@ -179,7 +179,7 @@ class _Halves:
 
     def _choice(self, first: Term, second: Term) -> Term:
         chosen = elementwise("where", _broadcast([self._is_first, first]), first.dtype, self._is_first, first, second)
-        return chosen if first.dtype is torch.float32 else _cast(chosen, first.dtype)
+        return chosen if first.dtype is torch.float32 else cast(chosen, first.dtype)
 
 
 def _broadcast(terms: Sequence[Term]) -> tuple[int, ...]:
@@ -197,5 +197,5 @@ def _as_one_of_many(part: Term) -> Term:
     return align(part, [*range(len(outer)), None, len(outer)])
 
 
-def _cast(term: Term, dtype: torch.dtype | None) -> Term:
+def cast(term: Term, dtype: torch.dtype | None) -> Term:
     return elementwise("cast", term.shape, dtype, term, nvfuser.lcdtype_to_nvdtype(dtype))

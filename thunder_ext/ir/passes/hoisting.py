@@ -27,6 +27,7 @@ from ..terms import (
     reshape,
     spelling_of,
 )
+from .unjoining import unjoined
 
 # One dimension of one term.
 Axis = tuple[Term, int]
@@ -36,7 +37,7 @@ _MAX_DEPTH = 100
 
 def hoist(outputs: Sequence[Term]) -> list[Term]:
     """Terms with the same elements in the same order. An output's shape may come back split."""
-    result = _hoist_slices(outputs)
+    result = _hoist_slices(unjoined(outputs))
     while (found := _next_split(result)) is not None:
         result = _hoist_slices(_split(result, *found))
     return rebuilt(result, _choose_early)

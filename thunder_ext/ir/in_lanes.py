@@ -1,0 +1,123 @@
+"""The definitions and stages that run in lanes, where nvFuser's schedulers would do badly."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from ..upstream.proxies import TensorSpec
+from . import converting
+from .definition import Body, Definition, Stage, as_written
+from .graph import MOST_CHAINS, REDUCTIONS, Graph, TensorOrNumber
+from .passes.hoisting import hoist
+from .passes.simplifying import simplified
+from .passes.untangling import in_turn, with_own_counters, without_cats
+from .program import Input, Program, TensorInput
+from .results import Results
+from .stages import can_rearrange, known_after, stage_of
+from .terms import Argument, Term, after, in_order
+from .viewing import Viewing
+
+# nvFuser's own way is known to be good below these.
+_MANY_CHAINS, _MANY_REDUCTIONS, _MANY_SWEEPS = 1000, 6, 3
+# It compiles a stage with so many in a few seconds.
+_FEW_CHAINS = 200
+
+
+def _is_tangled(graph: Graph) -> bool:
+    """Whether nvFuser would make several kernels of it, or take long to make one."""
+    reductions = sum(node.op in REDUCTIONS for node in graph.needed())
+    if not reductions and not graph.uses(["cumsum"]):
+        return False
+    is_long = reductions >= _MANY_REDUCTIONS or graph.chains > _MANY_CHAINS
+    is_mixed = graph.sweeps >= _MANY_SWEEPS or graph.uses(["cumsum", "pad"]) or (reductions > 1 and graph.uses(["cat"]))
+    return (is_long or is_mixed) and can_rearrange(graph)
+
+
+def _prepared(outputs: Sequence[Term]) -> list[Term]:
+    return after([simplified, hoist, simplified, without_cats, with_own_counters], outputs)
+
+
+def _stage(
+    outputs: Sequence[Term], known: Sequence[Input], writes: Sequence[tuple[Term, Argument]] = ()
+) -> Stage | None:
+    stage = stage_of(outputs, (), known, writes)
+    program = dataclasses.replace(stage.program, is_for_lanes=True)
+    return None if program.lanes is None else dataclasses.replace(stage, program=program)
+
+
+def suits(graph: Graph, specs: Sequence[TensorSpec]) -> bool:
+    """Whether one call's graph would run in lanes by itself."""
+    if not _is_tangled(graph):
+        return False
+    blanks = [torch.empty(value.shape, device="meta") for value in graph.inputs]
+    inputs = [TensorInput(spec, blank.stride(), False) for spec, blank in zip(specs, blanks)]
+    return _stage(_prepared(Results(converting.from_graph(graph, blanks)).computed), inputs) is not None
+
+
+def instead_of(stage: Stage, outputs: Sequence[Term], known: Sequence[Input]) -> Stage:
+    """That stage itself, unless it is better off in lanes."""
+    if stage.assembled or not _is_tangled(stage.program.graph):
+        return stage
+    new = _prepared(outputs)
+    return ([x.shape for x in new] == [x.shape for x in outputs] and _stage(new, known)) or stage
+
+
+def whole(body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition | None:
+    if not body.may_use_lanes or not _is_tangled(program.graph):
+        return None
+    results = Results(converting.from_graph(program.graph, args))
+    computed, outputs = results.computed, _prepared(results.computed)
+    if (stage := _stage(outputs, program.inputs)) is None:
+        return None
+    results.made_as(computed, computed, outputs)
+    results.place(computed, range(len(args), len(args) + len(outputs)))
+    return Definition([stage], results.sources())
+
+
+def in_place(
+    body: Body, args: Sequence[TensorOrNumber], returned: int, stores: Sequence[tuple[int, int]]
+) -> Definition | None:
+    """As `define_in_place`. A thread may read its row in any order here."""
+    if not _is_tangled((program := as_written(body, args).stages[0].program).graph):
+        return None
+    original = converting.from_graph(program.graph, args)
+    distinct = [*dict.fromkeys(original)]
+    new = [*map(dict(zip(distinct, _prepared(distinct))).__getitem__, original)]
+    leaves = [term for term in in_order(new) if isinstance(term, Argument)]
+    writes = []
+    for source, target in stores:
+        destination = Argument.holding(new[source], target)
+        read = [leaf for leaf in leaves if leaf.position == target]
+        if len(read) > 1 or any(leaf.structure != destination.structure for leaf in read):
+            return None
+        writes.append((new[source], next(iter(read), destination)))
+    results = [(len(args) + n, Viewing.between(new[n], original[n])) for n in range(returned)]
+    stage = _stage(new[:returned], program.inputs, writes)
+    return None if stage is None else Definition([stage], results)
+
+
+def compilable(found: Definition, body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition:
+    """That one, unless nvFuser would take hours. Then what runs in lanes is parted from the neighbours that cannot."""
+    programs = (stage.program for stage in found.stages)
+    if all(x.graph.chains <= MOST_CHAINS or x.lanes for x in programs) or not can_rearrange(program.graph):
+        return found
+
+    def stage_after(part: list[Term], earlier: Sequence[list[Term]]) -> Stage:
+        plain = stage_of(part, (), known := known_after(body, program, earlier))
+        return (body.may_use_lanes and plain.program.graph.chains > _FEW_CHAINS and _stage(part, known)) or plain
+
+    def is_quick(part: list[Term], earlier: Sequence[list[Term]]) -> bool:
+        made = stage_after(part, earlier).program
+        return made.is_for_lanes or made.graph.chains <= _FEW_CHAINS
+
+    results = Results(converting.from_graph(program.graph, args))
+    computed, outputs = results.computed, _prepared(results.computed)
+    if any(isinstance(term, Argument) for term in outputs):
+        return found
+    parts, places = in_turn(outputs, len(args), is_quick)
+    results.made_as(computed, computed, outputs)
+    results.place(computed, [len(args) + place for place in places])
+    return Definition([stage_after(part, parts[:n]) for n, part in enumerate(parts)], results.sources())
