@@ -28,6 +28,7 @@ from .counting import TOLERANCES, Row
 # Anything larger is a mask's filler, or memory that nothing has written.
 _MEANINGFUL = 1e8
 _TIMINGS = 3
+_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")
 
 
 def _copies(values: Sequence[Any]) -> list[Any]:
@@ -43,8 +44,15 @@ def _copies(values: Sequence[Any]) -> list[Any]:
     return [copy(value) if isinstance(value, Tensor) else value for value in values]
 
 
+@dataclass(frozen=True)
+class Noted:
+    launch: Launch
+    # Such as `num_warps`.
+    options: dict[str, object]
+
+
 @contextlib.contextmanager
-def _noting(launches: dict[str, Launch]) -> Iterator[None]:
+def _noting(launches: dict[str, Noted]) -> Iterator[None]:
     """The first launch of each kernel, by "module::name", with its arguments as they were before it."""
     stock = JITFunction.run
 
@@ -52,7 +60,8 @@ def _noting(launches: dict[str, Launch]) -> Iterator[None]:
         if (name := f"{kernel.fn.__module__}::{kernel.fn.__name__}") not in launches:
             named = dict(zip(kernel.arg_names, args)) | {key: kwargs[key] for key in kernel.arg_names if key in kwargs}
             values = _copies([x.detach() if isinstance(x, Tensor) else x for x in named.values()])
-            launches[name] = Launch(kernel, tuple(grid(named) if callable(grid) else grid), dict(zip(named, values)))
+            launch = Launch(kernel, tuple(grid(named) if callable(grid) else grid), dict(zip(named, values)))
+            launches[name] = Noted(launch, {key: kwargs[key] for key in _OPTIONS if key in kwargs and key not in named})
         return stock(kernel, *args, grid=grid, **kwargs)
 
     with mock.patch.object(JITFunction, "run", run):
@@ -65,12 +74,12 @@ class Outcome:
 
     tensors: list[Tensor]
     # By "forward" and "backward".
-    launches: dict[str, dict[str, Launch]]
+    launches: dict[str, dict[str, Noted]]
 
 
 def _outcome(fn: Callable[..., object], args: Sequence[object]) -> Outcome:
     args = _copies(args)
-    launches: dict[str, dict[str, Launch]] = {"forward": {}, "backward": {}}
+    launches: dict[str, dict[str, Noted]] = {"forward": {}, "backward": {}}
     random.seed(0)
     torch.manual_seed(0)
     with _noting(launches["forward"]):
@@ -177,15 +186,16 @@ def _trial(model: Callable[..., object], args: Sequence[object], expected: Outco
         return {"fused": [], "failure": brief(error)}
 
 
-def _alone(launch: Launch, place: list[str]) -> Row:
+def _alone(noted: Noted, place: list[str]) -> Row:
+    launch, options = noted.launch, noted.options
     kernel, grid, names = launch.kernel, launch.grid, [*launch.arguments]
     before = [*launch.arguments.values()]
     after = _copies(before)
-    kernel[grid](**dict(zip(names, after)))
+    kernel[grid](**dict(zip(names, after)), **options)
     is_written = [isinstance(x, Tensor) and error_of([x], [y]) > 0 for x, y in zip(before, after)]
 
     def launcher(*args: object) -> list[object]:
-        kernel[grid](**dict(zip(names, args)))
+        kernel[grid](**dict(zip(names, args)), **options)
         return [x for x, written in zip(args, is_written) if written]
 
     model, args = _between_neighbours(launcher, before)

@@ -59,7 +59,7 @@ _REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
 }
 # nvFuser only moves and converts these.
 _NARROW = (torch.int8, torch.int16)
-# As many experts as a token usually has.
+# As many as a small matrix has, or a token has experts.
 _MOST_ROWS = 8
 # A scan of so many elements is a masked sum. They would not keep a warp busy.
 _SHORT_SCAN = 32
@@ -210,7 +210,9 @@ class Emitter:
         if number_of(elements) is not None or number_of(shared) is not None:
             return False
         axes = self.arrangement.ordered({*self(elements).axes, *self(shared).axes})
-        return bool(axes) and axes[-1] not in self(shared).axes
+        lacking = [axis for axis in axes if axis not in self(shared).axes]
+        # A thread that has a small matrix to itself has its columns too.
+        return any(axis is axes[-1] or (axis is not axes[0] and axis.extent <= _MOST_ROWS) for axis in lacking)
 
     def _loaded(self, load: Load) -> Spread:
         """The lanes that count are proven to be inside the tensor, so the others may hold anything."""

@@ -26,7 +26,7 @@ from .pieces import Piece, peeled, pieces
 from .program import Builder, Tensor
 from .proofs import prove
 from .refusal import Refused, at_line, spend
-from .terms import TRUE, Load, Reduce, Term, arguments_of, find
+from .terms import TRUE, Load, Reduce, Term, arguments_of, find, number_of
 from .tiles import pieces_of, rolled_up
 
 _WRITING = ("store", "atomic_rmw", "atomic_cas")
@@ -204,7 +204,9 @@ class _Writer:
         """Whether the kernel stores sums in the buffer, each element once, and any other element is zero."""
         before, stores = self._buffers[name], self._stores(name)
         values = [next(iter(arguments_of(piece.terms[1], "cast")), piece.terms[1]) for piece in stores]
-        if not before.dtype.is_floating_point or not any(isinstance(x, Reduce) and x.op == "add" for x in values):
+        # With fewer rows than programs, each has one row or none.
+        are_sums = any((isinstance(x, Reduce) and x.op == "add") or number_of(x) == 0 for x in values)
+        if not before.dtype.is_floating_point or not are_sums:
             return False
         if any(access.kind != "store" for access in self._proof.writes[name]) or any(
             x.mask is not TRUE for x in stores

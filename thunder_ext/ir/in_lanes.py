@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,17 +14,19 @@ from .definition import Body, Definition, Stage, as_written
 from .graph import MOST_CHAINS, REDUCTIONS, Graph, TensorOrNumber
 from .passes.hoisting import hoist
 from .passes.simplifying import simplified
-from .passes.untangling import in_turn, with_own_counters, without_cats
+from .passes.untangling import in_turn, row_by_row, with_own_counters, without_cats
 from .program import Input, Program, TensorInput
 from .results import Results
 from .stages import can_rearrange, known_after, stage_of
-from .terms import Argument, Term, after, in_order
+from .terms import Argument, Term, after, in_order, sums_in
 from .viewing import Viewing
 
 # nvFuser's own way is known to be good below these.
 _MANY_CHAINS, _MANY_REDUCTIONS, _MANY_SWEEPS = 1000, 6, 3
 # It compiles a stage with so many in a few seconds.
 _FEW_CHAINS = 200
+# Stages that save kernels may hand on this fraction of the largest tensor.
+_SMALL_PART = 8
 
 
 def _is_tangled(graph: Graph) -> bool:
@@ -99,25 +102,40 @@ def in_place(
     return None if stage is None else Definition([stage], results)
 
 
-def compilable(found: Definition, body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition:
-    """That one, unless nvFuser would take hours. Then what runs in lanes is parted from the neighbours that cannot."""
-    programs = (stage.program for stage in found.stages)
-    if all(x.graph.chains <= MOST_CHAINS or x.lanes for x in programs) or not can_rearrange(program.graph):
+def untangled(found: Definition, body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition:
+    """That one, or else what runs in lanes parted from the rest: to save kernels, or hours of compiling."""
+    left = [stage.program.graph for stage in found.stages if not stage.program.is_for_lanes]
+    is_hopeless = any(graph.chains > MOST_CHAINS for graph in left)
+    may_gain = body.may_use_lanes and any(graph.sweeps >= _MANY_SWEEPS for graph in left)
+    if not (is_hopeless or may_gain) or not can_rearrange(program.graph):
         return found
 
     def stage_after(part: list[Term], earlier: Sequence[list[Term]]) -> Stage:
         plain = stage_of(part, (), known := known_after(body, program, earlier))
-        return (body.may_use_lanes and plain.program.graph.chains > _FEW_CHAINS and _stage(part, known)) or plain
+        # nvFuser would part alike reductions too, if they have nothing in common.
+        is_simple = _is_plain(plain.program.graph) and len(sums_in(part)) < 2
+        return (body.may_use_lanes and not is_simple and _stage(part, known)) or plain
 
-    def is_quick(part: list[Term], earlier: Sequence[list[Term]]) -> bool:
+    def is_one_kernel(part: list[Term], earlier: Sequence[list[Term]]) -> bool:
         made = stage_after(part, earlier).program
-        return made.is_for_lanes or made.graph.chains <= _FEW_CHAINS
+        return made.is_for_lanes or _is_plain(made.graph)
 
     results = Results(converting.from_graph(program.graph, args))
-    computed, outputs = results.computed, _prepared(results.computed)
+    computed, outputs = results.computed, after([row_by_row], _prepared(results.computed))
     if any(isinstance(term, Argument) for term in outputs):
         return found
-    parts, places = in_turn(outputs, len(args), is_quick)
+    kernels = len(found.stages) + sum(max(graph.sweeps - 1, 0) for graph in left)
+    if (cut := in_turn(outputs, len(args), is_one_kernel, math.inf if is_hopeless else kernels - 1)) is None:
+        return found
+    parts, places = cut
+    sizes = [math.prod(term.shape) for part in parts for term in part]
+    handed_on = sum(size for place, size in enumerate(sizes) if place not in places)
+    if not is_hopeless and handed_on * _SMALL_PART > program.size:
+        return found
     results.made_as(computed, computed, outputs)
     results.place(computed, [len(args) + place for place in places])
     return Definition([stage_after(part, parts[:n]) for n, part in enumerate(parts)], results.sources())
+
+
+def _is_plain(graph: Graph) -> bool:
+    return graph.sweeps <= 1 and graph.chains <= _FEW_CHAINS and not graph.uses(["cumsum", "pad"])

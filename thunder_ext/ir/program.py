@@ -50,6 +50,13 @@ def define_inputs(fd: FusionDefinition, recorder: Recorder, inputs: Sequence[Inp
     return [*map(define, inputs)]
 
 
+def _interleaved(graph: Graph) -> list[Value]:
+    """The outputs whose pairs come from a choice. nvFuser would store a dimension that no input has outermost."""
+    if not graph.uses(["iota"]) or any(value.shape[-1:] == (2,) for value in graph.inputs):
+        return []
+    return [value for value in graph.outputs if value.shape[-1:] == (2,) and not value.broadcast]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     fd: FusionDefinition
@@ -142,6 +149,8 @@ class Program:
                     results = add(node, operands)
                     results = fd.ops.segment_set(results) if stands_apart else results
                 values.update(zip(leaves(node.results), leaves(results)))
+            for value in _interleaved(self.graph) if automatic else ():
+                nvfuser.lay_out_in_order(values[value])
             self._add_outputs(fd, values)
             yield fd
 

@@ -55,7 +55,7 @@ def define(body: Body, args: Sequence[TensorOrNumber], may_unroll: bool = False)
     unrolls = may_unroll and program.is_large
     try:
         found = in_lanes.whole(body, args, program) or _in_components(body, args, program, unrolls)
-        return in_lanes.compilable(found or _rearranged(body, args, program, unrolls) or plain, body, args, program)
+        return in_lanes.untangled(found or _rearranged(body, args, program, unrolls) or plain, body, args, program)
     except NotWritable:
         return define(body, args)
 
@@ -159,7 +159,7 @@ def define_for_any_size(body: Body, args: Sequence[TensorOrNumber]) -> Definitio
     results.made_as(computed, given, outputs)
     results.place(computed, [len(args) + place for place in places])
     found = Definition(_stages(body, program, parts, parts) if computed else [], results.sources())
-    return in_lanes.compilable(found, body, args, program)
+    return in_lanes.untangled(found, body, args, program)
 
 
 def _stages(

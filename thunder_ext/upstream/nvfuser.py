@@ -243,6 +243,10 @@ def broadcast_dims(value: NvValue) -> tuple[int, ...]:
     return tuple(dim for dim, kind in enumerate(kinds) if kind == "b")
 
 
+def lay_out_in_order(output: Any) -> None:
+    output.set_allocation_domain([x for x in output.get_logical_domain() if not x.is_reduction()], True)
+
+
 def launcher(
     fd: FusionDefinition, device: int | None, enable: Sequence[str], disable: Sequence[str], keeps_inputs: bool
 ) -> Callable[..., list[torch.Tensor]]:

@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 
 from ..graph import Node, Value
-from ..terms import Align, Argument, Call, Result, Term, align, in_order, rebuilt
+from ..terms import Align, Argument, Call, Reduce, Result, Term, align, in_order, rebuilt
 from .choosing import cast, counter, elementwise
 from .unjoining import joined_along
 
 _HALVES = (torch.float16, torch.bfloat16)
+_FEW_STEPS = 24
 
 
 def in_turn(
-    outputs: Sequence[Term], input_count: int, can_be_a_stage: Callable[[list[Term], list[list[Term]]], bool]
-) -> tuple[list[list[Term]], list[int]]:
-    """The outputs of each stage, and where each of `outputs` is among them all. Each stage is as long as it can be.
+    outputs: Sequence[Term],
+    input_count: int,
+    can_be_a_stage: Callable[[list[Term], list[list[Term]]], bool],
+    most: float,
+) -> tuple[list[list[Term]], list[int]] | None:
+    """The outputs of each stage, and where each of `outputs` is among them all. None if that takes over `most` stages.
 
     A stage's outputs are further inputs of the later ones, numbered from `input_count`. No output is an input.
     """
     stages: list[list[Term]] = []
     rest = [*outputs]
-    while order := [term for term in in_order(rest) if term.dtype and not isinstance(term, Argument)]:
+    while order := [term for term in _rows_first(rest) if term.dtype and not isinstance(term, Argument)]:
+        if len(stages) >= most:
+            return None
 
         def is_too_long(length: int, order: Sequence[Term] = order, rest: Sequence[Term] = rest) -> bool:
             return not can_be_a_stage(_handed_on(order[:length], rest), stages)
@@ -69,16 +76,48 @@ def _placed(part: Term, dim: int, start: int, shape: tuple[int, ...]) -> Term:
 
 
 def with_own_counters(outputs: Sequence[Term]) -> list[Term]:
-    """An `iota` that counts along two dimensions would tie them together."""
+    """A counter, or a mask made of counters, that runs along two dimensions would tie them together."""
+    # For each term that is made of counters and constants alone, its steps if none were shared.
+    steps: dict[Term, int] = {}
 
     def own(term: Term) -> Term:
-        is_counter = isinstance(term, Result) and term.call.node.op == "iota"
-        return term.but(operands=(term.operands[0].but(),)) if is_counter else term
+        return term.but(operands=tuple(map(own, term.operands)))
 
-    return rebuilt(outputs, lambda term, operands: term.on(tuple(map(own, operands))))
+    def rule(term: Term, operands: tuple[Term, ...]) -> Term:
+        new = term.on(tuple(own(x) if x.shape and steps.get(x, math.inf) <= _FEW_STEPS else x for x in operands))
+        if not isinstance(term, Argument) and all(x in steps for x in operands):
+            steps[new] = 1 + sum(steps[x] for x in operands)
+        return new
+
+    return rebuilt(outputs, rule)
+
+
+def row_by_row(outputs: Sequence[Term]) -> list[Term]:
+    """A reduction of a whole tensor in two steps, of which the first can go with others along its rows."""
+
+    def rule(term: Term, operands: tuple[Term, ...]) -> Term:
+        term = term.on(operands)
+        if not isinstance(term, Reduce) or term.kept or len(term.dims) < 2 or term.dtype is not operands[0].dtype:
+            return term
+        rows = term.but(shape=operands[0].shape[:-1], dims=term.dims[-1:])
+        return term.but(operands=(rows,), dims=term.dims[:-1]) if min(operands[0].shape) > 1 else term
+
+    return rebuilt(outputs, rule)
+
+
+def _rows_first(outputs: Sequence[Term]) -> list[Term]:
+    """In order, with all that builds on a reduction across rows at the end."""
+    is_late: dict[Term, bool] = {}
+    for term in in_order(outputs):
+        is_late[term] = (isinstance(term, Reduce) and 0 in term.dims) or any(is_late[x] for x in term.operands)
+    return sorted(is_late, key=is_late.__getitem__)
 
 
 def _handed_on(early: Sequence[Term], outputs: Sequence[Term]) -> list[Term]:
-    """Those that the later steps read. They broadcast for themselves."""
-    kept = {term for term in early if not isinstance(term, Align) or term in outputs}
+    """Those that the later steps read. They broadcast and count for themselves."""
+    with_data: set[Term] = set()
+    for term in in_order(outputs):
+        if isinstance(term, (Argument, Reduce)) or not with_data.isdisjoint(term.operands):
+            with_data.add(term)
+    kept = {term for term in early if (term in with_data and not isinstance(term, Align)) or term in outputs}
     return [term for term in in_order(outputs, stop=kept.__contains__) if term in kept]
