@@ -11,9 +11,11 @@ import triton.language as tl
 from tests.deriving.oracle import assert_derived, real_kernels
 from tests.support import DEVICE, ON_GPU, assert_like_eager, compiled, randn
 from thunder_ext import explain
+from thunder_ext.ir import lanes
 from thunder_ext.ir.definition import as_written
 from thunder_ext.ir.graph import MOST_CHAINS
 from thunder_ext.kernels import making, ways
+from thunder_ext.lowering import derived
 from thunder_ext.upstream import nvfuser, spreading
 
 pytestmark = pytest.mark.nvfuser
@@ -32,10 +34,10 @@ def programs(monkeypatch):
     return found
 
 
-def run_in_one_kernel(programs, fn, *args):
+def run_in_one_kernel(programs, fn, *args, **options):
     """Returns how that is spread. A kernel that failed, or gave other results, would leave a choice on record."""
     with real_kernels():
-        assert_like_eager(runner := compiled(fn, strict=True), fn, *args)
+        assert_like_eager(runner := compiled(fn, strict=True, **options), fn, *args)
     report = explain(runner)
     assert all(call.fused for call in report.calls)
     assert [(region.choice, region.kernel_count) for region in report.regions] == [(None, 1 if ON_GPU else None)]
@@ -49,8 +51,8 @@ def sinkhorn_kernel(X, Y, HISTORY, ROUNDS: tl.constexpr, B: tl.constexpr):
     row, cells = tl.program_id(0), tl.arange(0, B)[:, None] * B + tl.arange(0, B)
     x = tl.exp(tl.load(X + row * B * B + cells))
     for turn in tl.static_range(ROUNDS):
-        x /= tl.sum(x, 1)[:, None]
-        x /= tl.sum(x, 0)[None, :]
+        x /= tl.sum(x, 1)[:, None] + 1e-6
+        x /= tl.sum(x, 0)[None, :] + 1e-6
         tl.store(HISTORY + (row * ROUNDS + turn) * B * B + cells, x)
     # Its lanes change places after they were named.
     tl.store(Y + row * B * B + cells, tl.trans(x) - tl.sum(tl.sum(x, 1)))
@@ -76,13 +78,27 @@ def balanced(x, rounds):
 
 @pytest.mark.parametrize("shape", [(37, 4, 4), (3, 70, 3, 5), (4, 4)])
 def test_a_small_matrix_gets_one_thread(programs, shape):
-    lanes = run_in_one_kernel(programs, lambda x: balanced(x.exp(), 6), randn(*shape))
-    assert (len(lanes.blocks), len(lanes.shared)) == (len(shape) - 2, 0)
+    spread = run_in_one_kernel(programs, lambda x: balanced(x.exp(), 6), randn(*shape))
+    assert (len(spread.blocks), len(spread.shared)) == (len(shape) - 2, 0)
 
 
 def test_twenty_rounds_and_their_history_are_one_kernel(programs):
-    run_in_one_kernel(programs, lambda x: [y * 2 for y in sinkhorn(x * 0.5)], randn(5, 4, 4))
+    run_in_one_kernel(programs, lambda x: [y * 2 for y in sinkhorn(x * 0.5)], randn(5, 4, 4), require=True)
     assert programs[0].graph.chains > MOST_CHAINS
+
+
+@pytest.mark.parametrize(("rows", "enough"), [(5, 6), (6, 6)])
+def test_many_rounds_fuse_only_with_rows_enough_to_fill_the_gpu(rows, enough, monkeypatch):
+    monkeypatch.setattr(derived, "device_of", lambda invocation: torch.device("cuda:0"))
+    monkeypatch.setattr(lanes, "_MANY_ROWS", enough)
+
+    def fn(x):
+        return sinkhorn(x * 0.5)[0] * 2
+
+    with real_kernels():
+        assert_like_eager(runner := compiled(fn), fn, randn(rows, 4, 4))
+    (call,) = explain(runner).calls
+    assert call.fused if rows == enough else "too few rows" in call.reason
 
 
 def test_nvfusers_schedulers_are_never_given_so_many_chains(monkeypatch):
@@ -144,8 +160,8 @@ def test_many_sums_of_a_long_row_share_a_block(programs, width, offset, dtype):
         return sum(weight / sum(weights) * x for weight, x in zip(weights, values)).to(dtype), top
 
     values = (randn(3, 7, width + offset, dtype=dtype)[..., offset:] for _ in range(3))
-    lanes = run_in_one_kernel(programs, fn, randn(width) / width, *values)
-    assert len(lanes.blocks) == 2 and lanes.shared
+    spread = run_in_one_kernel(programs, fn, randn(width) / width, *values)
+    assert len(spread.blocks) == 2 and spread.shared
 
 
 @triton.jit

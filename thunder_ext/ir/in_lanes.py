@@ -12,6 +12,7 @@ from ..upstream.proxies import TensorSpec
 from . import converting
 from .definition import Body, Definition, Stage, as_written
 from .graph import MOST_CHAINS, REDUCTIONS, Graph, TensorOrNumber
+from .lanes import Lanes
 from .passes.hoisting import hoist
 from .passes.simplifying import simplified
 from .passes.untangling import in_turn, row_by_row, with_own_counters, without_cats
@@ -51,13 +52,14 @@ def _stage(
     return None if program.lanes is None else dataclasses.replace(stage, program=program)
 
 
-def suits(graph: Graph, specs: Sequence[TensorSpec]) -> bool:
-    """Whether one call's graph would run in lanes by itself."""
+def by_itself(graph: Graph, specs: Sequence[TensorSpec]) -> Lanes | None:
+    """How one call's graph would run with no neighbours, if in lanes."""
     if not _is_tangled(graph):
-        return False
+        return None
     blanks = [torch.empty(value.shape, device="meta") for value in graph.inputs]
     inputs = [TensorInput(spec, blank.stride(), False) for spec, blank in zip(specs, blanks)]
-    return _stage(_prepared(Results(converting.from_graph(graph, blanks)).computed), inputs) is not None
+    stage = _stage(_prepared(Results(converting.from_graph(graph, blanks)).computed), inputs)
+    return None if stage is None else stage.program.lanes
 
 
 def instead_of(stage: Stage, outputs: Sequence[Term], known: Sequence[Input]) -> Stage:

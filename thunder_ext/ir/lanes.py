@@ -23,6 +23,8 @@ _WARP, _THREADS, _MOST_THREADS, _MOST_BLOCKS_ACROSS = 32, 128, 512, 65535
 _MOST_ALONE, _MOST_SHARED, _MOST_WORK = 512, 32, 40_000
 # One thread gets through so many in the time of one of the kernels that it saves.
 _WORK_PER_SWEEP = 1000
+# With more than that in each thread, Triton's warp for each row is faster up to about so many rows.
+_LONG_WAY, _MANY_ROWS = 2000, 2**14
 _RESIZING = ("slice", "pad")
 
 
@@ -39,6 +41,8 @@ class Lanes:
     run: int
     # The inputs and outputs whose last dimension can be moved in vectors, if their memory is aligned.
     vectors: Collection[Value]
+    # Whether each thread has a long way to go, and there are too few to keep the GPU busy meanwhile.
+    is_sparse: bool
 
 
 @dataclass(eq=False)
@@ -156,7 +160,7 @@ class _Planner:
         in_blocks = {axis for role in blocks for axis in role}
         threads, run = _threads_for(shared)
         self._check_lanes(shared)
-        self._check_size(dict.fromkeys(in_blocks, 1) | {x: run * -(-x.extent // (run * threads)) for x in shared})
+        work = self._work(dict.fromkeys(in_blocks, 1) | {x: run * -(-x.extent // (run * threads)) for x in shared})
         self._check_writes([*blocks, *([shared] if shared else [])])
         if not in_blocks.issuperset(self._axes[dim] for dim in varying if dim in self._axes):
             raise _Unfit
@@ -168,7 +172,8 @@ class _Planner:
             if last not in in_blocks and last.extent % VECTOR == 0 and (run == VECTOR or last not in shared)
         }
         firsts = [[axis.dims[0] for axis in role] for role in (shared, *blocks)]
-        return Lanes(firsts[1:], firsts[0], threads, run, vectors)
+        is_sparse = not shared and work > _LONG_WAY and math.prod(role[0].extent for role in blocks) < _MANY_ROWS
+        return Lanes(firsts[1:], firsts[0], threads, run, vectors, is_sparse)
 
     def _blocks(self, *, has_shared: bool) -> list[list[_Axis]]:
         """The free axes of the largest tensor that is reduced."""
@@ -191,14 +196,15 @@ class _Planner:
             if len({*axes}) < len(axes) or any(axis in shared for axis in outer):
                 raise _Unfit
 
-    def _check_size(self, shares: dict[_Axis, int]) -> None:
-        """`shares` has how many of an axis's elements a thread holds, unless that is all."""
+    def _work(self, shares: dict[_Axis, int]) -> int:
+        """The elements that a thread computes. `shares` has how many it holds of an axis, unless that is all."""
         held = {x: math.prod(shares.get(axis, axis.extent) for axis in self._axes_of(x)) for x in self._tensors}
         is_shared = any(axis.is_scanned or axis.is_reduced for axis in shares)
         work = sum(held.get(node.result, 0) for node in self._nodes)
         most_work = _MOST_WORK if is_shared else min(_MOST_WORK, _WORK_PER_SWEEP * (self._graph.sweeps + 1))
         if max(held.values()) > (_MOST_SHARED if is_shared else _MOST_ALONE) or work > most_work:
             raise _Unfit
+        return work
 
     def _check_writes(self, roles: Sequence[Sequence[_Axis]]) -> None:
         """An input that is read and written has each element in one thread, which has loaded all of its own by then."""

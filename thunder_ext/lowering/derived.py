@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import reasons
+from ..config import Settings
 from ..deriving.derivation import Derivation, Given, Run, derivation_of, predicted
 from ..deriving.editions import Edition, editions_of
 from ..deriving.program import Program
@@ -35,6 +36,10 @@ _TOO_SLOW_TO_COMPILE = Reason(
     "its derived form would take nvFuser too long to compile: so many steps build on its reductions", BY_HAND
 )
 _SCAN_APART = Reason("its derived form would be slower than its kernel: its scan needs a kernel of its own", BY_HAND)
+_FEW_ROWS = Reason(
+    "its derived form would be slower than its kernel: it has too few rows to give each a thread of its own",
+    "Nothing is lost.",
+)
 _REMEMBERED = 256
 
 
@@ -91,9 +96,17 @@ def lowered_program(
         return Reason(f"its derived form does not fit the op ({brief(error)})", BY_HAND)
     if isinstance(verdict, Reason):
         return Reason(verdict.text.replace("its reference", "its derived form"), BY_HAND)
-    if verdict.graph.uses(["cumsum"]) and not verdict.runs_in_lanes:
+    return _why_it_loses(verdict, invocation) or verdict
+
+
+def _why_it_loses(lowered: Lowered, invocation: Invocation) -> Reason | None:
+    if lowered.lanes is not None:
+        # In a simulation the derived form is all that can run.
+        has_a_choice = device_of(invocation).type == "cuda" and not Settings.current().must_fuse
+        return _FEW_ROWS if lowered.lanes.is_sparse and has_a_choice else None
+    if lowered.graph.uses(["cumsum"]):
         return _SCAN_APART
-    return _TOO_SLOW_TO_COMPILE if verdict.graph.chains > MOST_CHAINS and not verdict.runs_in_lanes else verdict
+    return _TOO_SLOW_TO_COMPILE if lowered.graph.chains > MOST_CHAINS else None
 
 
 class DerivedLowering(Lowering):

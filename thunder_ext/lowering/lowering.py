@@ -15,6 +15,7 @@ from .. import reasons
 from ..deriving.derivation import Derivation
 from ..errors import TranslationError, brief
 from ..ir import graph, in_lanes
+from ..ir.lanes import Lanes
 from ..ops.invocation import Invocation, MutatedArgument, replace_tensors, show
 from ..ops.layout import Layout
 from ..ops.schema import Fitted, Schema, code_of
@@ -251,8 +252,8 @@ class Lowered:
         return self.graph.uses(graph.REDUCTIONS | graph.MATRIX_PRODUCTS)
 
     @functools.cached_property
-    def runs_in_lanes(self) -> bool:
-        return in_lanes.suits(self.graph, self._invocation.inputs)
+    def lanes(self) -> Lanes | None:
+        return in_lanes.by_itself(self.graph, self._invocation.inputs)
 
     def add_to(self, fd: FusionDefinition, operands: Sequence[NvValue | None]) -> list[NvValue]:
         """The new values of the mutated arguments, then the outputs. An operand that is not read may be None."""

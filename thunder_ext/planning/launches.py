@@ -54,7 +54,7 @@ def review(lines: Sequence[BoundSymbol], memory: Memory, nvfuser: Executor | Non
             continue
         shares = _shared_with_neighbours(lines, index, memory, nvfuser)
         largest = max(map(_size, (*traces.tensor_inputs(line), *traces.tensor_outputs(line))))
-        sweeps = 1 if call.lowered.runs_in_lanes else call.lowered.graph.sweeps
+        sweeps = 1 if call.lowered.lanes else call.lowered.graph.sweeps
         if sweeps > _SWEEPS_PER_KERNEL * kernels + sum(size * _LARGE_PART >= largest for size in shares):
             call.decline(_MANY_KERNELS)
         elif _joins_many_pieces(call.lowered.graph):

@@ -227,7 +227,7 @@ def _decline_if_unsafe(line: BoundSymbol, memory: Memory, storages: dict[int, St
         if not place.layout.is_contiguous:
             why = f"it writes `{name}`, a strided destination, and nvFuser can only write contiguous memory"
             call.decline(Reason(why, "Pass a contiguous destination, or use a form of the op that returns it."))
-        elif not (call.lowered.can_overwrite(number) or call.lowered.runs_in_lanes):
+        elif not (call.lowered.can_overwrite(number) or call.lowered.lanes):
             why = f"it writes `{name}` in place and reads it at other positions, which would race in one kernel"
             call.decline(Reason(why, "Use a form of the op that returns its result, or write into a new tensor."))
         if not call.fuses:
