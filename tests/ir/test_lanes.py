@@ -223,6 +223,25 @@ def test_random_programs(programs, seed):
     run_in_one_kernel(programs, *_random_program(seed))
 
 
+def test_two_kinds_of_reduction_may_read_one_tensor(programs):
+    def fn(x):
+        return (x := balanced(x.exp(), 3)).sum(2) + x.amax(2) + x.amin(2)
+
+    run_in_one_kernel(programs, fn, randn(45, 3, 3))
+
+
+@pytest.mark.gpu
+def test_tuning_keeps_the_lanes(programs):
+    def fn(x):
+        return balanced(x.exp(), 3)
+
+    for _ in range(2):
+        torch.compiler.reset()
+        assert_like_eager(runner := compiled(fn, strict=True, tune=True, require=True), fn, randn(45, 3, 3))
+        (region,) = explain(runner).regions
+        assert region.kernel_count == 1 and "lanes" in region.choice
+
+
 def test_the_group_is_where_nvfuser_had_it():
     """Its Python enum names those on either side."""
     kinds = nvfuser.api().ParallelType

@@ -9,9 +9,11 @@ from tests.deriving.oracle import real_kernels
 from tests.support import assert_like_eager, compiled, randn
 from thunder_ext import explain
 from thunder_ext.ir.evaluate import evaluate
+from thunder_ext.ir.expanding import mixes_expanded_dimensions
 from thunder_ext.ir.graph import MOST_CHAINS
+from thunder_ext.ir.templates import Template
 from thunder_ext.ir.widening import needed_for_each_reader
-from thunder_ext.kernels import making
+from thunder_ext.kernels import general, making
 
 pytestmark = pytest.mark.nvfuser
 
@@ -66,6 +68,24 @@ def test_no_tensor_is_expanded_over_part_of_a_reductions_rows(defined):
     fuses_at_the_first_try(fn, randn(50, 2, 3, 10) / 4, randn(2, 3) / 4)
     before, after = for_the_segmenter(defined)
     assert (50, 2, 3) in expanded(before) and not expanded(after)
+
+
+def test_a_tensor_that_is_unexpanded_keeps_the_sizes_that_vary(monkeypatch):
+    made = []
+    monkeypatch.setattr(general, "Template", lambda *given: made.append(Template(*given)) or made[-1])
+
+    def fn(x, weight):
+        spread = (weight + 1).expand(x.shape[0], -1, -1)
+        return x * spread, (spread * 2).sum(2), (x * spread).sum(2)
+
+    runner = compiled(fn, strict=True)
+    for rows in (50, 37, 20):
+        torch._dynamo.mark_dynamic(x := randn(rows, 2, 3), 0)
+        assert_like_eager(runner, fn, x, randn(2, 3))
+    assert any(mixes_expanded_dimensions(template.program.graph) for template in made)
+    for template in made:
+        with template.program.defined_again(automatic=True) as fd:
+            assert not any(50 in value.shape for value in fd.ops.graph.values())
 
 
 @pytest.mark.gpu

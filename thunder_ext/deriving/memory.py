@@ -15,6 +15,9 @@ from .program import DEVICE, Builder, Tensor
 from .refusal import Refused, spend
 from .terms import Affine
 
+# nvFuser can choose between these, and only moves some others.
+_CHOSEN = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -68,7 +71,9 @@ def patched(builder: Builder, before: Contents, patches: Sequence[Patch]) -> Con
     placement = place(before.dims, [patch.offset for patch in patches])
     if placement is not None:
         old = builder.reshape(before.whole(builder), placement.shape)
-        new = _Patchwork(builder, old).part(tuple(map(range, placement.shape)), [*zip(patches, placement.boxes)])
+        new = _Patchwork(builder, old, before.dtype).part(
+            tuple(map(range, placement.shape)), [*zip(patches, placement.boxes)]
+        )
         return Contents(before.dims, before.dtype, new)
     if len(patches) == 1:
         raise Refused("writes at addresses that are no slice of their tensor")
@@ -82,6 +87,7 @@ class _Patchwork:
 
     builder: Builder
     old: Tensor
+    dtype: torch.dtype
 
     def part(self, region: Box, patches: Sequence[tuple[Patch, Box]]) -> Tensor:
         spend(len(patches))
@@ -109,7 +115,7 @@ class _Patchwork:
         edges = {edge for _, box in patches for edge in (box[dim].start, box[dim].stop) if edge in wanted}
         ranges = itertools.starmap(range, itertools.pairwise(sorted({wanted.start, wanted.stop, *edges})))
         parts = [self.part((*region[:dim], each, *region[dim + 1 :]), patches) for each in ranges]
-        if dim < len(region) - 1 or len(wanted) != 2:
+        if dim < len(region) - 1 or len(wanted) != 2 or self.dtype not in _CHOSEN:
             return self.builder.cat(parts, dim)
         # nvFuser is slow to interleave by a `cat`.
         is_first = self.builder.pointwise(operator.eq, self.builder.call([2], torch.arange, 2, device=DEVICE), 0)

@@ -38,8 +38,8 @@ def _is_rows_or_columns(value: Value, reduction: Node) -> bool:
 class Unexpanded:
     """Defines steps so that the elementwise ones read an expanded tensor with ones for its expanded sizes."""
 
-    def __init__(self, fd: FusionDefinition) -> None:
-        self._fd = fd
+    def __init__(self, fd: FusionDefinition, *, has_open_sizes: bool) -> None:
+        self._fd, self._has_open_sizes = fd, has_open_sizes
         # By the id of an expanded tensor, which is held too.
         self._small: dict[int, tuple[NvValue, NvValue]] = {}
 
@@ -56,6 +56,7 @@ class Unexpanded:
             return node.add_to(self._fd, operands)
         if not _expanded(node.result):
             return made
-        whole = ops.broadcast_in_dim(made, [*node.result.shape], [*range(len(node.result.shape))])
+        sizes = node.add_to(self._fd, operands).shape() if self._has_open_sizes else [*node.result.shape]
+        whole = ops.broadcast_in_dim(made, sizes, [*range(len(sizes))])
         self._small[id(whole)] = whole, made
         return whole

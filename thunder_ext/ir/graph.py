@@ -91,9 +91,14 @@ class Graph:
     # Values written into inputs.
     writes: list[tuple[Value, Value]] = field(default_factory=list)
 
+    @property
+    def results(self) -> list[Value]:
+        """What it returns or writes."""
+        return [*self.outputs, *(value for value, _ in self.writes)]
+
     def needed(self) -> list[Node]:
         """The nodes that the outputs depend on, in order."""
-        wanted = {value.node for value in (*self.outputs, *(value for value, _ in self.writes))}
+        wanted = {value.node for value in self.results}
         for node in reversed(self.nodes):
             if node in wanted:
                 wanted.update(value.node for value in node.operands)
@@ -136,7 +141,7 @@ class Graph:
         for node in self.needed():
             earlier = (leading_to.get(operand.node, 0) for operand in {*node.operands})
             leading_to[node] = sum(earlier) + (node.op in REDUCTIONS)
-        return sum(leading_to.get(value.node, 0) for value in {*self.outputs, *(value for value, _ in self.writes)})
+        return sum(leading_to.get(value.node, 0) for value in {*self.results})
 
     @property
     def sweeps(self) -> int:

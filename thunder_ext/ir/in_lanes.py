@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import torch
 
+from ..ops.layout import Layout
 from ..upstream.proxies import TensorSpec
 from . import converting
 from .definition import Body, Definition, Stage, as_written
-from .graph import MOST_CHAINS, REDUCTIONS, Graph, TensorOrNumber
+from .graph import MOST_CHAINS, REDUCTIONS, Graph, NotWritable, TensorOrNumber
 from .lanes import Lanes
 from .passes.hoisting import hoist
 from .passes.simplifying import simplified
@@ -56,22 +57,55 @@ def by_itself(graph: Graph, specs: Sequence[TensorSpec]) -> Lanes | None:
     """How one call's graph would run with no neighbours, if in lanes."""
     if not _is_tangled(graph):
         return None
-    blanks = [torch.empty(value.shape, device="meta") for value in graph.inputs]
-    inputs = [TensorInput(spec, blank.stride(), False) for spec, blank in zip(specs, blanks)]
-    stage = _stage(_prepared(Results(converting.from_graph(graph, blanks)).computed), inputs)
+    inputs = [TensorInput(spec, Layout.contiguous(spec.shape).strides, False) for spec in specs]
+    stage = _stage(_prepared(Results(converting.from_graph(graph, _blanks(inputs))).computed), inputs)
     return None if stage is None else stage.program.lanes
 
 
-def instead_of(stage: Stage, outputs: Sequence[Term], known: Sequence[Input]) -> Stage:
+def improved(found: Definition, body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition:
+    """That one, unless it leaves nvFuser a tangled stage. `program` is the region as it was before any stages."""
+    if not any(_is_tangled(stage.program.graph) for stage in found.stages):
+        return found
+    if body.may_use_lanes:
+        if (in_one := _whole(args, program)) is not None:
+            return in_one
+        found = dataclasses.replace(found, stages=[*map(_instead_of, found.stages)])
+    return _untangled(found, body, args, program)
+
+
+def if_too_deep_for_stages(body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition | None:
+    """For a region that would get a stage for each of its many rounds."""
+    is_deep = program.graph.chains > _MANY_CHAINS and _is_tangled(program.graph)
+    return _whole(args, program) if body.may_use_lanes and is_deep else None
+
+
+def _instead_of(stage: Stage) -> Stage:
     """That stage itself, unless it is better off in lanes."""
-    if stage.assembled or not _is_tangled(stage.program.graph):
+    program = stage.program
+    if stage.assembled or not _is_tangled(program.graph):
         return stage
-    new = _prepared(outputs)
-    return ([x.shape for x in new] == [x.shape for x in outputs] and _stage(new, known)) or stage
+    outputs = _prepared(converting.from_graph(program.graph, _blanks(program.inputs)))
+    if [x.shape for x in outputs] != [x.shape for x in program.graph.outputs]:
+        return stage
+    new = _stage(outputs, program.inputs)
+    return stage if new is None else Stage(new.program, [_within(stage.picks[n], view) for n, view in new.picks])
 
 
-def whole(body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition | None:
-    if not body.may_use_lanes or not _is_tangled(program.graph):
+def _within(pick: tuple[int, Layout | None], view: Layout | None) -> tuple[int, Layout | None]:
+    position, outer = pick
+    if view is None or outer is None:
+        return position, view or outer
+    return position, dataclasses.replace(view, offset=outer.offset + view.offset)
+
+
+def _blanks(inputs: Sequence[Input]) -> list[TensorOrNumber]:
+    return [
+        torch.empty_strided(x.spec.shape, x.strides, device="meta") if isinstance(x, TensorInput) else 0 for x in inputs
+    ]
+
+
+def _whole(args: Sequence[TensorOrNumber], program: Program) -> Definition | None:
+    if not can_rearrange(program.graph):
         return None
     results = Results(converting.from_graph(program.graph, args))
     computed, outputs = results.computed, _prepared(results.computed)
@@ -96,15 +130,20 @@ def in_place(
     for source, target in stores:
         destination = Argument.holding(new[source], target)
         read = [leaf for leaf in leaves if leaf.position == target]
+        if original[source].shape != program.graph.inputs[target].shape:
+            return None
         if len(read) > 1 or any(leaf.structure != destination.structure for leaf in read):
             return None
         writes.append((new[source], next(iter(read), destination)))
     results = [(len(args) + n, Viewing.between(new[n], original[n])) for n in range(returned)]
-    stage = _stage(new[:returned], program.inputs, writes)
+    try:
+        stage = _stage(new[:returned], program.inputs, writes)
+    except NotWritable:
+        return None
     return None if stage is None else Definition([stage], results)
 
 
-def untangled(found: Definition, body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition:
+def _untangled(found: Definition, body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition:
     """That one, or else what runs in lanes parted from the rest: to save kernels, or hours of compiling."""
     left = [stage.program.graph for stage in found.stages if not stage.program.is_for_lanes]
     is_hopeless = any(graph.chains > MOST_CHAINS for graph in left)

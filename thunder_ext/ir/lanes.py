@@ -164,7 +164,7 @@ class _Planner:
         self._check_writes([*blocks, *([shared] if shared else [])])
         if not in_blocks.issuperset(self._axes[dim] for dim in varying if dim in self._axes):
             raise _Unfit
-        ends = (x for x in (*self._graph.inputs, *self._graph.outputs) if (x, len(x.shape) - 1) in self._axes)
+        ends = (x for x in (*self._graph.inputs, *self._graph.results) if (x, len(x.shape) - 1) in self._axes)
         lasts = {x: self._axes[x, len(x.shape) - 1] for x in ends if x.dtype and x.dtype.itemsize <= 4}
         vectors = {
             value

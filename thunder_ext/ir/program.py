@@ -63,6 +63,8 @@ class Program:
     graph: Graph
     inputs: Sequence[Input]
     is_for_lanes: bool = False
+    # Its graph's shapes are then only those of one example.
+    has_open_sizes: bool = False
 
     @functools.cached_property
     def fingerprint(self) -> str | None:
@@ -110,7 +112,9 @@ class Program:
             inputs = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
             values = {x: fd.ops.set(given) if x.dtype and self.graph.reads(x) else given for x, given in inputs.items()}
             for node in self.graph.needed():
-                results = node.add_to(fd, [values[operand] for operand in node.operands])
+                operands = [values[operand] for operand in node.operands]
+                # A reduction fills the unused places of its operand with its own first value.
+                results = node.add_to(fd, [fd.ops.set(*operands)] if node.op in REDUCTIONS else operands)
                 values.update(zip(leaves(node.results), leaves(results)))
             self._add_outputs(fd, values | inputs)
             yield fd, values
@@ -137,7 +141,11 @@ class Program:
 
         with nvfuser.defining() as fd:
             values = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
-            add = Unexpanded(fd).add if unexpands else lambda node, operands: node.add_to(fd, operands)
+            add = (
+                Unexpanded(fd, has_open_sizes=self.has_open_sizes).add
+                if unexpands
+                else lambda node, operands: node.add_to(fd, operands)
+            )
             for node in self.graph.needed():
                 operands = operands_of(node)
                 stands_apart = node in apart

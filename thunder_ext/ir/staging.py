@@ -54,8 +54,8 @@ def define(body: Body, args: Sequence[TensorOrNumber], may_unroll: bool = False)
     program = plain.stages[0].program
     unrolls = may_unroll and program.is_large
     try:
-        found = in_lanes.whole(body, args, program) or _in_components(body, args, program, unrolls)
-        return in_lanes.untangled(found or _rearranged(body, args, program, unrolls) or plain, body, args, program)
+        found = _in_components(body, args, program, unrolls)
+        return in_lanes.improved(found or _rearranged(body, args, program, unrolls) or plain, body, args, program)
     except NotWritable:
         return define(body, args)
 
@@ -149,7 +149,7 @@ def define_for_any_size(body: Body, args: Sequence[TensorOrNumber]) -> Definitio
     program = plain.stages[0].program
     if not can_rearrange(program.graph):
         return plain
-    if (whole := in_lanes.whole(body, args, program)) is not None:
+    if (whole := in_lanes.if_too_deep_for_stages(body, args, program)) is not None:
         return whole
     results = Results(converting.from_graph(program.graph, args))
     computed = given = results.computed
@@ -159,15 +159,14 @@ def define_for_any_size(body: Body, args: Sequence[TensorOrNumber]) -> Definitio
     results.made_as(computed, given, outputs)
     results.place(computed, [len(args) + place for place in places])
     found = Definition(_stages(body, program, parts, parts) if computed else [], results.sources())
-    return in_lanes.untangled(found, body, args, program)
+    return in_lanes.improved(found, body, args, program)
 
 
 def _stages(
     body: Body, program: Program, parts: Sequence[Sequence[Term]], pieces: Sequence[Sequence[Unrolled]]
 ) -> list[Stage]:
     known = known_after(body, program, parts)
-    stages = (stage_of(own, specs_of(body, part), known) for part, own in zip(parts, pieces))
-    return [in_lanes.instead_of(x, part, known) if body.may_use_lanes else x for x, part in zip(stages, parts)]
+    return [stage_of(own, specs_of(body, part), known) for part, own in zip(parts, pieces)]
 
 
 def _in_slices(outputs: Sequence[Term]) -> list[Unrolled] | None:

@@ -98,7 +98,9 @@ class _Opener:
         inputs = [*map(self._input, first.inputs, first.graph.inputs)]
         for node, other in zip(first.graph.needed(), second.graph.needed()):
             self._add(node, other)
-        self.program = Program(first.fd, _linked(self._graph), [*inputs, *self._kinds], first.is_for_lanes)
+        self.program = Program(
+            first.fd, _linked(self._graph), [*inputs, *self._kinds], first.is_for_lanes, has_open_sizes=True
+        )
 
     def _input(self, given: Input, value: Value) -> Input:
         leaders = [next(self._numbers)[1] for _ in value.shape]

@@ -140,7 +140,7 @@ class InLanes(Kernel):
         aligned = [x for x, arg in zip(graph.inputs, args) if graph.reads(x) and _has_whole_vectors(arg)]
         tensors = [given for given in program.inputs if isinstance(given, TensorInput)]
         sizes = [*(Layout(x.spec.shape, x.strides).span for x in tensors), *(x.numel for x in graph.values())]
-        has_few = max(sizes) < FEW_ELEMENTS and not any(x.varying for x in tensors)
+        has_few = max(sizes) < FEW_ELEMENTS and not program.has_open_sizes
 
         def build() -> Callable[[], str]:
             with program.defined_on_copies() as (fd, values):
@@ -151,7 +151,7 @@ class InLanes(Kernel):
                     shared,
                     threads=lanes.threads,
                     run=lanes.run,
-                    vectors={values[x]: VECTOR for x in (*aligned, *graph.outputs) if x in lanes.vectors},
+                    vectors={values[x]: VECTOR for x in (*aligned, *graph.results) if x in lanes.vectors},
                 )
                 self.run, source = spreading.compile_spread(fd, args, has_few_elements=has_few)
             return source

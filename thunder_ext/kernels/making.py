@@ -27,6 +27,14 @@ AUTOMATIC = "nvFuser's own schedule, since a faster one failed or gave other res
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
+def _in_lanes_and_in_place(
+    body: Body, args: Sequence[TensorOrNumber], returned: int, stores: Sequence[tuple[int, int]]
+) -> Definition | None:
+    """Only for a region that would run in lanes without its writes too."""
+    found = in_lanes.in_place(body, args, returned, stores)
+    return found if found and any(stage.program.is_for_lanes for stage in define(body, args).stages) else None
+
+
 class Maker:
     """Each way runs `body`, returns its first `returned` results, and writes each (result, input) of `stores`."""
 
@@ -78,7 +86,7 @@ class Maker:
 
     def own_way(self, args: Sequence[TensorOrNumber], in_place: bool) -> Way | None:
         aligned = self._is_aligned(args)
-        for writing in (in_lanes.in_place, define_in_place) if in_place else ():
+        for writing in (_in_lanes_and_in_place, define_in_place) if in_place else ():
             definition = writing(self.body, args, self._returned, self._stores)
             if definition is not None and (way := self._way(definition, args, aligned, lambda: self.unfused)):
                 return way
