@@ -108,7 +108,8 @@ def _slices(access: Access, dims: Dims) -> list[_Footprint]:
     found = _footprints(access)
     if any(place(dims, [part.offset]) is None for part in found):
         verb = "reads and writes" if access.kind == "load" else "writes"
-        raise Refused(f"{verb} `{access.buffer}` at addresses that overlap, or are no slice of it", access.line)
+        how = "overlap, or are no slice of it, as when they descend or their stride does not divide a row"
+        raise Refused(f"{verb} `{access.buffer}` at addresses that {how}", access.line)
     return found
 
 
