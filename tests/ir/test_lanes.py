@@ -230,6 +230,32 @@ def test_two_kinds_of_reduction_may_read_one_tensor(programs):
     run_in_one_kernel(programs, fn, randn(45, 3, 3))
 
 
+def test_no_thread_reads_a_result_that_another_writes(programs):
+    def fn(x):
+        tops = []
+        for _ in range(6):
+            tops.append(x.amax(-1, keepdim=True).tanh())
+            x = (x - tops[-1]).sin()
+        return x, *tops
+
+    run_in_one_kernel(programs, fn, randn(7, 64))
+    with programs[0].defined_on_copies() as (fd, _):
+        assert len(fd.fusion.outputs()) == 7 and not any(output.uses() for output in fd.fusion.outputs())
+
+
+def test_sums_across_rows_take_what_the_rows_kernel_leaves(programs):
+    def fn(x, grad, weight):
+        centred = x - x.mean((2, 3), keepdim=True)
+        scaled = grad * weight[:, :, None]
+        for_x = scaled - (scaled * centred).mean((2, 3), keepdim=True) * weight.sum(1)[:, None, None]
+        return for_x, (grad * centred).sum((0, 3)), grad.sum((0, 3))
+
+    args = randn(50, 2, 3, 100), randn(50, 2, 3, 100) / 100, randn(2, 3)
+    assert_like_eager(runner := compiled(fn, strict=True), fn, *args)
+    assert [region.choice for region in explain(runner).regions] == [None]
+    assert [program.lanes is not None for program in programs] == [True, True]
+
+
 @pytest.mark.gpu
 def test_tuning_keeps_the_lanes(programs):
     def fn(x):

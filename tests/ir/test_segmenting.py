@@ -11,6 +11,7 @@ from thunder_ext import explain
 from thunder_ext.ir.evaluate import evaluate
 from thunder_ext.ir.expanding import mixes_expanded_dimensions
 from thunder_ext.ir.graph import MOST_CHAINS
+from thunder_ext.ir.repeated_rows import RepeatedRows
 from thunder_ext.ir.templates import Template
 from thunder_ext.ir.widening import needed_for_each_reader
 from thunder_ext.kernels import general, making
@@ -70,13 +71,38 @@ def test_no_tensor_is_expanded_over_part_of_a_reductions_rows(defined):
     assert (50, 2, 3) in expanded(before) and not expanded(after)
 
 
+def _returning_a_table(x, table):
+    half = table * 0.5
+    y = x * half
+    return y - y.mean(-1, keepdim=True), half * 3
+
+
+def _summing_a_table(x, table):
+    half = table * 0.5
+    y = x * half
+    return (y - y.mean(-1, keepdim=True)) * half.mean(-1, keepdim=True) + (y * half).mean((0, 2), keepdim=True)
+
+
+@pytest.mark.parametrize("fn", [_returning_a_table, _summing_a_table])
+def test_a_reductions_kernel_writes_no_tensor_that_repeats_over_its_rows(defined, fn):
+    x, table = randn(2, 300, 1000), randn(300, 1000)
+    # Whatever is made in the table's size now has one of these right behind it.
+    bystanders = [torch.ones_like(table) for _ in range(40)][::2]
+    fuses_at_the_first_try(fn, x, table)
+    assert torch.stack(bystanders).eq(1).all()
+    before, after = map(RepeatedRows, for_the_segmenter(defined))
+    assert before.copies and not after.copies and not after.tied
+    assert bool(before.tied) == (fn is _returning_a_table)
+    assert not (before.tied and defined[0][0].stages[0].program.can_be_whole)
+
+
 def test_a_tensor_that_is_unexpanded_keeps_the_sizes_that_vary(monkeypatch):
     made = []
     monkeypatch.setattr(general, "Template", lambda *given: made.append(Template(*given)) or made[-1])
 
     def fn(x, weight):
         spread = (weight + 1).expand(x.shape[0], -1, -1)
-        return x * spread, (spread * 2).sum(2), (x * spread).sum(2)
+        return x * spread, (spread * 2).sum((0, 2)), (x * spread).sum(2)
 
     runner = compiled(fn, strict=True)
     for rows in (50, 37, 20):
@@ -89,19 +115,20 @@ def test_a_tensor_that_is_unexpanded_keeps_the_sizes_that_vary(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("batches", [(500, 500), (300, 500, 700, 37)])
-def test_a_group_norms_backward_leaves_other_tensors_alone(batches):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("batches", "width"), [((500, 500), 1000), ((200, 200), 5000), ((300, 500, 700, 37), 1000)])
+def test_a_group_norms_backward_leaves_other_tensors_alone(batches, width, dtype):
     function = pytest.importorskip("liger_kernel.ops.group_norm").LigerGroupNormFunction
 
     def fn(*args):
         return function.apply(*(x * 0.5 for x in args), 6, 2, 1e-5) * 2
 
-    weights = [randn(6, dtype=torch.bfloat16, grad=True) for _ in range(2)]
+    weights = [randn(6, dtype=dtype, grad=True) for _ in range(2)]
     # Whatever small tensor is made now has one of these right behind it.
     bystanders = [torch.ones(128, device="cuda") for _ in range(4000)][::2]
     runner = compiled(fn, strict=True)
     for batch in batches:
-        (y := runner(randn(batch, 6, 1000, dtype=torch.bfloat16, grad=True), *weights)).backward(torch.randn_like(y))
+        (y := runner(randn(batch, 6, width, dtype=dtype, grad=True), *weights)).backward(torch.randn_like(y))
     assert torch.stack(bystanders).eq(1).all()
     assert {(call.fused, call.backward) for call in explain(runner).calls} == {(True, "fused")}
 

@@ -377,6 +377,18 @@ def test_a_rope_that_is_written_half_by_half(halves, slices, dtype, definitions,
     assert len(definitions[0].stages[0].program.graph.writes) == slices
 
 
+@pytest.mark.parametrize(("tokens", "has_tables"), [(1500, True), (15, False)])
+def test_angles_that_are_mixed_from_three_tables_are_computed_once(tokens, has_tables, definitions):
+    def fn(x, angles):
+        cos, sin = (angles[0, :, n] + angles[1, :, n] + angles[2, :, n] for n in (slice(48), slice(48, 96)))
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * cos[:, None] - b * sin[:, None], b * cos[:, None] + a * sin[:, None]], -1)
+
+    assert_like_eager(compiled(fn), fn, randn(tokens, 6, 96), randn(3, tokens, 96))
+    first = definitions[0].stages[0].program.graph
+    assert ([value.shape for value in first.outputs] == [(tokens, 48)] * 2) == has_tables
+
+
 def test_such_a_rope_at_sizes_that_vary():
     def fn(x, cos, sin):
         a, b = (x / x.abs().sum(-1, keepdim=True)).chunk(2, -1)

@@ -54,6 +54,11 @@ class Value:
     def numel(self) -> float:
         return math.prod(math.inf if size is None else size for size in self.shape)
 
+    @property
+    def real_dims(self) -> list[int]:
+        """Those along which it may differ."""
+        return [dim for dim, size in enumerate(self.shape) if size != 1 and dim not in self.broadcast]
+
 
 @dataclass(eq=False)
 class Node:
@@ -72,6 +77,13 @@ class Node:
     def result(self) -> Value:
         """The first, if there are several."""
         return next(leaves(self.results))
+
+    @property
+    def reduced_dims(self) -> set[int]:
+        """Of a reduction's operand."""
+        rank, given = len(self.operands[0].shape), (*self.args[1:], *self.kwargs.values())
+        dims = next((x for x in given if type(x) is int or (isinstance(x, (list, tuple)) and x)), range(rank))
+        return {dim % rank for dim in ([dims] if isinstance(dims, int) else dims)}
 
     def add_to(self, fd: FusionDefinition, operands: Iterable[NvValue]) -> NvValue:
         """Make the same call in another definition, on its values."""

@@ -76,10 +76,6 @@ def lanes_of(graph: Graph, varying: Collection[Dim] = ()) -> Lanes | None:
         return None
 
 
-def _real_dims(value: Value) -> list[int]:
-    return [dim for dim, size in enumerate(value.shape) if size != 1 and dim not in value.broadcast]
-
-
 def _along(node: Node) -> Iterator[tuple[Dim, int | None]]:
     """Each dimension of its tensor operands, with the result's that runs along it."""
     rank, rest = len(node.result.shape), [*node.args[1:], *node.kwargs.values()]
@@ -113,7 +109,7 @@ class _Planner:
         self._tensors = [*dict.fromkeys(value for value in graph.values() if value.dtype)]
         if not all(0 < value.numel < math.inf for value in self._tensors):
             raise _Unfit
-        self._axes = {(x, dim): _Axis(x.shape[dim], [(x, dim)]) for x in self._tensors for dim in _real_dims(x)}
+        self._axes = {(x, dim): _Axis(x.shape[dim], [(x, dim)]) for x in self._tensors for dim in x.real_dims}
         for node in self._nodes:
             self._link(node)
 
@@ -147,7 +143,7 @@ class _Planner:
             self._axes.update(dict.fromkeys(other.dims, one))
 
     def _axes_of(self, value: Value) -> list[_Axis]:
-        return [self._axes[value, dim] for dim in _real_dims(value)]
+        return [self._axes[value, dim] for dim in value.real_dims]
 
     def lanes(self, varying: Collection[Dim]) -> Lanes:
         axes = [*dict.fromkeys(self._axes.values())]
@@ -210,7 +206,7 @@ class _Planner:
         """An input that is read and written has each element in one thread, which has loaded all of its own by then."""
         graph, axes = self._graph, self._axes
         for source, target in (write for write in graph.writes if graph.reads(write[1])):
-            own = {axes[target, dim] for dim in _real_dims(target) if axes[target, dim] is axes.get((source, dim))}
+            own = {axes[target, dim] for dim in target.real_dims if axes[target, dim] is axes.get((source, dim))}
             is_loaded_first = Graph(graph.inputs, graph.nodes, [source]).reads(target)
             if not is_loaded_first or any(map(own.isdisjoint, roles)):
                 raise _Unfit

@@ -11,13 +11,12 @@ from dataclasses import dataclass
 
 from ..upstream import nvfuser
 from ..upstream.nvfuser_types import FusionDefinition, NvValue
-from ..upstream.proxies import TensorSpec, leaves
+from ..upstream.proxies import TensorSpec
 from .apart import steps_apart
-from .expanding import Unexpanded, mixes_expanded_dimensions
-from .graph import REDUCTIONS, Graph, Node, Recorder, Value, view_source
+from .graph import REDUCTIONS, Graph, Recorder, Value
 from .lanes import Lanes, lanes_of
-from .repeats import reordered_repeats
-from .widening import needed_for_each_reader
+from .redefining import add_as_it_is, add_for_the_segmenter, add_on_copies
+from .repeated_rows import RepeatedRows
 
 
 @dataclass(frozen=True)
@@ -50,13 +49,6 @@ def define_inputs(fd: FusionDefinition, recorder: Recorder, inputs: Sequence[Inp
     return [*map(define, inputs)]
 
 
-def _interleaved(graph: Graph) -> list[Value]:
-    """The outputs whose pairs come from a choice. nvFuser would store a dimension that no input has outermost."""
-    if not graph.uses(["iota"]) or any(value.shape[-1:] == (2,) for value in graph.inputs):
-        return []
-    return [value for value in graph.outputs if value.shape[-1:] == (2,) and not value.broadcast]
-
-
 @dataclass(frozen=True, eq=False)
 class Program:
     fd: FusionDefinition
@@ -73,10 +65,6 @@ class Program:
         return spelling and hashlib.sha256(f"{self.inputs!r}\n{spelling}".encode()).hexdigest()
 
     @functools.cached_property
-    def _apart(self) -> set[Node]:
-        return steps_apart(self.graph)
-
-    @property
     def can_be_whole(self) -> bool:
         """Whether it is safe to schedule as it stands, without the passes that nvFuser's automatic path runs first."""
         graph = self.graph
@@ -84,7 +72,8 @@ class Program:
             self.fingerprint is not None
             and all(0 < value.numel < math.inf for value in graph.values())
             and self._has_own_outputs
-            and not self._apart
+            and not steps_apart(graph)
+            and not RepeatedRows(graph).tied
             # Beside a reduction, each thread of a row may compute all of a slice.
             and not (graph.uses(["slice", "pad", "cat"]) and graph.uses(REDUCTIONS))
         )
@@ -107,59 +96,20 @@ class Program:
 
     @contextlib.contextmanager
     def defined_on_copies(self) -> Iterator[tuple[FusionDefinition, dict[Value, NvValue]]]:
-        """A new definition, still open, that reads each input once. Also its value for each of the graph's."""
+        """A new definition for the lanes, still open, and its value for each of the graph's."""
         with nvfuser.defining() as fd:
             inputs = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
-            values = {x: fd.ops.set(given) if x.dtype and self.graph.reads(x) else given for x, given in inputs.items()}
-            for node in self.graph.needed():
-                operands = [values[operand] for operand in node.operands]
-                # A reduction fills the unused places of its operand with its own first value.
-                results = node.add_to(fd, [fd.ops.set(*operands)] if node.op in REDUCTIONS else operands)
-                values.update(zip(leaves(node.results), leaves(results)))
-            self._add_outputs(fd, values | inputs)
-            yield fd, values
-
-    def _add_outputs(self, fd: FusionDefinition, values: dict[Value, NvValue]) -> None:
-        for value in self.graph.outputs:
-            fd.add_output(values[value])
-        for value, target in self.graph.writes:
-            fd.add_output(values[value], alias_input=values[target])
+            yield fd, add_on_copies(self.graph, fd, inputs)
 
     @contextlib.contextmanager
     def defined_again(self, *, automatic: bool = False) -> Iterator[FusionDefinition]:
         """A new definition, still open. Scheduling rewrites a definition, and executing takes it away."""
-        # Only nvFuser's automatic path moves a repeat, and never past the end of a kernel.
-        apart = self._apart | reordered_repeats(self.graph) if automatic else self._apart
-        unexpands = automatic and mixes_expanded_dimensions(self.graph)
-        copied = needed_for_each_reader(self.graph) - apart if automatic else set()
-
-        def operands_of(node: Node) -> list[NvValue]:
-            own = {
-                x: add(x.node, operands_of(x.node)) for x in dict.fromkeys(node.operands) if x.node and x.node in copied
-            }
-            return [own.get(operand, values[operand]) for operand in node.operands]
-
         with nvfuser.defining() as fd:
-            values = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
-            add = (
-                Unexpanded(fd, has_open_sizes=self.has_open_sizes).add
-                if unexpands
-                else lambda node, operands: node.add_to(fd, operands)
-            )
-            for node in self.graph.needed():
-                operands = operands_of(node)
-                stands_apart = node in apart
-                # A view of an input costs nothing in a segment of its own.
-                is_free = stands_apart and view_source(node.operands[0]) in self.graph.inputs
-                if stands_apart and node.op == "permute" and not is_free:
-                    results = node.add_to(fd, [fd.ops.segment_set(operands[0]), *operands[1:]])
-                else:
-                    results = add(node, operands)
-                    results = fd.ops.segment_set(results) if stands_apart else results
-                values.update(zip(leaves(node.results), leaves(results)))
-            for value in _interleaved(self.graph) if automatic else ():
-                nvfuser.lay_out_in_order(values[value])
-            self._add_outputs(fd, values)
+            inputs = dict(zip(self.graph.inputs, define_inputs(fd, Recorder(fd), self.inputs)))
+            if automatic:
+                add_for_the_segmenter(self.graph, fd, inputs, has_open_sizes=self.has_open_sizes)
+            else:
+                add_as_it_is(self.graph, fd, inputs)
             yield fd
 
     @functools.cached_property

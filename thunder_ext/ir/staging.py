@@ -26,6 +26,7 @@ from .passes.ordering import in_one_order
 from .passes.separating import in_kernels
 from .passes.simplifying import simplified
 from .passes.squeezing import squeezed
+from .passes.tables import tables_apart
 from .passes.tying import tied
 from .passes.unrolling import Unrolled, unrolled
 from .program import LARGE, Program, define_inputs
@@ -91,14 +92,16 @@ def _in_components(body: Body, args: Sequence[TensorOrNumber], program: Program,
     graph = program.graph
     if not (len(graph.outputs) > 1 or graph.uses(["slice", "sum"])) or not can_rearrange(graph):
         return None
-    results = Results(converting.from_graph(graph, args))
-    components = components_of(results.computed)
     may_be_a_rope = graph.uses(["slice"]) and graph.uses(["cat", "pad", "permute"])
+    given = converting.from_graph(graph, args)
+    tables, given = tables_apart(given, len(args)) if may_be_a_rope else ([], given)
+    results = Results(given)
+    components = components_of(results.computed)
     reduces_views = graph.uses(["sum"]) and (
         graph.uses(["permute"]) or (graph.uses(["reshape"]) and not _hoists(body, graph))
     )
-    is_changed = len(components) > 1 or reduces_views
-    parts: list[list[Term]] = []
+    is_changed = len(components) > 1 or reduces_views or bool(tables)
+    parts = [after([hoist, simplified], tables)] if tables else []
     passes = [run for run in COMPONENT_PASSES if may_be_a_rope or run not in _ONLY_FOR_ROPES]
     for component in components:
         chosen = after([with_choices_of_slices], component)

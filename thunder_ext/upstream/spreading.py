@@ -29,11 +29,9 @@ def spread(
 ) -> None:
     """Inside `defining`. Nothing is inlined, since that is where nvFuser lists the chains.
 
-    `vectors` has how many elements move at once, for an output or the copy of an input.
+    `vectors` has how many elements move at once, for a copy from or to memory.
     """
     nv, fusion = nvfuser.api(), fd.fusion
-    for output in fusion.outputs():
-        output.cache_before()
     scans = [x for x in fusion.vals() if x.is_tensor() and "= scan(" in str(x.definition())]
     # A scan fills its operand's unused places, so that has to be its own.
     scanned = [x.definition().input(0).cache_after(cached_uses=[x.definition()]) for x in scans]

@@ -93,14 +93,15 @@ def with_own_counters(outputs: Sequence[Term]) -> list[Term]:
 
 
 def row_by_row(outputs: Sequence[Term]) -> list[Term]:
-    """A reduction of a whole tensor in two steps, of which the first can go with others along its rows."""
+    """A reduction across rows and along them in two steps, of which the first can go with others along the rows."""
 
     def rule(term: Term, operands: tuple[Term, ...]) -> Term:
         term = term.on(operands)
-        if not isinstance(term, Reduce) or term.kept or len(term.dims) < 2 or term.dtype is not operands[0].dtype:
+        if not isinstance(term, Reduce) or term.dtype is not operands[0].dtype or min(shape := operands[0].shape) == 1:
             return term
-        rows = term.but(shape=operands[0].shape[:-1], dims=term.dims[-1:])
-        return term.but(operands=(rows,), dims=term.dims[:-1]) if min(operands[0].shape) > 1 else term
+        if len(shape) < 2 or not {0, len(shape) - 1} <= {*term.dims}:
+            return term
+        return term.but(operands=(term.but(shape=shape[:-1], dims=term.dims[-1:]),), dims=term.dims[:-1])
 
     return rebuilt(outputs, rule)
 
