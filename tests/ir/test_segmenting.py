@@ -91,7 +91,8 @@ def test_a_reductions_kernel_writes_no_tensor_that_repeats_over_its_rows(defined
     fuses_at_the_first_try(fn, x, table)
     assert torch.stack(bystanders).eq(1).all()
     before, after = map(RepeatedRows, for_the_segmenter(defined))
-    assert before.copies and not after.copies and not after.tied
+    assert before.copies and not after.tied
+    assert all(any(step.op == "sum" for step in steps) for steps in after.copies.values())
     assert bool(before.tied) == (fn is _returning_a_table)
     assert not (before.tied and defined[0][0].stages[0].program.can_be_whole)
 

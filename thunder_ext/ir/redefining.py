@@ -58,15 +58,18 @@ class _Segmented:
         self._copied = needed_for_each_reader(graph) - self._apart
         self._unexpanded = Unexpanded(fd, has_open_sizes=has_open_sizes) if mixes_expanded_dimensions(graph) else None
         for node in graph.needed():
-            self.values.update(self._added(node, self._again(repeated.copies.get(node, ()), {})))
-        for result, steps in repeated.tied.items():
-            read = {x for step in steps for x in step.operands if x.dtype and x.node not in steps}
-            self.values[result] = self._again(steps, {x: fd.ops.segment_set(self.values[x]) for x in read})[result]
+            steps = repeated.copies.get(node, ())
+            # nvFuser joins reductions that start from the same tensor.
+            own = self._again(steps, is_cut_off=any(step.op in REDUCTIONS for step in steps))
+            self.values.update(self._added(node, own))
+        self.values.update({x: self._again(steps, is_cut_off=True)[x] for x, steps in repeated.tied.items()})
 
-    def _again(self, steps: Sequence[Node], own: Values) -> Values:
+    def _again(self, steps: Sequence[Node], *, is_cut_off: bool) -> Values:
+        read = dict.fromkeys(x for step in steps for x in step.operands if x.dtype and x.node not in steps)
+        own = {x: self._fd.ops.segment_set(self.values[x]) for x in read} if is_cut_off else {}
         for step in steps:
             own.update(self._added(step, own))
-        return own
+        return {x: value for x, value in own.items() if x not in read}
 
     def _added(self, node: Node, own: Mapping[Value, NvValue]) -> Values:
         """`own` are the values that are for this step's sake alone."""

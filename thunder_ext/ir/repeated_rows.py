@@ -18,13 +18,21 @@ class RepeatedRows:
     def __init__(self, graph: Graph) -> None:
         self._nodes = nodes = graph.needed()
         self._reductions = [node for node in nodes if node.op in REDUCTIONS]
+        # nvFuser may put these in one kernel with the larger ones.
+        self._small_reductions = {
+            node
+            for node in self._reductions
+            if any(_is_smaller(node.operands[0], x.operands[0]) for x in self._reductions)
+        }
         self._is_turned = graph.uses(["permute"])
         repeating = {node: self._repeating(node) for node in nodes if node.op in ELEMENTWISE and self._reductions}
         behind = {node: self._behind(given) for node, given in repeating.items() if given}
         readers = collections.Counter(x.node for node in nodes for x in {*node.operands})
         readers.update(x.node for x in graph.results)
         # For a step that reads such tensors, the steps behind them, of which it is to have a copy of its own.
-        self.copies = {node: steps for node, steps in behind.items() if any(readers[step] > 1 for step in steps)}
+        self.copies = {
+            node: steps for node, steps in behind.items() if any(readers[x] > 1 or x.op in REDUCTIONS for x in steps)
+        }
         sources = {node: _sources(repeating[node], steps) for node, steps in behind.items()}
         # The smaller results that are made from the same tensors, and so would share that kernel. Each has its steps.
         self.tied = {
@@ -57,10 +65,10 @@ class RepeatedRows:
         return [rows for rows in ways if self._is_turned or real[-1] not in rows]
 
     def _behind(self, values: Sequence[Value]) -> list[Node]:
-        """The steps that make them, back to inputs and reductions."""
+        """The steps that make them, back to inputs and large reductions."""
         wanted, found = {x.node for x in values}, []
         for node in reversed(self._nodes):
-            if node in wanted and node.op in _REPEATABLE and node.result.dtype:
+            if node in wanted and (node.op in _REPEATABLE or node in self._small_reductions) and node.result.dtype:
                 wanted.update(x.node for x in node.operands)
                 found.append(node)
         return found[::-1]
