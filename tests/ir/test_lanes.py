@@ -14,7 +14,8 @@ from thunder_ext import explain
 from thunder_ext.ir import lanes
 from thunder_ext.ir.definition import as_written
 from thunder_ext.ir.graph import MOST_CHAINS
-from thunder_ext.kernels import making, ways
+from thunder_ext.ir.templates import Template
+from thunder_ext.kernels import general, making, ways
 from thunder_ext.lowering import derived
 from thunder_ext.upstream import nvfuser, spreading
 
@@ -132,11 +133,14 @@ def test_one_kernel_serves_any_number_of_rows(monkeypatch):
     def fn(x):
         return [y * 2 for y in sinkhorn(x * 0.5, 3)]
 
+    made = []
+    monkeypatch.setattr(general, "Template", lambda *given: made.append(Template(*given)) or made[-1])
     runner = compiled(fn, strict=True, dynamic=True)
     with real_kernels():
         for rows in (5, 70, 33):
             assert_like_eager(runner, fn, randn(rows, 4, 4))
             monkeypatch.setattr(spreading, "spread", None)
+    assert [template.program.lanes is not None for template in made] == [True]
     report = explain(runner)
     assert [call.fused for call in report.calls] == [True] and not report.recompilations
     assert [(x.choice, x.kernel_count) for x in report.regions] == [("a kernel for any size", 1 if ON_GPU else None)]

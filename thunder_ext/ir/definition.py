@@ -109,6 +109,10 @@ class Definition:
         return [] if first.assembled else [first.picks[position][0] for position in first.program.written]
 
     @property
+    def uses_lanes(self) -> bool:
+        return any(stage.program.is_for_lanes for stage in self.stages)
+
+    @property
     def has_work_between_launches(self) -> bool:
         has_views = any(view for stage in self.stages for _, view in stage.picks) or any(own for _, own in self.results)
         return len(self.stages) > 1 or has_views

@@ -31,7 +31,7 @@ _FEW_CHAINS = 200
 _SMALL_PART = 8
 
 
-def _is_tangled(graph: Graph) -> bool:
+def is_tangled(graph: Graph) -> bool:
     """Whether nvFuser would make several kernels of it, or take long to make one."""
     reductions = sum(node.op in REDUCTIONS for node in graph.needed())
     if not reductions and not graph.uses(["cumsum"]):
@@ -55,7 +55,7 @@ def _stage(
 
 def by_itself(graph: Graph, specs: Sequence[TensorSpec]) -> Lanes | None:
     """How one call's graph would run with no neighbours, if in lanes."""
-    if not _is_tangled(graph):
+    if not is_tangled(graph):
         return None
     inputs = [TensorInput(spec, Layout.contiguous(spec.shape).strides, False) for spec in specs]
     stage = _stage(_prepared(Results(converting.from_graph(graph, _blanks(inputs))).computed), inputs)
@@ -64,7 +64,7 @@ def by_itself(graph: Graph, specs: Sequence[TensorSpec]) -> Lanes | None:
 
 def improved(found: Definition, body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition:
     """That one, unless it leaves nvFuser a tangled stage. `program` is the region as it was before any stages."""
-    if not any(_is_tangled(stage.program.graph) for stage in found.stages):
+    if not any(is_tangled(stage.program.graph) for stage in found.stages):
         return found
     if body.may_use_lanes:
         if (in_one := _whole(args, program)) is not None:
@@ -73,16 +73,10 @@ def improved(found: Definition, body: Body, args: Sequence[TensorOrNumber], prog
     return _untangled(found, body, args, program)
 
 
-def if_too_deep_for_stages(body: Body, args: Sequence[TensorOrNumber], program: Program) -> Definition | None:
-    """For a region that would get a stage for each of its many rounds."""
-    is_deep = program.graph.chains > _MANY_CHAINS and _is_tangled(program.graph)
-    return _whole(args, program) if body.may_use_lanes and is_deep else None
-
-
 def _instead_of(stage: Stage) -> Stage:
     """That stage itself, unless it is better off in lanes."""
     program = stage.program
-    if stage.assembled or not _is_tangled(program.graph):
+    if stage.assembled or not is_tangled(program.graph):
         return stage
     outputs = _prepared(converting.from_graph(program.graph, _blanks(program.inputs)))
     if [x.shape for x in outputs] != [x.shape for x in program.graph.outputs]:
@@ -120,7 +114,7 @@ def in_place(
     body: Body, args: Sequence[TensorOrNumber], returned: int, stores: Sequence[tuple[int, int]]
 ) -> Definition | None:
     """As `define_in_place`. A thread may read its row in any order here."""
-    if not _is_tangled((program := as_written(body, args).stages[0].program).graph):
+    if not is_tangled((program := as_written(body, args).stages[0].program).graph):
         return None
     original = converting.from_graph(program.graph, args)
     distinct = [*dict.fromkeys(original)]

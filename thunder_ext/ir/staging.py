@@ -152,8 +152,8 @@ def define_for_any_size(body: Body, args: Sequence[TensorOrNumber]) -> Definitio
     program = plain.stages[0].program
     if not can_rearrange(program.graph):
         return plain
-    if (whole := in_lanes.if_too_deep_for_stages(body, args, program)) is not None:
-        return whole
+    if body.may_use_lanes and in_lanes.is_tangled(program.graph) and (static := define(body, args)).uses_lanes:
+        return static
     results = Results(converting.from_graph(program.graph, args))
     computed = given = results.computed
     if program.graph.uses(["permute", "slice"]):

@@ -55,11 +55,23 @@ class General:
     def way(self, args: Sequence[TensorOrNumber], aligned: bool, *, may_be_whole: bool = True) -> Way | None:
         """None if the region's programs differ between sizes in more than their numbers."""
         definition = define_for_any_size(self._body, args)
-        matches = self._matches(definition, args)
-        if any(stage.program.is_for_lanes for stage in definition.stages) and not (may_be_whole and _all_fit(matches)):
-            # As where a size that varies is a row's.
-            self._body = dataclasses.replace(self._body, may_use_lanes=False)
-            return self.way(args, aligned, may_be_whole=may_be_whole)
+        if definition.uses_lanes and may_be_whole and _all_fit(matches := self._matches(definition, args)):
+            return self._way_of(definition, matches, args, aligned, may_be_whole=True)
+        if self._body.may_use_lanes:
+            # They are not tried again. They do not fit where a row's length varies.
+            self._body, self._templates = dataclasses.replace(self._body, may_use_lanes=False), []
+            definition = define_for_any_size(self._body, args) if definition.uses_lanes else definition
+        return self._way_of(definition, self._matches(definition, args), args, aligned, may_be_whole=may_be_whole)
+
+    def _way_of(
+        self,
+        definition: Definition,
+        matches: Sequence[tuple[Template, list[int | float]]] | None,
+        args: Sequence[TensorOrNumber],
+        aligned: bool,
+        *,
+        may_be_whole: bool,
+    ) -> Way | None:
         if matches is None:
             return None
         if not matches:

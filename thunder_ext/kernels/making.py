@@ -32,7 +32,7 @@ def _in_lanes_and_in_place(
 ) -> Definition | None:
     """Only for a region that would run in lanes without its writes too."""
     found = in_lanes.in_place(body, args, returned, stores)
-    return found if found and any(stage.program.is_for_lanes for stage in define(body, args).stages) else None
+    return found if found and define(body, args).uses_lanes else None
 
 
 class Maker:
