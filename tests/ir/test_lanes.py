@@ -18,6 +18,7 @@ from thunder_ext.ir.templates import Template
 from thunder_ext.kernels import general, making, ways
 from thunder_ext.lowering import derived
 from thunder_ext.upstream import nvfuser, spreading
+from thunder_ext.upstream.proxies import TensorSpec
 
 pytestmark = pytest.mark.nvfuser
 
@@ -272,7 +273,16 @@ def test_tuning_keeps_the_lanes(programs):
         assert region.kernel_count == 1 and "lanes" in region.choice
 
 
-def test_the_group_is_where_nvfuser_had_it():
-    """Its Python enum names those on either side."""
-    kinds = nvfuser.api().ParallelType
-    assert int(kinds.mma) + 1 == spreading._GROUP == int(kinds.tma) - 1
+def test_nvfuser_takes_the_schedule_and_prints_it_as_expected():
+    with nvfuser.defining() as fd:
+        x = fd.ops.set(nvfuser.define_tensor(fd, TensorSpec((7, 1000), torch.float32, DEVICE), (1000, 1)))
+        scanned = fd.ops.cumsum(x, 1)
+        total = fd.ops.broadcast(summed := fd.ops.sum(scanned, [1]), [False, True])
+        fd.add_output(fd.ops.set(fd.ops.div(scanned, total)))
+        spreading.spread(fd, [[(x, 0)]], [(x, 1)], threads=128, run=4, vectors={x: 4})
+    assert [spreading._kinds(tensor) for tensor in (x, scanned, summed, total)] == [
+        ["iblockIdx.x", "ithreadIdx.x", "iS", "iS", "iV"],
+        ["iblockIdx.x", "ithreadIdx.x", "iG"],
+        ["iblockIdx.x", "rthreadIdx.x"],
+        ["iblockIdx.x", "bthreadIdx.x"],
+    ]

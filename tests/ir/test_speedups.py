@@ -427,7 +427,7 @@ def test_a_reduction_of_a_slice_shares_no_kernel_with_a_longer_one(kind, definit
     assert_fused(jitted, op)
     # A write in place goes through `define` only if it cannot be scheduled whole.
     (made,) = definitions
-    with made.stages[0].program.defined_again() as fd:
+    with made.stages[0].program.defined_again(automatic=True) as fd:
         graph = fd.ops.graph
     assert graph.uses(["slice"]) == graph.uses(["segment_set"]) == (kind == "random")
 
@@ -446,7 +446,7 @@ def test_a_transpose_after_a_norm_moves_to_the_inputs_or_ends_the_kernel(movable
     assert_like_eager(jitted := jit(fn), fn, randn(2, 16, 16, 16), randn(2, 16, 2, 16), randn(1, 1, 16, 16))
     assert_fused(jitted, norm)
     assert_fused(jitted, rotate)
-    with definitions[0].stages[0].program.defined_again() as fd:
+    with definitions[0].stages[0].program.defined_again(automatic=True) as fd:
         permutes = [node for node in fd.ops.graph.needed() if node.op == "permute"]
     assert bool(permutes) != movable
     assert all(node.operands[0].node.op == "segment_set" for node in permutes)
