@@ -97,6 +97,14 @@ def test_a_reductions_kernel_writes_no_tensor_that_repeats_over_its_rows(defined
     assert not (before.tied and defined[0][0].stages[0].program.can_be_whole)
 
 
+def test_a_sum_into_pairs_is_not_taken_for_interleaved(defined):
+    def fn(x):
+        return (x * torch.arange(10, device=x.device)).sum(2)
+
+    fuses_at_the_first_try(fn, randn(5, 2, 10))
+    assert all(graph.uses(["iota"]) for graph in for_the_segmenter(defined))
+
+
 def test_a_tensor_that_is_unexpanded_keeps_the_sizes_that_vary(monkeypatch):
     made = []
     monkeypatch.setattr(general, "Template", lambda *given: made.append(Template(*given)) or made[-1])

@@ -9,7 +9,7 @@ from ..upstream.nvfuser_types import FusionDefinition, NvValue
 from ..upstream.proxies import leaves
 from .apart import steps_apart
 from .expanding import Unexpanded, mixes_expanded_dimensions
-from .graph import REDUCTIONS, Graph, Node, Value, view_source
+from .graph import ELEMENTWISE, REDUCTIONS, Graph, Node, Value, view_source
 from .repeated_rows import RepeatedRows
 from .repeats import reordered_repeats
 from .widening import needed_for_each_reader
@@ -90,7 +90,8 @@ def _interleaved(graph: Graph) -> list[Value]:
     """The outputs whose pairs come from a choice. nvFuser would store a dimension that no input has outermost."""
     if not graph.uses(["iota"]) or any(value.shape[-1:] == (2,) for value in graph.inputs):
         return []
-    return [value for value in graph.outputs if value.shape[-1:] == (2,) and not value.broadcast]
+    computed = (value for value in graph.outputs if value.node and value.node.op in ELEMENTWISE)
+    return [value for value in computed if value.shape[-1:] == (2,) and not value.broadcast]
 
 
 def _results(node: Node, made: NvValue | Iterable[NvValue]) -> Values:

@@ -244,7 +244,8 @@ def broadcast_dims(value: NvValue) -> tuple[int, ...]:
 
 
 def lay_out_in_order(output: Any) -> None:
-    output.set_allocation_domain([x for x in output.get_logical_domain() if not x.is_reduction()], True)
+    """Not for a reduction's result."""
+    output.set_allocation_domain(output.get_logical_domain(), True)
 
 
 def launcher(
