@@ -192,7 +192,7 @@ def test_no_thread_overwrites_what_another_reads(programs):
         return x.copy_(balanced(x.exp(), 3).permute(1, 0, 2) + x.sum(0).amax()) * 2
 
     assert_like_eager(compiled(fn, strict=True), fn, randn(40, 40, 3))
-    assert not any(program.graph.writes for program in programs)
+    assert programs and not any(program.graph.writes for program in programs)
 
     def turned(x):
         return x.copy_(balanced(x.exp(), 3).permute(1, 0, 2, 3)) * 2
